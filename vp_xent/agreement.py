@@ -1,0 +1,176 @@
+"""How the ranks learn that they were asked the same thing, and all fail alike if they were not.
+
+A call's first collective is always a `Record` of five integers from each rank: a summary of its
+labels, and a digest of its *statement*, which lists its shapes and options. A rank whose own
+arguments are bad sends a record too. Every rank thus sees any mismatch before a collective whose
+size could differ. Only then are the statements themselves exchanged, to word the error.
+"""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from vp_xent import collectives
+
+Statement = dict[str, Any]  # what to call each thing in an error, and its value as JSON
+
+# A record's fields. The first four come from `Kernels.sort`.
+_COUNT, _LOWEST, _HIGHEST, _CHECKSUM, _DIGEST = range(5)
+
+
+class Record:
+    """One call's records, on their way to the host while the device works on."""
+
+    def __init__(
+        self,
+        summary: Tensor,
+        statement: Statement,
+        group: ProcessGroup | None,
+        *,
+        name: str,
+        slots: int,
+        vocab_size: int,
+        host_sync: bool,
+    ) -> None:
+        """Send `summary`, which is of the `slots` ids in the argument called `name`."""
+        self.live = slots
+        """How many slots may hold a scored token: all until `wait` has learnt better."""
+        self.waits = host_sync and not _capturing(summary.device)
+        self._statement, self._group = statement, group
+        self._name, self._vocab_size = name, vocab_size
+        self._records = _send(summary, statement, group, self.waits)
+        self._copy: Tensor | None = None
+        self._copied: torch.cuda.Event | None = None
+        if self.waits:
+            self._copy = self._records.to("cpu", non_blocking=summary.is_cuda)
+            if summary.is_cuda:
+                self._copied = torch.cuda.current_stream(summary.device).record_event()
+
+    def wait(self) -> None:
+        """The one wait: raise if anything is amiss on any rank, else narrow `live`.
+
+        Waits for the records alone, not for work queued since. Does nothing a second time.
+        """
+        if self._copy is None:
+            return
+        if self._copied is not None:
+            self._copied.synchronize()
+        records, self._copy = self._copy.tolist(), None
+        if len({record[_DIGEST] for record in records}) > 1:
+            _explain(records, self._statement, self._group, self._records.device)
+        for rank, record in enumerate(records):
+            if record[_LOWEST] < 0 or record[_HIGHEST] >= self._vocab_size:
+                everywhere = records.count(record) == len(records)
+                raise ValueError(
+                    f"{self._name} holds {record[_LOWEST if record[_LOWEST] < 0 else _HIGHEST]}"
+                    f"{'' if everywhere else f' on rank {rank}'}, outside the vocabulary: "
+                    f"ids run from 0 to {self._vocab_size - 1}"
+                )
+        if records.count(records[0]) < len(records):
+            summaries = [
+                f"{r[_COUNT]} ids with checksum {r[_CHECKSUM] % 2**32:08x}" for r in records
+            ]
+            raise ValueError(
+                f"ranks disagree on {self._name}: {_by_rank(summaries)}. The ranks of a shard's "
+                "group must pass the same tokens in the same order. Ranks that hold different "
+                "tokens, as under FSDP or DDP, do not belong in that group"
+            )
+        self.live = records[0][_COUNT]
+
+    def poison(self, value: Tensor) -> Tensor:
+        """`value`, or NaN on every rank if `wait` would have raised but may not wait."""
+        if self.waits:
+            return value
+        first = self._records[0]
+        in_range = (first[_LOWEST] >= 0) & (first[_HIGHEST] < self._vocab_size)
+        return torch.where(in_range & (self._records == first).all(), value, torch.nan)
+
+
+def refuse(
+    error: Exception, group: ProcessGroup | None, host_sync: object, *hints: object
+) -> NoReturn:
+    """Raise `error` here and, unless the call may not wait, on every other rank of `group`."""
+    if group is None or host_sync is False:
+        raise error
+    device = collectives.device_for(group, *hints)
+    if _capturing(device):
+        raise error
+    statement = refusal(error)
+    summary = torch.zeros(_DIGEST, dtype=torch.int64, device=device)
+    _explain(_send(summary, statement, group, waits=True).tolist(), statement, group, device)
+
+
+def refusal(error: Exception) -> Statement:
+    """The statement of a rank whose own arguments are bad."""
+    return {"error": str(error)[:1000], "wrong type": isinstance(error, TypeError)}
+
+
+def exchange(
+    statement: Statement, group: ProcessGroup | None, device: torch.device | None = None
+) -> list[Statement]:
+    """Every rank's statement. Raises the first refusal among them."""
+    if group is None:
+        return [statement]
+    device = device or collectives.device_for(group)
+    texts = collectives.all_gather_text(json.dumps(statement), group, device)
+    statements: list[Statement] = [json.loads(text) for text in texts]
+    for each in statements:
+        if "error" in each:
+            ranks = [rank for rank, other in enumerate(statements) if other == each]
+            where = "" if len(ranks) == len(statements) else f"on {_ranks(ranks)}: "
+            raise (TypeError if each["wrong type"] else ValueError)(where + each["error"]) from None
+    return statements
+
+
+def require_same(statements: Sequence[Statement], except_for: str | None = None) -> None:
+    differences = [
+        f"{key} is {_by_rank([str(each.get(key)) for each in statements])}"
+        for key in statements[0]
+        if key != except_for and any(each.get(key) != statements[0][key] for each in statements)
+    ]
+    if differences:
+        raise ValueError("ranks disagree: " + "; ".join(differences))
+
+
+def brief(values: Sequence[int]) -> str:
+    """A list that grows with the number of ranks, in a length that a statement has room for."""
+    return str(values) if len(values) <= 65 else f"{len(values)} values, digest {_hash(values):x}"
+
+
+def _send(summary: Tensor, statement: Statement, group: ProcessGroup | None, waits: bool) -> Tensor:
+    if group is None:
+        return torch.nn.functional.pad(summary, (0, 1))[None]
+    digest = summary.new_full((1,), 2 * _hash(statement) + waits)
+    return collectives.all_gather(torch.cat([summary, digest]), group)
+
+
+def _explain(
+    records: list[list[int]], statement: Statement, group: ProcessGroup | None, device: torch.device
+) -> NoReturn:
+    waiting = [str(record[_DIGEST] % 2 == 1) for record in records]
+    if "False" in waiting:  # such a rank has gone on, and would not join the exchange
+        raise ValueError(f"ranks disagree: host_sync is {_by_rank(waiting)}")
+    require_same(exchange(statement, group, device))
+    raise ValueError("ranks disagree: they called different functions")
+
+
+def _hash(value: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest())
+
+
+def _capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _by_rank(values: Sequence[str]) -> str:
+    holders = {value: [r for r, other in enumerate(values) if other == value] for value in values}
+    return " but ".join(f"{value} on {_ranks(ranks)}" for value, ranks in holders.items())
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

@@ -1,0 +1,83 @@
+"""The only place that sends anything between ranks. A group of `None` is one device."""
+
+import weakref
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+TEXT_BYTES = 16384
+
+# torch 2.13 renamed this collective, and warns of the old name.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+_groups: weakref.WeakValueDictionary[str, ProcessGroup] = weakref.WeakValueDictionary()
+
+
+def register(group: ProcessGroup | None) -> str:
+    """A name for `group` that can pass through an operator's schema; `resolve` undoes it."""
+    if group is None:
+        return ""
+    name = f"group {group.group_name}"
+    _groups[name] = group
+    return name
+
+
+def resolve(name: str) -> ProcessGroup | None:
+    return _groups[name] if name else None
+
+
+def rank(group: ProcessGroup | None) -> int:
+    return 0 if group is None else group.rank()
+
+
+def size(group: ProcessGroup | None) -> int:
+    return 1 if group is None else group.size()
+
+
+def device_types(group: ProcessGroup) -> tuple[str, ...]:
+    """The kinds of device whose tensors `group` can send."""
+    return tuple(pair.split(":")[0] for pair in dist.get_backend_config(group).split(","))
+
+
+def device_for(group: ProcessGroup, *hints: object) -> torch.device:
+    """A device that `group` can send from: that of the first tensor among `hints` that suits."""
+    served = device_types(group)
+    for hint in hints:
+        if isinstance(hint, Tensor) and hint.device.type in served:
+            return hint.device
+    return torch.device("cpu" if "cpu" in served else served[0])
+
+
+def all_gather(local: Tensor, group: ProcessGroup | None) -> Tensor:
+    """Every rank's `local`, stacked in rank order."""
+    if group is None:
+        return local[None]
+    gathered = local.new_empty(group.size() * local.numel())
+    _all_gather(gathered, local.contiguous().view(-1), group)
+    return gathered.view(group.size(), *local.shape)
+
+
+def all_gather_text(text: str, group: ProcessGroup, device: torch.device) -> list[str]:
+    """Every rank's `text`, which must be ASCII and at most `TEXT_BYTES` long. Waits."""
+    padded = torch.frombuffer(bytearray(text.ljust(TEXT_BYTES), "ascii"), dtype=torch.uint8)
+    rows = all_gather(padded.to(device), group).cpu()
+    return [row.numpy().tobytes().decode().rstrip() for row in rows]
+
+
+def start_sum(term: Tensor, group: ProcessGroup) -> Callable[[], object]:
+    """Begin to sum `term` over the ranks, in place. Call the result before reading `term`.
+
+    `term` must be contiguous: gloo corrupts a tensor that is not.
+    """
+    wait: Callable[[], object] = dist.all_reduce(term, group=group, async_op=True).wait
+    return wait
+
+
+def summed(term: Tensor, group: ProcessGroup, dtype: torch.dtype) -> Tensor:
+    """A new tensor with the sum of `term` over the ranks, added up in `dtype`."""
+    total = term.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total.to(term.dtype)

@@ -1,0 +1,41 @@
+"""The block operations that the schedules are written in, and the choice between their backends."""
+
+import os
+from importlib.util import find_spec
+
+import torch
+
+from vp_xent.kernels.interface import Kernels
+from vp_xent.kernels.plain import PlainKernels
+from vp_xent.kernels.products import has_tensor_cores
+
+_HAS_TRITON = find_spec("triton") is not None
+
+
+def choose(backend: str, device: torch.device, dtype: torch.dtype) -> str:
+    """Resolve `backend` to "torch" or "triton"."""
+    if backend == "torch":
+        return backend
+    if dtype == torch.float64:
+        obstacle = "does not serve float64"
+    elif not _HAS_TRITON:
+        obstacle = "needs the triton package"
+    elif has_tensor_cores(device):
+        return "triton"
+    elif backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
+        return backend
+    else:
+        obstacle = (
+            f"needs an NVIDIA GPU from Ampere on, or TRITON_INTERPRET=1; hidden is on {device.type}"
+        )
+    if backend == "auto":
+        return "torch"
+    raise ValueError(f"backend='triton' {obstacle}. Use 'auto' or 'torch'")
+
+
+def load(backend: str, scratch: int) -> Kernels:
+    if backend == "torch":
+        return PlainKernels(scratch)
+    from vp_xent.kernels.triton import TritonKernels  # Triton is optional, and slow to import
+
+    return TritonKernels()

@@ -1,0 +1,90 @@
+"""Matrix products whose sums are float32 or wider, in bounded memory. Both backends use them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from vp_xent.kernels.interface import wide_type
+from vp_xent.sizes import spans
+
+# An output smaller than this leaves multiprocessors idle, so cuBLAS may split the sum. For a
+# 16-bit output, PyTorch's default lets it add the parts in 16 bits.
+_FILLS_THE_GPU = 2**23
+
+
+def has_tensor_cores(device: torch.device) -> bool:
+    """Whether `device` multiplies both 16-bit types into float32."""
+    if device.type != "cuda" or torch.version.hip is not None:
+        return False
+    return torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def multiply(a: Tensor, b: Tensor, out: Tensor, scratch: int, *, add: bool = False) -> None:
+    """`out = a @ b`, or `out += a @ b`, where `out` is wide and its rows are contiguous.
+
+    Operands that BLAS cannot take as they are go through tiles, of half of `scratch` in all.
+    """
+    dtype = a.dtype if a.dtype == out.dtype or has_tensor_cores(a.device) else out.dtype
+    if a.numel() == 0:
+        if not add:
+            out.zero_()
+    elif _suits_blas(a, dtype) and _suits_blas(b, dtype):
+        _blas(a, b, out, add)
+    else:
+        side = 1 << math.isqrt(scratch // (4 * dtype.itemsize)).bit_length() - 1
+        for terms in spans(0, a.shape[1], side):
+            for columns in spans(0, b.shape[1], side):
+                right = _for_blas(b[terms, columns], dtype)
+                for rows in spans(0, a.shape[0], side):
+                    tile = out[rows, columns]
+                    _blas(_for_blas(a[rows, terms], dtype), right, tile, add or terms.start > 0)
+                del right
+
+
+def multiply_and_round(
+    a: Tensor, b: Tensor, out: Tensor, scratch: int, unit: Tensor | None
+) -> None:
+    """`out = a @ b * unit`, rounded once, where `out` is a 16-bit matrix."""
+    native = has_tensor_cores(a.device) and a.dtype == out.dtype
+    if native and unit is None and out.numel() >= _FILLS_THE_GPU:
+        torch.mm(a, b, out=out)
+        return
+    wide, (height, width) = wide_type(out.dtype), out.shape
+    step = max(scratch // (2 * width * wide.itemsize) // 8 * 8, 1)
+    strip = out.new_empty(min(step, height), width, dtype=wide)
+    for rows in spans(0, height, step):
+        total = strip[: rows.stop - rows.start]
+        multiply(a[rows], b, total, scratch)
+        out[rows] = total if unit is None else total.mul_(unit)
+
+
+def aligned_spans(start: int, stop: int) -> list[slice]:
+    """`start:stop`, with what exceeds a multiple of 8 set apart.
+
+    An odd width puts cuBLAS on kernels of less than half the speed, however the rows are padded.
+    """
+    cut = stop - (stop - start) % 8
+    return [slice(start, cut), slice(cut, stop)] if start < cut < stop else [slice(start, stop)]
+
+
+def _blas(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
+    if a.dtype == out.dtype:
+        torch.addmm(out, a, b, beta=int(add), out=out)
+    elif add:
+        torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
+    else:
+        torch.mm(a, b, out_dtype=out.dtype, out=out)
+
+
+def _suits_blas(matrix: Tensor, dtype: torch.dtype) -> bool:
+    """Whether PyTorch would hand `matrix` to BLAS without copying all of it first."""
+    (rows, columns), (down, across) = matrix.shape, matrix.stride()
+    in_order = (across == 1 and down >= columns) or (down == 1 and across >= rows)
+    return in_order and matrix.dtype == dtype
+
+
+def _for_blas(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    if _suits_blas(matrix, dtype):
+        return matrix
+    return torch.empty_like(matrix, dtype=dtype).copy_(matrix)

@@ -1,0 +1,64 @@
+"""Constants and conversions that the kernels share."""
+
+import torch
+import triton
+import triton.language as tl
+
+from vp_xent.kernels import interface
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+INF = tl.constexpr(float("inf"))
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)  # the offset of an empty sum
+LOG2E = tl.constexpr(interface.LOG2E)
+WINDOW = tl.constexpr(interface.WINDOW)
+
+TOP = tl.constexpr(interface.TOP)
+TOTAL = tl.constexpr(interface.TOTAL)
+PICKED = tl.constexpr(interface.PICKED)
+SHARE = tl.constexpr(3)  # values in a row of `shares`
+
+OFFSET = tl.constexpr(interface.OFFSET)
+LIFT = tl.constexpr(interface.LIFT)
+ENTRY = tl.constexpr(interface.ENTRY)
+FACTOR = tl.constexpr(interface.FACTOR)
+SCALE = tl.constexpr(4)  # values in a row of `scales`
+
+
+def per_program(slots: int) -> int:
+    """`slots`, or many more in the interpreter, where each program costs milliseconds."""
+    return 128 if INTERPRETED else slots
+
+
+@triton.jit
+def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round float32 to the nearest `dtype`."""
+    if INTERPRETED and dtype == tl.bfloat16:  # the interpreter's own cast truncates
+        bits = value.to(tl.uint32, bitcast=True)
+        bits = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = value.to(dtype)
+    return result
+
+
+@triton.jit
+def as_operand(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """In float32, what `value` becomes when autocast makes it a `dtype`."""
+    return narrow(value.to(tl.float32), dtype).to(tl.float32)
+
+
+@triton.jit
+def own_slots(SLOTS: tl.constexpr) -> tl.tensor:
+    """This program's slots, in 64 bits because they go on to be multiplied by strides."""
+    return tl.program_id(0).to(tl.int64) * SLOTS + tl.arange(0, SLOTS)
+
+
+@triton.jit
+def load_reference(reference_ptr: tl.tensor, slots: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """The rows' references; without any, one so low that every tile leaves its window."""
+    if reference_ptr is None:
+        reference = tl.full(slots.shape, LOWEST, tl.float32)
+    else:
+        reference = tl.load(reference_ptr + slots, inside, 0.0)
+    return reference

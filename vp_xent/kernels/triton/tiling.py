@@ -1,0 +1,41 @@
+"""The tile shapes of the first product, by card and dtype. Nothing is tuned at run time."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from vp_xent.kernels.triton.common import INTERPRETED
+
+
+class Card(NamedTuple):
+    major: int  # of its compute capability
+    multiprocessors: int
+
+    @property
+    def has_tma(self) -> bool:
+        return self.major >= 9
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+@cache
+def card_of(device: torch.device) -> Card:
+    if INTERPRETED:
+        return Card(9, 3)  # few programs, so that each walks several tiles
+    properties = torch.cuda.get_device_properties(device)
+    return Card(properties.major, properties.multi_processor_count)
+
+
+def tiling_for(device: torch.device, dtype: torch.dtype) -> Tiling:
+    if dtype == torch.float32:
+        return Tiling(128, 128, 64 if INTERPRETED else 16, warps=8, stages=2)
+    if card_of(device).major in (9, 10):  # these have 227 KiB of shared memory
+        return Tiling(128, 256, 64, warps=8, stages=3)
+    return Tiling(128, 128, 32, warps=8, stages=4)  # the others may have as little as 99

@@ -1,0 +1,150 @@
+"""The planner: shapes and a budget in, block sizes out.
+
+It sees no tensor, no free memory and nothing that is one rank's own, so all ranks make the same
+plan and run the same sequence of collectives.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import NamedTuple
+
+from vp_xent.sizes import ceil_div, pitch, round_up
+
+MIB, GIB = 2**20, 2**30
+
+_TOKEN_STEP = 128  # chunks and blocks are whole tiles of every backend
+_COLUMN_STEP = 512
+_NARROWEST_TILE = 128  # decides how many offsets and sums a block of columns leaves
+_BYTES_PER_TOKEN = 192  # labels, positions, scales, losses and the temporaries that make them
+_AMPLE = 8192  # tokens or columns from which a larger block gains less than its memory is worth
+_AMPLE_BYTES = GIB  # the same for a chunk of E, where no accumulator is read again for each chunk
+
+
+class Problem(NamedTuple):
+    tokens: int
+    hidden_size: int
+    classes: int  # real rows of the widest shard
+    ranks: int
+    operand_bytes: int  # per element, of the products' operands and of E
+    hidden_bytes: int  # per element, as passed in: wider than an operand under autocast
+    weight_bytes: int
+    casts_weight: bool
+    trains_hidden: bool
+    trains_weight: bool
+    per_token: bool  # the upstream gradient may differ from token to token
+    copies_saved: bool  # backward gets copies of what it overwrites, as under torch.compile
+
+
+class Plan(NamedTuple):
+    streamed: bool  # forward computes the gradients too, one chunk at a time
+    chunk: int  # tokens handled at a time
+    kept: int  # leading columns of E that forward stores
+    block: int  # columns handled at a time beyond those
+    scratch: int  # bytes that a block operation may take for temporaries
+
+
+def default_budget(problem: Problem) -> int:
+    return max(5 * GIB // 2, 3 * problem.classes * problem.hidden_size * problem.weight_bytes // 2)
+
+
+def make_plan(problem: Problem, budget: int | None) -> Plan:
+    """The fastest plan within `budget`; failing that, one within an eighth of the least memory.
+
+    Without that eighth, a large accumulator would be paired with blocks so small that they save
+    next to nothing and cost a hundredfold in time.
+    """
+    if budget is None:
+        budget = default_budget(problem)
+    scratch = min(max(budget // 32, MIB), 64 * MIB)
+    whole = Plan(False, max(problem.tokens, 1), problem.classes, _COLUMN_STEP, scratch)
+    trains = problem.trains_hidden or problem.trains_weight
+    if trains and memory(problem, whole) <= budget:
+        return whole
+
+    narrow = whole._replace(kept=0)
+    small = narrow._replace(chunk=min(whole.chunk, _TOKEN_STEP))
+    least = min(memory(problem, narrow), memory(problem, small))
+    limit = budget if least <= budget else least + least // 8
+
+    def fits(plan: Plan) -> bool:
+        return memory(problem, plan) <= limit
+
+    def grow(sized: Callable[[int], Plan], step: int, most: int) -> Plan:
+        """The largest `sized(size)` that fits, else the smallest."""
+        sizes = range(step, round_up(max(most, 1), step) + 1, step)
+        too_large = bisect_left(sizes, True, key=lambda size: not fits(sized(size)))
+        return sized(sizes[max(too_large - 1, 0)])
+
+    def widen(plan: Plan, most: int) -> Plan:
+        return grow(lambda size: plan._replace(block=size), _COLUMN_STEP, min(most, whole.kept))
+
+    def keep(plan: Plan) -> Plan:
+        more = grow(
+            lambda size: plan._replace(kept=min(size, whole.kept)), _COLUMN_STEP, whole.kept
+        )
+        return more if fits(more) else plan
+
+    def square(side: int) -> Plan:
+        block = round_up(min(side, whole.kept), _COLUMN_STEP)
+        return small._replace(chunk=_even_chunk(whole.chunk, side), block=block)
+
+    def stream(chunk: int) -> Plan:
+        return whole._replace(streamed=True, chunk=_even_chunk(whole.chunk, chunk))
+
+    chunked = grow(square, _TOKEN_STEP, _AMPLE)
+    if not trains:
+        return widen(chunked, whole.kept)
+    plans = [keep(widen(narrow, _AMPLE)), keep(widen(chunked, _AMPLE))]
+    if not problem.trains_weight:
+        plans.append(
+            grow(stream, _TOKEN_STEP, _AMPLE_BYTES // (whole.kept * problem.operand_bytes))
+        )
+    elif not problem.per_token:
+        plans.append(grow(stream, _TOKEN_STEP, whole.chunk))
+    return min([whole, *plans], key=lambda plan: (not fits(plan), cost(problem, plan)))
+
+
+def _even_chunk(tokens: int, most: int) -> int:
+    """A chunk size up to `most` that cuts `tokens` into the fewest, most equal chunks."""
+    return min(round_up(ceil_div(tokens, ceil_div(tokens, most)), _TOKEN_STEP), tokens)
+
+
+def memory(problem: Problem, plan: Plan) -> int:
+    """An upper bound on the bytes that a step allocates beyond the gradients it returns."""
+    p, wide = problem, max(problem.operand_bytes, 4)
+    chunked = plan.chunk < p.tokens
+    block = min(plan.block, p.classes - plan.kept)
+
+    # For each token of a chunk:
+    x = pitch(p.hidden_size) * p.operand_bytes
+    tiles = 2 * wide * (ceil_div(plan.kept, _NARROWEST_TILE) + ceil_div(block, _NARROWEST_TILE))
+    forward = x + tiles + 8 * wide * p.ranks
+    dx = p.hidden_size * wide * p.trains_hidden
+    backward = dx + x * p.trains_weight
+    if block and (p.trains_hidden or p.trains_weight):
+        backward += x + pitch(block) * p.operand_bytes
+
+    e = (plan.chunk if plan.streamed else p.tokens) * pitch(plan.kept) * p.operand_bytes
+    cast = max(plan.kept, block) * p.hidden_size * p.operand_bytes * p.casts_weight
+    grad_hidden = p.tokens * p.hidden_size * p.hidden_bytes * p.trains_hidden
+    grad_weight = p.classes * p.hidden_size * p.weight_bytes * p.trains_weight
+    spill = 0  # the half of a float32 sum that a 16-bit gradient's own memory cannot hold
+    if p.trains_weight and p.weight_bytes < wide and (chunked or plan.streamed):
+        spill = min(p.classes, p.classes // 2 + _TOKEN_STEP) * p.hidden_size * wide
+
+    peak = e + cast + plan.chunk * max(forward, backward)
+    if plan.streamed:
+        peak = max(peak, (grad_hidden + grad_weight) * p.copies_saved)
+    elif not chunked:  # the hidden gradient is allocated last, when only E and dX are left
+        peak = max(peak - grad_hidden, e + plan.chunk * dx)
+    return peak + spill + plan.scratch + p.tokens * _BYTES_PER_TOKEN
+
+
+def cost(problem: Problem, plan: Plan) -> float:
+    """Roughly the time of a step, in products of all tokens with all classes."""
+    # A product that adds into float32 moves as many bytes as this many more terms would take.
+    traffic = 512 if problem.operand_bytes == 2 else 64
+    recomputed = 1 - plan.kept / problem.classes
+    products = 1 + problem.trains_hidden + problem.trains_weight + recomputed
+    revisits_dw = traffic / plan.chunk if plan.chunk < problem.tokens else 0
+    return products + revisits_dw + recomputed * traffic / plan.block

@@ -1,0 +1,93 @@
+"""Which rows of the vocabulary each rank holds."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Self
+
+from torch.distributed import ProcessGroup
+
+from vp_xent import agreement, collectives
+from vp_xent.options import integer
+from vp_xent.sizes import ceil_div
+
+
+@dataclass(frozen=True)
+class VocabShard:
+    """This rank's rows, `start:stop`, of a vocabulary that is cut over `group` in rank order.
+
+    Make one with `split` or `gather`. Rows from `vocab_size` on are padding: they are outside
+    the softmax whatever they hold, and their gradient is zero. `group=None` is one device.
+    """
+
+    start: int
+    stop: int
+    vocab_size: int
+    group: ProcessGroup | None
+    _bounds: tuple[int, ...] = field(repr=False)
+    # What the group knows, noted here because torch.compile cannot ask it.
+    _group_name: str = field(repr=False, compare=False)
+    _device_types: tuple[str, ...] | None = field(repr=False, compare=False)
+
+    @classmethod
+    def split(cls, vocab_size: int, group: ProcessGroup | None) -> Self:
+        """Cut as DTensor does: equal pieces while rows last (9 over 4 is 3, 3, 3, 0).
+
+        Sends nothing.
+        """
+        _check_group(group)
+        vocab_size = integer("vocab_size", vocab_size, least=1)
+        ranks = collectives.size(group)
+        piece = ceil_div(vocab_size, ranks)
+        bounds = (min(rank * piece, vocab_size) for rank in range(ranks + 1))
+        return cls._from_bounds(bounds, vocab_size, group)
+
+    @classmethod
+    def gather(
+        cls, local_rows: int, group: ProcessGroup | None, vocab_size: int | None = None
+    ) -> Self:
+        """Describe any cut from each rank's row count, which may be 0.
+
+        Every rank of `group` must call this. `vocab_size` defaults to the sum of the rows.
+        """
+        _check_group(group)
+        statement: agreement.Statement
+        try:
+            statement = {
+                "local_rows": integer("local_rows", local_rows, least=0),
+                "vocab_size": None if vocab_size is None else integer("vocab_size", vocab_size, 1),
+            }
+        except (TypeError, ValueError) as error:
+            if group is None:
+                raise
+            statement = agreement.refusal(error)
+        statements = agreement.exchange(statement, group)
+        agreement.require_same(statements, except_for="local_rows")
+        bounds = [0, *accumulate(each["local_rows"] for each in statements)]
+        vocab_size = statement["vocab_size"] or bounds[-1]
+        if not 0 < vocab_size <= bounds[-1]:
+            raise ValueError(
+                f"local_rows add up to {bounds[-1]}, "
+                f"but must cover a vocab_size of {vocab_size or 'at least 1'}"
+            )
+        return cls._from_bounds(bounds, vocab_size, group)
+
+    @classmethod
+    def _from_bounds(
+        cls, bounds: Iterable[int], vocab_size: int, group: ProcessGroup | None
+    ) -> Self:
+        bounds, rank = tuple(bounds), collectives.rank(group)
+        served = None if group is None else collectives.device_types(group)
+        name = collectives.register(group)
+        return cls(bounds[rank], bounds[rank + 1], vocab_size, group, bounds, name, served)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self  # immutable, and a process group cannot be copied
+
+
+def _check_group(group: object) -> None:
+    if group is not None and not isinstance(group, ProcessGroup):
+        raise TypeError(
+            "group must be a ProcessGroup that this rank belongs to, or None for one device, "
+            f"got {type(group).__name__}"
+        )
