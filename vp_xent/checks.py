@@ -1,0 +1,95 @@
+"""The checks on tensor arguments that a rank can make alone, without reading any value."""
+
+import torch
+from torch import Tensor
+
+from vp_xent.shard import VocabShard
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_INTEGERS = (
+    *(torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+)
+_UNGATHERED = (
+    "FSDP and ZeRO-3 keep a weight flattened or freed outside its module's forward: "
+    "compute the loss inside that forward"
+)
+
+
+def floating(name: str, value: Tensor) -> None:
+    _plain(name, value)
+    if value.dtype not in _FLOATS:
+        raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {value.dtype}")
+
+
+def class_ids(name: str, value: Tensor) -> None:
+    _plain(name, value)
+    if value.dtype not in _INTEGERS:
+        raise TypeError(f"{name} must hold class ids in an integer dtype, got {value.dtype}")
+
+
+def weight_of(weight: Tensor, shard: VocabShard | None) -> None:
+    """`weight` is the matrix of `shard`'s rows, on a device that its group can send from."""
+    floating("weight", weight)
+    rows = None if shard is None else shard.stop - shard.start
+    shape = list(weight.shape)
+    if weight.dim() < 2 or (weight.numel() == 0 and rows != 0):
+        raise ValueError(f"weight must be a [rows, H] matrix with data, got {shape}. {_UNGATHERED}")
+    if weight.dim() > 2 or shape[1] == 0:
+        raise ValueError(f"weight must be a [rows, H] matrix with H of 1 or more, got {shape}")
+    if shard is None:
+        return
+    if shape[0] != rows:
+        raise ValueError(
+            f"weight has {shape[0]} rows, but shard gives this rank {rows}: "
+            f"pass rows {shard.start}:{shard.stop} of the whole matrix"
+        )
+    if shard._device_types is not None and weight.device.type not in shard._device_types:
+        raise ValueError(
+            f"weight is on {weight.device.type}, but shard's group can only send tensors on "
+            + " or ".join(shard._device_types)
+        )
+
+
+def hidden_for(hidden: Tensor, weight: Tensor) -> torch.dtype:
+    """`hidden` can be multiplied with `weight`. Returns the dtype that `F.linear` would use."""
+    floating("hidden", hidden)
+    if hidden.dim() == 0 or hidden.shape[-1] != weight.shape[1]:
+        raise ValueError(
+            f"hidden must be [..., {weight.shape[1]}] to suit a weight of {list(weight.shape)}, "
+            f"got {list(hidden.shape)}"
+        )
+    beside("hidden", hidden, weight)
+    if _after_autocast(hidden) != _after_autocast(weight):
+        raise TypeError(
+            f"hidden is {hidden.dtype} but weight is {weight.dtype}: cast one to the other's "
+            "dtype, or use autocast (which leaves float64 alone)"
+        )
+    return _after_autocast(hidden)
+
+
+def beside(name: str, value: Tensor, weight: Tensor) -> None:
+    if value.device != weight.device:
+        raise ValueError(
+            f"{name} is on {value.device} but weight is on {weight.device}: move one of them"
+        )
+
+
+def is_dtensor(value: Tensor) -> bool:
+    return hasattr(value, "device_mesh")  # DTensor's own module is slow to import
+
+
+def _plain(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if is_dtensor(value):
+        raise TypeError(f"{name} must be a plain tensor, got a DTensor: pass its to_local()")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
+
+
+def _after_autocast(tensor: Tensor) -> torch.dtype:
+    kind = tensor.device.type
+    if tensor.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return tensor.dtype

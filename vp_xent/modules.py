@@ -1,0 +1,201 @@
+"""An embedding and a head whose weights are cut over the vocabulary, and can be tied."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from vp_xent import agreement, checks, exchanges, kernels, options, state
+from vp_xent.linear import linear_cross_entropy
+from vp_xent.shard import VocabShard
+from vp_xent.sizes import spans
+
+_ROWS_PER_SEED = 1024
+
+
+class _ShardedRows(nn.Module):
+    """This rank's rows of a `[vocab_size, hidden_size]` weight, as a plain local parameter."""
+
+    def __init__(
+        self,
+        vocab_size: int,
+        hidden_size: int,
+        group: ProcessGroup | None,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self.shard = VocabShard.split(vocab_size, group)
+        self.vocab_size = self.shard.vocab_size
+        self.hidden_size = options.integer("hidden_size", hidden_size, least=1)
+        rows = self.shard.stop - self.shard.start
+        weight = torch.empty(rows, self.hidden_size, device=device, dtype=dtype)
+        checks.floating("dtype", weight)
+        self.weight = nn.Parameter(weight)
+        self.register_state_dict_post_hook(_save_as_shard)
+        self.register_load_state_dict_pre_hook(_load_own_rows)
+
+    def extra_repr(self) -> str:
+        rows = f"{self.shard.start}:{self.shard.stop}"
+        return f"vocab_size={self.vocab_size}, hidden_size={self.hidden_size}, rows={rows}"
+
+    @torch.no_grad()
+    def _draw(self, fill: Callable[[Tensor, torch.Generator], object]) -> None:
+        """Fill the weight alike on any number of ranks, without making all of it on each.
+
+        Each block of rows has a seed of its own, and the global generator gives just one number.
+        """
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        if self.weight.is_meta:
+            return
+        start, stop = self.shard.start, self.shard.stop
+        generator = torch.Generator(self.weight.device)
+        block = self.weight.new_empty(_ROWS_PER_SEED, self.hidden_size, dtype=torch.float32)
+        for rows in spans(start - start % _ROWS_PER_SEED, stop, _ROWS_PER_SEED):
+            fill(block, generator.manual_seed(seed + rows.start))
+            first = max(rows.start, start)
+            own = block[first - rows.start : rows.stop - rows.start]
+            self.weight[first - start : rows.stop - start] = own
+
+    def _agree(self, ids: Tensor, statement: agreement.Statement, host_sync: bool) -> None:
+        """Raise on every rank if `ids` leave the vocabulary, or if the ranks were asked unalike."""
+        if not host_sync or torch.compiler.is_compiling() or ids.is_meta:
+            return
+        unused = torch.iinfo(torch.int64).min  # no id is ignored here
+        _, summary = kernels.load("torch", 0).sort(ids.flatten().clamp(min=unused + 1), unused)
+        shared = {
+            "vocab_size": self.vocab_size,
+            "hidden_size": self.hidden_size,
+            "weight's dtype": str(self.weight.dtype),
+        }
+        agreement.Record(
+            summary,
+            shared | statement,
+            self.shard.group,
+            name="ids",
+            slots=ids.numel(),
+            vocab_size=self.vocab_size,
+            host_sync=True,
+        ).wait()
+
+
+def _save_as_shard(module: _ShardedRows, tensors: dict[str, Any], prefix: str, *_: object) -> None:
+    for key in _weight_keys(tensors, prefix):
+        tensors[key] = state.as_shard(key, tensors[key], module.shard)
+
+
+def _load_own_rows(module: _ShardedRows, tensors: dict[str, Any], prefix: str, *_: object) -> None:
+    if not checks.is_dtensor(module.weight):  # else FSDP has cut it, and loads it in its own way
+        for key in _weight_keys(tensors, prefix):
+            tensors[key] = state.own_rows(key, tensors[key], module.shard)
+
+
+def _weight_keys(tensors: dict[str, Any], prefix: str) -> list[str]:
+    keys = prefix + "weight", prefix + "parametrizations.weight.original"
+    return [key for key in keys if isinstance(tensors.get(key), Tensor)]
+
+
+class VocabParallelEmbedding(_ShardedRows):
+    """`nn.Embedding`, with its rows cut over `group` by `VocabShard.split`.
+
+    The same seed gives the same weight on any number of ranks.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        hidden_size: int,
+        *,
+        group: ProcessGroup | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(vocab_size, hidden_size, group, device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw from the standard normal distribution, as `nn.Embedding` does."""
+        self._draw(lambda block, generator: block.normal_(generator=generator))
+
+    def forward(self, ids: Tensor, *, host_sync: bool = True) -> Tensor:
+        """`[..., H]` for global `ids`, `[...]`. Both are the same on every rank.
+
+        Waits for the device once to check the ids, and sends one all-reduce. Without `host_sync`,
+        and under torch.compile, it does not wait, and an id outside the vocabulary gives NaN.
+        """
+        weight, shard = self.weight, self.shard
+        try:
+            checks.weight_of(weight, shard)
+            checks.class_ids("ids", ids)
+            checks.beside("ids", ids, weight)
+            options.flag("host_sync", host_sync)
+        except (TypeError, ValueError) as error:
+            agreement.refuse(error, shard.group, host_sync, weight, ids)
+        ids = ids.long()
+        self._agree(ids, {"the shape of ids": list(ids.shape)}, host_sync)
+
+        held = (ids >= shard.start) & (ids < shard.stop)
+        table = weight if len(weight) else F.pad(weight, (0, 0, 0, 1))
+        found = F.embedding(torch.where(held, ids - shard.start, 0), table)
+        elsewhere = torch.where((ids >= 0) & (ids < self.vocab_size), 0.0, torch.nan)
+        term = torch.where(held[..., None], found, elsewhere[..., None].to(found.dtype))
+        return term if shard.group is None else exchanges.SumOfDisjoint.apply(term, shard.group)
+
+
+class VocabParallelHead(_ShardedRows):
+    """A language model's last layer, with its classes cut over `group` by `VocabShard.split`.
+
+    The same seed gives the same weight on any number of ranks. To tie it to an embedding,
+    assign `head.weight = embedding.weight`.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        vocab_size: int,
+        *,
+        group: ProcessGroup | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(vocab_size, hidden_size, group, device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw uniformly within 1 / sqrt(H) of zero, as `nn.Linear` does."""
+        bound = self.hidden_size**-0.5
+        self._draw(lambda block, generator: block.uniform_(-bound, bound, generator=generator))
+
+    def forward(self, hidden: Tensor, target: Tensor | None = None, **options: Any) -> Tensor:
+        """`linear_cross_entropy` with these `options`; or without `target`, all V logits.
+
+        The logits, `[..., V]` on every rank, are for sampling. They are those of `F.linear`.
+        """
+        if target is not None:
+            return linear_cross_entropy(hidden, self.weight, target, shard=self.shard, **options)
+        return self._logits(hidden, **options)
+
+    def _logits(self, hidden: Tensor, host_sync: bool = True, **unused: Any) -> Tensor:
+        weight, group = self.weight, self.shard.group
+        try:
+            if unused:
+                raise TypeError(f"{', '.join(unused)} applies to the loss: pass a target too")
+            checks.weight_of(weight, self.shard)
+            dtype = checks.hidden_for(hidden, weight)
+            options.flag("host_sync", host_sync)
+        except (TypeError, ValueError) as error:
+            agreement.refuse(error, group, host_sync, weight, hidden)
+        if group is None:
+            return F.linear(hidden, weight)
+        statement = {
+            "hidden's shape": list(hidden.shape),
+            "the dtype after autocast": str(dtype),
+            "whether hidden gets a gradient": torch.is_grad_enabled() and hidden.requires_grad,
+        }
+        self._agree(hidden.new_empty(0, dtype=torch.int64), statement, host_sync)
+        local = F.linear(exchanges.FanOut.apply(hidden, group), weight)
+        logits: Tensor = exchanges.JoinClasses.apply(local, self.shard)
+        return logits

@@ -1,0 +1,35 @@
+"""Powers of two that carry gradients through float16, whose range is too small for them.
+
+Scaling by one is exact, and it is undone in float32, so a gradient that the loss scale will lift
+into range later does not underflow first.
+"""
+
+import torch
+from torch import Tensor
+
+from vp_xent.kernels.interface import Tokens, headroom
+from vp_xent.schedules.step import Step
+
+_HEADROOM = headroom(torch.float16)
+
+
+def unit_for(magnitude: Tensor) -> Tensor:
+    """The power of two in which `magnitude` measures just under 2**14."""
+    exponent = torch.frexp(magnitude.nan_to_num(0, 0)).exponent - _HEADROOM
+    return ((exponent.clamp(-100, 100) + 127) << 23).view(torch.float32)
+
+
+def row_peaks(matrix: Tensor) -> Tensor:
+    """The largest magnitude in each row, found without a temporary of the matrix's size."""
+    return torch.maximum(matrix.amax(-1), -matrix.amin(-1)).float()
+
+
+def weight_unit(step: Step, tokens: Tokens, upstream: Tensor) -> Tensor | None:
+    """The unit of `factor * x`, and so of the sums that make dW. None where range is no concern.
+
+    It must hold for all chunks, so it comes from a bound: a factor is at most upstream / 2**14.
+    """
+    if not (headroom(step.call.dtype) and step.call.trains_weight and step.tokens):
+        return None
+    peaks = row_peaks(step.hidden).flatten()[tokens.positions] * upstream.abs()
+    return unit_for(torch.where(tokens.labels >= 0, peaks, 0).max() / 2**_HEADROOM)

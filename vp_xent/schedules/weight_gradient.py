@@ -1,0 +1,91 @@
+"""dW, summed over the chunks in float32 and rounded once, in little more than its own memory."""
+
+from torch import Tensor
+
+from vp_xent.kernels.products import aligned_spans, multiply, multiply_and_round
+from vp_xent.schedules.step import Step
+
+
+def allocate_spill(step: Step) -> Tensor:
+    """Room for those float32 sums that do not fit in the gradient itself."""
+    rows = step.classes - _rows_in_place(step) if _spills(step) else 0
+    return step.empty(rows, step.hidden_size)
+
+
+class WeightGradient:
+    """Fills `out`, a contiguous tensor like the weight, in one of three ways.
+
+    - A wide `out` is its own accumulator.
+    - A 16-bit `out` that gets only one chunk is written straight from the product.
+    - Otherwise the first half of the float32 sums lives in `out`'s bytes and the second in
+      `spill`, so the accumulator costs the weight's size once, not twice.
+
+    The sums are held in multiples of `unit`, if there is one.
+    """
+
+    def __init__(self, step: Step, out: Tensor, spill: Tensor, unit: Tensor | None) -> None:
+        self._step, self._out, self._unit = step, out, unit
+        self._sums: list[tuple[int, Tensor]] = []  # each part's first row, and the part
+        if out.dtype == step.wide:
+            self._sums = [(0, out[: step.classes])]
+        elif _spills(step):
+            half = _rows_in_place(step)
+            inside = out.view(-1)[: 2 * half * step.hidden_size].view(step.wide)
+            self._sums = [(0, inside.view(half, step.hidden_size)), (half, spill)]
+
+    def lifted(self, factor: Tensor) -> Tensor:
+        """What to multiply the hidden states by, before they are passed to `add`."""
+        return factor if self._unit is None else factor / self._unit
+
+    def add(self, rows: slice, e: Tensor, scaled_x: Tensor, *, first: bool) -> None:
+        """`dW[rows] += e.T @ scaled_x`, where the `first` chunk overwrites."""
+        scratch = self._step.plan.scratch
+        for origin, part in self._sums or [(0, self._out)]:
+            start, stop = max(rows.start, origin), min(rows.stop, origin + len(part))
+            for span in aligned_spans(start, stop) if start < stop else ():
+                e_t = e[:, span.start - rows.start : span.stop - rows.start].T
+                out = part[span.start - origin : span.stop - origin]
+                if self._sums:
+                    multiply(e_t, scaled_x, out, scratch, add=not first)
+                else:
+                    multiply_and_round(e_t, scaled_x, out, scratch, self._unit)
+
+    def clear(self) -> None:
+        """Stand in for `add` when there was no token to score."""
+        for _, part in self._sums or [(0, self._out)]:
+            part.zero_()
+
+    def finish(self, scale: Tensor | None = None) -> None:
+        """Leave `scale` times the sums in `out`. A `scale` needs a plan that streams."""
+        step, out = self._step, self._out
+        if self._unit is not None:
+            scale = self._unit if scale is None else scale * self._unit
+
+        def write(sums: Tensor, origin: int) -> None:
+            if len(sums):
+                factor = None if scale is None else scale.expand(len(sums))
+                step.kernels.scale(sums, factor, out[origin : origin + len(sums)])
+
+        if len(self._sums) == 2:
+            (_, inside), (half, spill) = self._sums
+            # The results for rows r:2r land on the sums of rows r/2:r, which are done with.
+            # Only the first few rows have to step aside.
+            done = max(step.plan.scratch // (8 * step.hidden_size) // 8 * 8, 1)
+            write(inside[:done].clone(), 0)
+            while done < half:
+                write(inside[done : 2 * done], done)
+                done *= 2
+            write(spill, half)
+        elif self._sums and scale is not None:
+            write(out[: step.classes], 0)
+        if step.classes < len(out):
+            out[step.classes :].zero_()
+
+
+def _spills(step: Step) -> bool:
+    many_chunks = step.plan.streamed or step.plan.chunk < step.tokens
+    return step.call.trains_weight and step.weight.dtype != step.wide and many_chunks
+
+
+def _rows_in_place(step: Step) -> int:
+    return step.classes // 2 // 128 * 128

@@ -1,0 +1,47 @@
+"""A sharded parameter in a state dict. There it is a DTensor, so a checkpoint knows what it is."""
+
+from torch import Size, Tensor
+from torch.distributed import get_process_group_ranks
+from torch.distributed.device_mesh import DeviceMesh
+
+from vp_xent.shard import VocabShard
+
+
+def as_shard(key: str, local: Tensor, shard: VocabShard) -> Tensor:
+    """`local` as this rank's part of the whole matrix, sharing its memory. Sends nothing."""
+    if shard.group is None:
+        return local
+    from torch.distributed.tensor import DTensor, Shard  # slow to import
+
+    if isinstance(local, DTensor):
+        raise ValueError(
+            f"{key} is cut by a process group and again by FSDP, which a state dict cannot "
+            "describe: leave this module out of fully_shard"
+        )
+    served = shard._device_types or ()
+    device_type = served[0] if local.is_meta else local.device.type
+    mesh = DeviceMesh.from_group(shard.group, device_type)
+    width = local.shape[1]
+    shape = Size((shard.vocab_size, width))
+    return DTensor.from_local(local, mesh, [Shard(0)], shape=shape, stride=(width, 1))
+
+
+def own_rows(key: str, saved: Tensor, shard: VocabShard) -> Tensor:
+    """This rank's rows of `saved`, which is the whole matrix or a DTensor."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    if saved.dim() != 2 or len(saved) != shard.vocab_size:
+        raise ValueError(
+            f"{key} must be a DTensor or a whole matrix of {shard.vocab_size} rows, "
+            f"got {list(saved.shape)}"
+        )
+    if isinstance(saved, DTensor):
+        same_cut = (
+            shard.group is not None
+            and saved.placements == (Shard(0),)
+            and saved.device_mesh.mesh.tolist() == get_process_group_ranks(shard.group)
+        )
+        if same_cut:
+            return saved.to_local()
+        saved = saved.full_tensor()
+    return saved[shard.start : shard.stop]
