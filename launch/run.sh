@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+set -euo pipefail
+source "$(dirname "${BASH_SOURCE[0]}")/../scripts/environment.sh"
+
+usage="Usage: launch/run.sh [--ranks N] [--text FILE] [--steps N] [--losses FILE]
+
+Train a small transformer with a vocabulary-sharded embedding and head, under torchrun.
+
+  --ranks N      processes (default: one for each GPU, or 2 on the CPU)
+  --text FILE    what to learn (default: Python's documentation)
+  --steps N      default: 100
+  --losses FILE  write each step's loss there, one to a line"
+
+arguments=()
+while (($#)); do
+    case $1 in
+    -h | --help) echo "$usage" && exit ;;
+    --ranks) ranks=${2-} && shift $(($# > 1)) ;;
+    --ranks=*) ranks=${1#*=} ;;
+    *) arguments+=("$1") ;;
+    esac
+    shift
+done
+if [[ ! ${ranks-1} =~ ^[1-9][0-9]*$ ]]; then
+    echo "launch/run.sh: --ranks must be a whole number from 1 up, got '$ranks'" >&2
+    exit 2
+fi
+
+use_environment
+: "${ranks:=$("$python" -c 'import torch; print(torch.cuda.device_count() or 2)')}"
+cores=$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cores > ranks ? cores / ranks : 1))}
+exec "$python" -m torch.distributed.run --standalone --local-addr 127.0.0.1 \
+    --nproc-per-node "$ranks" -m vp_xent train ${arguments[@]+"${arguments[@]}"}

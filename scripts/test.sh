@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Run the tests: on the GPU if there is one, else on the CPU. Arguments go to pytest.
+set -euo pipefail
+source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
+use_environment test
+cd "$root"
+exec "$python" -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal "$@"

@@ -1,0 +1,136 @@
+"""Inputs, forced plans, and the comparison with float64 that most tests end in."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import vp_xent
+from vp_xent.plan import MIB, Plan
+from vp_xent.schedules import step
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
+
+# Relative, in the 2-norm. One rounding to bfloat16 is 1.7e-3, and a gradient sees three at most.
+LOSS_ERROR = {BF16: 2e-5, FP16: 2e-5, FP32: 2e-5, FP64: 1e-12}
+GRADIENT_ERROR = {BF16: 3.5e-3, FP16: 7e-4, FP32: 2e-5, FP64: 1e-12}
+
+
+def each(name, *values):
+    """`parametrize`, with dtypes named readably."""
+    return pytest.mark.parametrize(
+        name, values, ids=lambda value: str(value).removeprefix("torch.")
+    )
+
+
+def interpreted(backend):
+    return backend == "triton" and DEVICE == "cpu"
+
+
+@contextmanager
+def scheduled(name, chunk=128):
+    """Force a schedule that the planner would pick only for inputs too large to test with."""
+
+    def plan(problem, budget):
+        tokens, classes = max(problem.tokens, 1), problem.classes
+        some = 512 if classes > 512 else 0
+        trains = problem.trains_hidden or problem.trains_weight
+        if name == "streamed" and trains and not (problem.per_token and problem.trains_weight):
+            return Plan(True, min(chunk, tokens), classes, 512, MIB)
+        if name == "kept":
+            return Plan(False, tokens, classes * trains, 1024, MIB)
+        if name == "recomputed":
+            return Plan(False, tokens, some * trains, 512, MIB)
+        return Plan(False, min(chunk, tokens), some * trains, 512, MIB)
+
+    with mock.patch.object(step, "make_plan", plan):
+        yield
+
+
+def draw(tokens, width, classes, dtype=FP32, *, spread=3.0, ignored=0.2, seed=0, device=DEVICE):
+    """Hidden states and a weight whose logits have that `spread`, and labels, some ignored."""
+    generator = torch.Generator().manual_seed(seed)
+    shape = (tokens,) if isinstance(tokens, int) else tokens
+    hidden = spread * torch.randn(*shape, width, generator=generator)
+    weight = torch.randn(classes, width, generator=generator) / width**0.5
+    target = torch.randint(classes, shape, generator=generator)
+    target[torch.rand(shape, generator=generator) < ignored] = -100
+    return leaf(hidden.to(device, dtype)), leaf(weight.to(device, dtype)), target.to(device)
+
+
+def with_logits(logits, labels, width=1, dtype=FP32):
+    """Inputs that give each of `labels` these `logits`. A `width` of 64 suits the tuned kernel."""
+    weight = F.pad(torch.as_tensor(logits, dtype=FP64)[:, None], (0, width - 1))
+    hidden = F.pad(torch.ones(len(labels), 1), (0, width - 1))
+    target = torch.tensor(labels, device=DEVICE)
+    return leaf(hidden.to(DEVICE, dtype)), leaf(weight.to(DEVICE, dtype)), target
+
+
+def leaf(tensor, trains=True):
+    return tensor.detach().requires_grad_(trains)
+
+
+def run(function, hidden, weight, target, upstream=None, **options):
+    """The loss and both gradients, of which a frozen input's is None."""
+    hidden, weight = leaf(hidden, hidden.requires_grad), leaf(weight, weight.requires_grad)
+    loss = function(hidden, weight, target, **options)
+    if loss.requires_grad:
+        upstream = torch.as_tensor(0.37 if upstream is None else upstream, dtype=FP32)
+        loss.backward(upstream.to(loss).expand_as(loss))
+    return loss.detach(), hidden.grad, weight.grad
+
+
+def fused(*inputs, **options):
+    return run(vp_xent.linear_cross_entropy, *inputs, **options)
+
+
+def exact(hidden, weight, target, upstream=None, *, reduction="mean", ignore_index=-100, **_):
+    return run(
+        vp_xent.reference.linear_cross_entropy,
+        *(hidden.double(), weight.double(), target, upstream),
+        reduction=reduction,
+        ignore_index=ignore_index,
+    )
+
+
+def exact_in_strips(hidden, weight, target, upstream):
+    """`exact` with reduction "none", where all the logits at once would take gigabytes."""
+    strip = (2**21 if hidden.is_cpu else 2**25) // len(weight)
+    losses, grad_hidden, grad_weight = [], [], 0
+    for states, labels in zip(hidden.split(strip), target.split(strip), strict=True):
+        loss, dx, dw = exact(states, weight, labels, upstream, reduction="none")
+        losses.append(loss)
+        grad_hidden.append(dx)
+        grad_weight += dw
+    return torch.cat(losses), torch.cat(grad_hidden), grad_weight
+
+
+def error(got, want):
+    """Relative, in the 2-norm. Zero demands zero, and NaN passes no bound."""
+    assert got.shape == want.shape
+    return ((got.double() - want).norm() / want.norm().clamp(min=1e-300)).item()
+
+
+def assert_matches(got, want, dtype, slack=1):
+    assert got[0].dtype == (FP64 if dtype == FP64 else FP32)
+    assert error(got[0], want[0]) <= LOSS_ERROR[dtype], "loss"
+    for name, mine, theirs in zip(("hidden", "weight"), got[1:], want[1:], strict=True):
+        assert (mine is None) == (theirs is None), name
+        if mine is not None:
+            assert error(mine, theirs) <= slack * GRADIENT_ERROR[dtype], f"{name} gradient"
+
+
+def check(hidden, weight, target, upstream=None, *, slack=1, **options):
+    """Compare one step with float64, and return its results."""
+    got = fused(hidden, weight, target, upstream, **options)
+    assert_matches(got, exact(hidden, weight, target, upstream, **options), hidden.dtype, slack)
+    assert all(gradient is None or gradient.dtype == hidden.dtype for gradient in got[1:])
+    return got
+
+
+def assert_same_bits(first, second):
+    for a, b in zip(first, second, strict=True):
+        assert torch.equal(a, b)

@@ -1,0 +1,18 @@
+from datetime import timedelta
+
+import pytest
+
+from vp_xent.cli.ranks import joined
+
+
+@pytest.fixture(scope="session")
+def world():
+    with joined(timeout=timedelta(minutes=3)) as world:  # a rank may be compiling kernels
+        yield world
+
+
+@pytest.fixture
+def several(world):
+    if world.size == 1:
+        pytest.skip("needs two ranks")
+    return world

@@ -1,0 +1,131 @@
+"""One rank is wrong, or differs: all raise the same error, and the next call works."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from tests.harness import draw, each, fused, leaf
+from tests.ranks.test_loss import check_sharded, own_rows
+from vp_xent import VocabParallelEmbedding, VocabParallelHead, VocabShard, collectives
+
+
+@contextmanager
+def raises_everywhere(world, kind, message):
+    with pytest.raises(kind, match=message) as raised:
+        yield
+    messages = collectives.all_gather_text(str(raised.value), world.group, world.device)
+    assert len(set(messages)) == 1
+    check_sharded(VocabShard.split(16, world.group), *draw(5, 64, 16), backend="torch")
+
+
+def arguments(world, **changes):
+    shard = VocabShard.split(16, world.group)
+    hidden, weight, target = draw(5, 64, 16, ignored=0)
+    return {
+        "hidden": hidden,
+        "weight": own_rows(weight, shard),
+        "target": target,
+        "shard": shard,
+        **changes,
+    }
+
+
+def on_last_rank(world, arguments, change):
+    return arguments | change(**arguments) if world.rank == world.size - 1 else arguments
+
+
+REFUSALS = {
+    "weight has 1 rows": (ValueError, lambda weight, **_: {"weight": weight[:1]}),
+    "FSDP and ZeRO-3": (ValueError, lambda weight, **_: {"weight": weight[:0]}),
+    "target must hold class ids": (TypeError, lambda target, **_: {"target": target.float()}),
+    "target is on meta": (ValueError, lambda target, **_: {"target": target.to("meta")}),
+    "hidden must be": (ValueError, lambda hidden, **_: {"hidden": hidden[:, :3]}),
+    "reduction must be": (ValueError, lambda **_: {"reduction": "avg"}),
+    "target holds 16": (ValueError, lambda target, **_: {"target": target * 0 + 16}),
+    "target holds -1": (ValueError, lambda target, **_: {"target": target * 0 - 1}),
+}
+
+
+@each("message", *REFUSALS)
+def test_one_rank_has_a_bad_argument(world, backend, message):
+    kind, change = REFUSALS[message]
+    with raises_everywhere(world, kind, message):
+        fused(**on_last_rank(world, arguments(world, backend=backend), change))
+
+
+DIFFERENCES = {
+    r"shape is \[5, 64\] on .* but \[2, 64\] on rank": lambda hidden, target, **_: {
+        "hidden": hidden[:2],
+        "target": target[:2],
+    },
+    r"hidden's shape .*\[0, 64\]": lambda hidden, target, **_: {
+        "hidden": hidden[:0],
+        "target": target[:0],
+    },
+    "disagree on target.*same order.*FSDP": lambda target, **_: {"target": target.flip(0)},
+    "disagree on target: 5 ids.* but 0 ids": lambda target, **_: {"target": target * 0 - 100},
+    "hidden's dtype": lambda hidden, weight, **_: {
+        "hidden": hidden.double(),
+        "weight": weight.double(),
+        "backend": "torch",
+    },
+    "whether weight gets a gradient": lambda weight, **_: {"weight": leaf(weight, False)},
+    "reduction is mean on .* but sum on": lambda **_: {"reduction": "sum"},
+    "memory_budget is None on .* but 0 on": lambda **_: {"memory_budget": 0},
+}
+
+
+@each("message", *DIFFERENCES)
+def test_ranks_that_disagree(several, backend, message):
+    with raises_everywhere(several, ValueError, message):
+        fused(**on_last_rank(several, arguments(several, backend=backend), DIFFERENCES[message]))
+
+
+@each("label", 16, -1)
+def test_a_bad_label_on_every_rank(world, backend, schedule, label):
+    bad = arguments(world, backend=backend)
+    bad["target"][3] = label
+    with raises_everywhere(world, ValueError, f"^target holds {label}, outside"):
+        fused(**bad)
+    assert fused(**bad, host_sync=False)[0].isnan()
+
+
+@each("shift", 1, 100)
+def test_without_the_wait_one_ranks_labels_spoil_every_result(several, backend, shift):
+    def change(target, **_):
+        return {"target": target.roll(1) if shift == 1 else target + shift}
+
+    results = fused(
+        **on_last_rank(several, arguments(several, backend=backend, host_sync=False), change)
+    )
+    assert all(result.isnan().all() for result in results)
+
+
+def test_gathering_a_shard(several):
+    last = several.rank == several.size - 1
+    with raises_everywhere(several, ValueError, f"on rank {several.size - 1}: local_rows must be"):
+        VocabShard.gather(-1 if last else 4, several.group)
+    with raises_everywhere(several, ValueError, "vocab_size is 4 on .* but 5 on"):
+        VocabShard.gather(4, several.group, 4 + last)
+    with raises_everywhere(several, ValueError, "must cover a vocab_size of 99"):
+        VocabShard.gather(4, several.group, 99)
+
+
+def test_the_modules(several):
+    last, place = (
+        several.rank == several.size - 1,
+        {"group": several.group, "device": several.device},
+    )
+    embedding, head = VocabParallelEmbedding(16, 8, **place), VocabParallelHead(8, 16, **place)
+    ids = torch.arange(5, device=several.device)
+    with raises_everywhere(several, ValueError, "ids holds 104 on rank"):
+        embedding(ids + 100 * last)
+    with raises_everywhere(several, ValueError, "disagree on ids"):
+        embedding(ids + last)
+    with raises_everywhere(several, ValueError, "the shape of ids"):
+        embedding(ids[: 2 + last])
+    with raises_everywhere(several, TypeError, "ids must be a tensor"):
+        embedding([1, 2] if last else ids)
+    with raises_everywhere(several, ValueError, "hidden's shape"):
+        head(torch.zeros(2 + last, 8, device=several.device))

@@ -1,0 +1,166 @@
+"""The sharded loss, dX and dW against the single-device float64 reference."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import vp_xent
+from tests.harness import (
+    BF16,
+    FP16,
+    FP32,
+    FP64,
+    assert_matches,
+    assert_same_bits,
+    check,
+    draw,
+    each,
+    exact,
+    fused,
+    leaf,
+    run,
+    with_logits,
+)
+from vp_xent import VocabShard, collectives
+from vp_xent.plan import MIB
+from vp_xent.schedules.weight_gradient import WeightGradient
+
+
+def own_rows(weight, shard):
+    """This rank's rows, with NaN for padding."""
+    padded = F.pad(weight, (0, 0, 0, max(shard.stop - len(weight), 0)), value=math.nan)
+    return leaf(padded[shard.start : shard.stop].clone(), weight.requires_grad)
+
+
+def check_sharded(shard, hidden, weight, target, upstream=None, *, slack=1, **options):
+    loss, dx, dw = fused(hidden, own_rows(weight, shard), target, upstream, shard=shard, **options)
+    for replicated in (loss,) if dx is None else (loss, dx):
+        assert (collectives.all_gather(replicated, shard.group) == replicated).all()
+    if dw is not None:
+        dw = F.pad(dw.double(), (0, 0, shard.start, shard._bounds[-1] - shard.stop))
+        dist.all_reduce(dw, group=shard.group)
+        assert not dw[len(weight) :].any(), "padding has a gradient"
+        dw = dw[: len(weight)]
+    want = exact(hidden, weight, target, upstream, **options)
+    assert_matches((loss, dx, dw), want, hidden.dtype, slack)
+    return loss
+
+
+def uneven(world, classes):
+    """Rank 0 holds most, rank 1 of three or more nothing, and the last 7 rows of padding too."""
+    rows = {1: [classes], 2: [classes - 5, 5]}.get(world.size) or [classes - 135, 0, 135, 0]
+    rows = rows[: world.size]
+    rows[-1] += 7
+    return VocabShard.gather(rows[world.rank], world.group, classes)
+
+
+def test_split_cuts_as_dtensor_does(world):
+    shard = VocabShard.split(9, world.group)
+    rows = {1: [9], 2: [5, 4], 3: [3, 3, 3], 4: [3, 3, 3, 0]}[world.size]
+    assert (shard.start, shard.stop) == (sum(rows[: world.rank]), sum(rows[: world.rank + 1]))
+    assert shard == VocabShard.gather(rows[world.rank], world.group)
+    assert copy.deepcopy(shard).group is world.group
+    with pytest.raises(AttributeError):
+        shard.start = 1
+
+
+@pytest.mark.parametrize(("dtype", "reduction"), [(BF16, "mean"), (FP16, "sum"), (FP32, "none")])
+def test_uneven_empty_and_padded_shards(world, backend, schedule, dtype, reduction):
+    upstream = torch.linspace(-1, 2, 180).view(2, 90) if reduction == "none" else 23.7
+    inputs = draw((2, 90), 64, 700, dtype)
+    check_sharded(uneven(world, 700), *inputs, upstream, backend=backend, reduction=reduction)
+
+
+def test_float64(world, schedule):
+    check_sharded(VocabShard.split(1301, world.group), *draw(180, 33, 1301, FP64))
+
+
+@each("classes", 2, 9)
+def test_fewer_classes_than_the_ranks_could_hold(world, backend, schedule, classes):
+    check_sharded(VocabShard.split(classes, world.group), *draw(12, 64, classes), backend=backend)
+
+
+@each("padded", False, True)
+def test_padding_is_outside_the_softmax(world, backend, schedule, padded):
+    shard = VocabShard.split(5, world.group)
+    if padded:
+        shard = VocabShard.gather(math.ceil(6 / world.size), world.group, vocab_size=5)
+    hidden, weight, target = with_logits([0.0] * 5, [4], width=64)
+    loss = check_sharded(shard, hidden, weight, target, backend=backend)
+    assert loss.item() == pytest.approx(math.log(5), rel=1e-6)
+
+
+@each("dtype", FP32, BF16)
+def test_huge_logits_with_the_largest_on_another_rank(world, backend, schedule, dtype):
+    inputs = with_logits([1000.0, -2000.0, 0.0, 500.0, 2992.0, 3008.0], [0, 1, 4], 64, dtype)
+    check_sharded(VocabShard.split(6, world.group), *inputs, backend=backend, slack=2)
+
+
+def test_whole_shards_that_are_masked(world, backend, schedule):
+    shard = VocabShard.split(8, world.group)
+    hidden, weight, target = with_logits([-math.inf] * 7 + [3.0], [7], width=64)
+    loss, _, dw = fused(hidden, own_rows(weight, shard), target, shard=shard, backend=backend)
+    assert loss == 0
+    assert not dw.any()
+
+
+@each("trains", (True, False), (False, True), (False, False))
+def test_frozen_inputs(world, schedule, trains):
+    hidden, weight, target = draw(180, 64, 700, BF16)
+    inputs = leaf(hidden, trains[0]), leaf(weight, trains[1]), target
+    check_sharded(uneven(world, 700), *inputs, torch.linspace(1, 2, 180), reduction="none")
+
+
+def test_without_the_wait(world, backend, schedule):
+    inputs = draw(180, 64, 700, BF16, ignored=0.5)
+    check_sharded(uneven(world, 700), *inputs, backend=backend, host_sync=False)
+
+
+@each("tokens", 0, 5)
+def test_nothing_to_score(world, backend, schedule, tokens):
+    check_sharded(uneven(world, 700), *draw(tokens, 64, 700, ignored=1.1), backend=backend)
+
+
+@each("reduction", "mean", "none")
+@each("budget", 0, 3 * MIB, 6 * MIB)
+def test_narrow_shards_follow_the_plan_of_the_widest(world, budget, reduction):
+    inputs = draw(900, 256, 2100)
+    check_sharded(uneven(world, 2100), *inputs, memory_budget=budget, reduction=reduction)
+
+
+def test_the_sum_of_dx_is_float32_and_under_way_during_dw(world, schedule, monkeypatch):
+    events, start_sum, add = [], collectives.start_sum, WeightGradient.add
+
+    def watched_sum(term, group):
+        events.append(term.dtype)
+        wait = start_sum(term, group)
+        return lambda: (events.append("wait"), wait())
+
+    monkeypatch.setattr(collectives, "start_sum", watched_sum)
+    monkeypatch.setattr(WeightGradient, "add", lambda *a, **k: (events.append("dw"), add(*a, **k)))
+    check_sharded(uneven(world, 700), *draw(100, 64, 700, BF16))
+    assert events[-3:] == [FP32, "dw", "wait"]
+
+
+def test_a_group_of_some_of_the_ranks(world):
+    groups = [
+        dist.new_group(list(range(first, world.size, 2))) for first in range(min(2, world.size))
+    ]
+    shard = VocabShard.split(50, groups[world.rank % 2])
+    check_sharded(shard, *draw(20 + world.rank % 2, 64, 50, seed=world.rank % 2))
+
+
+def test_no_shard_is_one_device_even_among_ranks(world):
+    check(*draw(10 + world.rank, 64, 50, seed=world.rank))
+
+
+def test_compiles_to_one_graph(world):
+    shard = uneven(world, 700)
+    hidden, weight, target = draw(180, 64, 700, BF16)
+    inputs = hidden, own_rows(weight, shard), target
+    compiled = torch.compile(vp_xent.linear_cross_entropy, fullgraph=True, backend="aot_eager")
+    assert_same_bits(run(compiled, *inputs, shard=shard), fused(*inputs, shard=shard))

@@ -1,0 +1,149 @@
+"""What only a GPU can show."""
+
+import pytest
+import torch
+
+import vp_xent
+from tests.harness import (
+    BF16,
+    FP16,
+    FP32,
+    assert_matches,
+    assert_same_bits,
+    check,
+    draw,
+    each,
+    error,
+    exact,
+    fused,
+    leaf,
+    run,
+    scheduled,
+)
+from vp_xent.plan import GIB
+
+pytestmark = pytest.mark.gpu
+
+
+def needs(gib):
+    if torch.cuda.get_device_properties(0).total_memory < gib * GIB:
+        pytest.skip(f"needs {gib} GiB of GPU memory")
+
+
+def test_auto_is_triton():
+    inputs = draw(300, 64, 1101, BF16)
+    assert_same_bits(fused(*inputs), fused(*inputs, backend="triton"))
+    assert not torch.equal(fused(*inputs)[2], fused(*inputs, backend="torch")[2])
+
+
+@each("dtype", BF16, FP16, FP32)
+@each("width", 1024, 1001)
+def test_programs_that_walk_many_tiles(schedule, width, dtype):
+    with scheduled(schedule, chunk=1152):
+        check(*draw(3001, width, 9001, dtype), 1000.0)
+
+
+def test_the_tiles_and_loads_of_a_card_without_tma(schedule, monkeypatch):
+    from vp_xent.kernels.triton import exp_product, tiling
+
+    for module in exp_product, tiling:
+        monkeypatch.setattr(module, "card_of", lambda device: tiling.Card(8, 20))
+    check(*draw(700, 256, 3001, BF16, spread=15))
+
+
+def test_weight_offsets_past_32_bits():
+    needs(40)
+    weight = torch.randn(262145, 8192, device="cuda", dtype=BF16).mul_(0.01)
+    hidden, target = torch.randn_like(weight[:1]), torch.tensor([262144], device="cuda")
+    loss, grad_hidden, grad_weight = fused(leaf(hidden), leaf(weight), target, 1.0)
+
+    blocks = weight.split(16384)
+    logits = torch.cat([block.double() @ hidden[0].double() for block in blocks])
+    dlogits = logits.softmax(0)
+    dlogits[-1] -= 1
+    want = sum(d @ block.double() for d, block in zip(dlogits.split(16384), blocks, strict=True))
+    assert error(loss, -logits.log_softmax(0)[-1]) < 2e-5
+    assert error(grad_hidden[0], want) < 8e-3
+    for rows in slice(-100, -1), slice(-1, None):
+        assert error(grad_weight[rows], dlogits[rows, None] * hidden.double()) < 8e-3
+    del weight, grad_weight, blocks
+    torch.cuda.empty_cache()
+
+
+@each("dtype", BF16, FP16)
+def test_offsets_into_e_past_32_bits(dtype):
+    needs(20)
+    hidden, weight, target = draw(16385, 64, 131072, dtype, ignored=0)
+    upstream = torch.zeros(16385).index_fill(0, torch.arange(16385 - 64, 16385), 1)
+    got = fused(hidden, weight, target, upstream, reduction="none", memory_budget=16 * GIB)
+    want = exact(hidden[-64:], weight, target[-64:], 1.0, reduction="none")
+    assert_matches((got[0][-64:], got[1][-64:], got[2]), want, dtype)
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_on_a_device_that_is_not_current(backend, schedule):
+    with torch.cuda.device(0):
+        check(*draw(300, 64, 1101, BF16, device="cuda:1"), backend=backend)
+        assert torch.cuda.current_device() == 0
+
+
+def test_tf32_follows_pytorchs_switch(backend):
+    inputs = draw(512, 256, 2000)
+    want = exact(*inputs)
+    torch.set_float32_matmul_precision("high")
+    try:
+        got = fused(*inputs, backend=backend)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert 2e-5 < error(got[1], want[1]) < 2e-3
+    assert error(got[0], want[0]) < 5e-5  # truncated operands would bias it by 7e-4
+    assert_matches(fused(*inputs, backend=backend), want, FP32)
+
+
+def test_the_wait_ends_while_the_first_product_runs():
+    inputs = draw(8192, 1024, 65536, BF16)
+    fused(*inputs)
+    torch.cuda.synchronize()
+    from vp_xent.kernels.triton import TritonKernels
+
+    def slow(*arguments, original=TritonKernels.exponentiate):
+        torch.cuda._sleep(10**9)
+        return original(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TritonKernels, "exponentiate", staticmethod(slow))
+        vp_xent.linear_cross_entropy(*inputs).backward()
+    assert not torch.cuda.current_stream().query()
+
+
+@each("dtype", BF16, FP16)
+def test_a_cuda_graph_replays_with_other_labels(backend, schedule, dtype):
+    """Capture fails at any wait for the device, so this also shows that there is none."""
+    hidden, weight, target = draw(300, 64, 1101, dtype)
+
+    def step():
+        loss = vp_xent.linear_cross_entropy(hidden, weight, target, backend=backend)
+        return loss.detach(), *torch.autograd.grad(100 * loss, (hidden, weight))
+
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    with torch.cuda.graph(graph, stream=side):
+        results = step()
+    for ignored in 0.0, 0.7:
+        target.copy_(draw(300, 64, 1101, ignored=ignored, seed=1)[2])
+        graph.replay()
+        assert_matches(results, exact(hidden, weight, target, 100.0), dtype)
+
+
+@each("name", "kept", "streamed")
+def test_inductor_gives_the_same_bits(name, monkeypatch):
+    # Its caches cannot know that the plan was forced.
+    monkeypatch.setattr(torch.compiler.config, "force_disable_caches", True)
+    torch.compiler.reset()
+    inputs = draw(300, 64, 1101, BF16)
+    with scheduled(name):
+        compiled = torch.compile(vp_xent.linear_cross_entropy, fullgraph=True)
+        assert_same_bits(run(compiled, *inputs), fused(*inputs))

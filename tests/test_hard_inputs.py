@@ -1,0 +1,152 @@
+"""Inputs on which fused losses are known to go wrong, each with its right value."""
+
+import math
+
+import pytest
+import torch
+
+import vp_xent
+from tests.harness import (
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    assert_matches,
+    check,
+    draw,
+    each,
+    error,
+    exact,
+    exact_in_strips,
+    fused,
+    interpreted,
+    leaf,
+    scheduled,
+    with_logits,
+)
+
+
+@pytest.fixture(params=[(1, FP32), (64, FP32), (64, BF16)], ids=["narrow", "wide", "wide-bfloat16"])
+def given(request):
+    return lambda logits, labels: with_logits(logits, labels, *request.param)
+
+
+def test_columns_that_fill_a_tile_are_not_classes(backend, schedule, given):
+    loss, *_ = fused(*given([-30.0] * 3, [1]), backend=backend)
+    assert loss.item() == pytest.approx(math.log(3), rel=1e-6)
+
+
+@each("size", 32904.0, 2.0**60, -(2.0**100))
+def test_huge_equal_logits(backend, schedule, given, size):
+    inputs = given([size] * 256, [5])
+    loss, _, grad_weight = fused(*inputs, backend=backend)
+    assert loss.item() == pytest.approx(math.log(256), rel=1e-6)
+    want = 0.37 * (1 / 256 - torch.eye(256, device=DEVICE)[5].double())
+    assert error(grad_weight[:, 0], want) < (8e-3 if grad_weight.dtype == BF16 else 2e-6)
+
+
+def test_huge_equal_logits_in_float16(backend, schedule):
+    hidden, weight, target = with_logits([32768.0] * 600, [5], 64, FP16)
+    loss, _, grad_weight = fused(leaf(hidden * 32768), weight, target, 1.0, backend=backend)
+    assert loss.item() == pytest.approx(math.log(600), rel=1e-6)
+    assert error(grad_weight[:, 0], 32768 * (1 / 600 - torch.eye(600, device=DEVICE)[5])) < 1e-3
+
+
+def test_label_far_below_the_rest(backend, schedule, given):
+    check(*given([0.0, 1.0, -1e9, 2.0], [2]), backend=backend, slack=2)
+
+
+def test_label_of_minus_infinity_has_an_infinite_loss(backend, schedule, given):
+    inputs = given([0.0, 1.0, -math.inf], [2])
+    loss, _, grad_weight = fused(*inputs, backend=backend)
+    assert loss == math.inf
+    assert error(grad_weight, exact(*inputs)[2]) < (8e-3 if grad_weight.dtype == BF16 else 2e-6)
+
+
+@each("margin", 18.0, 60.0)
+def test_a_tiny_loss_keeps_its_relative_accuracy(backend, schedule, given, margin):
+    loss, _, grad_weight = fused(*given([margin, 0.0], [0]), 1.0, backend=backend)
+    miss = math.exp(-margin)  # 1.523e-8 for a margin of 18
+    assert loss.item() == pytest.approx(miss, rel=1e-5, abs=0)
+    tolerance = 8e-3 if grad_weight.dtype == BF16 else 1e-5
+    assert grad_weight[:, 0].tolist() == pytest.approx([-miss, miss], rel=tolerance, abs=0)
+
+
+@each("masked", -math.inf, -1e30)
+def test_only_the_label_is_not_masked(backend, schedule, given, masked):
+    loss, grad_hidden, grad_weight = fused(*given([masked] * 600 + [3.0], [600]), backend=backend)
+    assert loss == 0
+    assert not grad_weight.any()
+    assert masked == -math.inf or not grad_hidden.any()  # 0 times an infinite weight is NaN
+
+
+@each("step", 20.0, 33.5, 34.5, 35.5, 200.0, -200.0)
+def test_later_classes_far_from_the_probed_ones(backend, schedule, step):
+    logits = torch.randn(1200, generator=torch.Generator().manual_seed(0)) / 4
+    logits[300] += step
+    logits[700:] += step - 8
+    check(*with_logits(logits, [0, 300, 1199], 64), backend=backend)
+
+
+@each("value", math.nan, math.inf)
+@each("label", 0, 550)
+def test_a_logit_that_is_nan_or_infinite_shows(backend, schedule, given, value, label):
+    logits = [0.0] * 600
+    logits[550] = value
+    assert all(result.isnan().any() for result in fused(*given(logits, [label]), backend=backend))
+
+
+@each("host_sync", True, False)
+@each("reduction", "mean", "sum", "none")
+@each("tokens", 0, 5)
+def test_nothing_to_score(backend, schedule, tokens, reduction, host_sync):
+    hidden, weight, target = draw(tokens, 64, 600, FP16, ignored=1.1)
+    options = {"backend": backend, "reduction": reduction, "host_sync": host_sync}
+    loss, grad_hidden, grad_weight = fused(hidden, weight, target, **options)
+    assert loss.shape == (target.shape if reduction == "none" else ())
+    assert (grad_hidden.shape, grad_weight.shape) == (hidden.shape, weight.shape)
+    assert not (loss.any() or grad_hidden.any() or grad_weight.any())
+
+
+@each("name", "chunked", "streamed")
+def test_running_sums_are_not_16_bit(backend, name):
+    tokens = 8192 if interpreted(backend) else 32768
+    inputs = draw(tokens, 16, 256, BF16, ignored=0)
+    want = exact(*inputs)[2]
+    with scheduled("kept"):
+        at_once = error(fused(*inputs, backend="torch")[2], want)
+    with scheduled(name, chunk=tokens // 64):
+        in_64_chunks = error(fused(*inputs, backend=backend)[2], want)
+    assert in_64_chunks < min(1.05 * at_once, 3.5e-3)
+
+
+def test_float16_does_not_underflow_before_the_loss_scale(backend, schedule):
+    tokens, classes = (512, 2048) if interpreted(backend) else (4096, 32768)
+    hidden, weight, target = draw(tokens, 16, classes, FP16, spread=1, ignored=0)
+    weight = leaf(weight * 0.01)
+    want = exact_in_strips(hidden, weight, target, 65536 / tokens)
+    with scheduled(schedule, chunk=tokens // 4):
+        got = fused(hidden, weight, target, 65536.0, backend=backend)
+    assert_matches(got, (want[0].mean(), *want[1:]), FP16)
+    unlabelled = target.bincount(minlength=classes) == 0
+    assert error(got[2][unlabelled], want[2][unlabelled]) < 7e-4
+
+
+@each("upstream", 2.0**-20, 2.0**20)
+def test_float16_follows_the_size_of_its_inputs(backend, schedule, upstream):
+    hidden, weight, target = draw(150, 64, 600, FP16)
+    hidden, weight = leaf(hidden * upstream**-0.5), leaf(weight * upstream**0.5)
+    got = fused(hidden, weight, target, upstream**0.5 * 100, backend=backend)
+    assert error(got[2], exact(hidden, weight, target, upstream**0.5 * 100)[2]) < 7e-4
+
+
+@each("labels", [0, 1], [-100, 1])
+def test_upstream_gradient_for_each_token(backend, schedule, given, labels):
+    inputs = given([1.0, 0.0, 2.0], labels)
+    check(*inputs, torch.tensor([1.0, 3.0]), backend=backend, reduction="none", slack=3)
+
+    hidden, weight, _ = inputs
+    losses = vp_xent.linear_cross_entropy(*inputs, backend=backend, reduction="none")
+    losses.sum().backward()  # an upstream of stride 0
+    got = losses.detach(), hidden.grad, weight.grad
+    assert_matches(got, exact(*inputs, 1.0, reduction="none"), hidden.dtype, slack=3)

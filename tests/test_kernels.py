@@ -1,0 +1,70 @@
+"""The Triton kernels: what they compile to, and where they write."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.harness import BF16, DEVICE, FP16, FP32, check, draw, each, leaf
+from vp_xent.kernels import load
+
+pytest.importorskip("triton")
+
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}  # sm_86 uses sm_80's tiles
+TENSOR_CORES = {80: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
+
+
+@each("capability", 80, 90, 100)
+def test_kernels_compile_without_a_gpu(capability, pytestconfig):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "tests.compile_offline", str(capability)]
+    output = subprocess.check_output(command, env=environment, cwd=pytestconfig.rootpath, text=True)
+    kernels = [json.loads(line) for line in output.splitlines()]
+
+    names = {"_sort", "_gather", "_begin", "_exp_product", "_merge", "_conclude", "_mend", "_scale"}
+    assert {kernel["name"] for kernel in kernels} == names
+    assert all(kernel["shared"] <= SHARED_MEMORY[capability] for kernel in kernels)
+    assert not [kernel for kernel in kernels if kernel["case"] == "other token counts"]
+    for kernel in kernels:
+        if kernel["name"] == "_exp_product" and kernel["case"] != "float32":
+            assert kernel["mma"] == TENSOR_CORES[capability]
+            assert kernel["tma"] == (capability >= 90 and kernel["case"] != "odd width")
+
+
+@each("tokens", 0, 1, 2048, 4100)
+def test_both_backends_sort_alike(tokens):
+    target = draw(tokens, 1, 1000, ignored=0.4)[2]
+    (plain, plain_summary), (ours, summary) = (
+        load(backend, 2**20).sort(target, -100) for backend in ("torch", "triton")
+    )
+    assert torch.equal(summary, plain_summary)
+    assert torch.equal(ours.labels, plain.labels)
+    assert torch.equal(target[ours.positions].clamp(min=-1), ours.labels)
+    assert torch.equal(ours.positions.sort().values, torch.arange(tokens, device=DEVICE))
+
+
+@each("dtype", BF16, FP16, FP32)
+@each("width", 72, 77)
+def test_nothing_outside_a_buffer_is_written_or_believed(schedule, width, dtype, monkeypatch):
+    """Every buffer, the inputs too, starts as NaN and lies between two bands of it."""
+    band, guarded = 4096, []
+
+    def new_empty(like, *shape, dtype=None, original=torch.Tensor.new_empty, **others):
+        if others:  # the interpreter's own
+            return original(like, *shape, dtype=dtype, **others)
+        shape = torch.Size(shape[0] if shape and not isinstance(shape[0], int) else shape)
+        dtype = dtype or like.dtype
+        size = 2 * band + shape.numel() * dtype.itemsize
+        guarded.append(torch.full((size,), 255, dtype=torch.uint8, device=like.device))
+        storage, offset = guarded[-1].untyped_storage(), band // dtype.itemsize
+        return torch.empty(0, dtype=dtype, device=like.device).set_(storage, offset, shape)
+
+    hidden, weight, target = draw(141, width, 777, dtype, spread=15)
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+    hidden, weight = (leaf(t.new_empty(t.shape).copy_(t)) for t in (hidden, weight))
+    check(hidden, weight, target, 100.0, backend="triton")
+    assert len(guarded) > 10
+    assert all((memory[:band] == 255).all() and (memory[-band:] == 255).all() for memory in guarded)

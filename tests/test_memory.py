@@ -1,0 +1,101 @@
+"""What a step really allocates, against its budget."""
+
+import itertools
+
+import pytest
+import torch
+
+import vp_xent
+from tests.harness import (
+    BF16,
+    FP16,
+    FP32,
+    FP64,
+    assert_matches,
+    draw,
+    each,
+    exact,
+    exact_in_strips,
+    interpreted,
+    leaf,
+)
+from vp_xent.plan import MIB
+
+
+def measure(hidden, weight, target, autocast=None, **options):
+    """A step's results, and its peak allocation beyond the gradients that it returns."""
+
+    def step():
+        with torch.autocast(hidden.device.type, autocast or BF16, enabled=autocast is not None):
+            loss = vp_xent.linear_cross_entropy(hidden, weight, target, **options)
+        trained = [tensor for tensor in (hidden, weight) if tensor.requires_grad]
+        return loss.detach(), *(torch.autograd.grad(100 * loss.sum(), trained) if trained else ())
+
+    if hidden.is_cuda:
+        step()  # cuBLAS takes its workspace once
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        results = step()
+        peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    else:
+        with torch.profiler.profile(
+            activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+        ) as profile:
+            results = step()
+        events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+        events.sort(key=lambda event: event.start_ns())
+        peak = max(itertools.accumulate(event.nbytes() for event in events))
+    return results, peak - sum(gradient.nbytes for gradient in results[1:])
+
+
+@each("dtype", FP32, BF16)
+@each("reduction", "mean", "none")
+def test_a_gibibyte_of_logits_in_128_mib_on_the_cpu(reduction, dtype):
+    hidden, weight, target = draw(2048, 16, 131072, dtype, ignored=0, device="cpu")
+    got, peak = measure(hidden, weight, target, reduction=reduction, memory_budget=128 * MIB)
+    assert 32 * MIB < peak <= 128 * MIB  # the lower bound shows that the measurement sees it
+
+    upstream = 100 / 2048 if reduction == "mean" else 100
+    losses, *gradients = exact_in_strips(hidden, weight, target, upstream)
+    assert_matches(got, (losses.mean() if reduction == "mean" else losses, *gradients), dtype)
+
+
+VARIANTS = {
+    "bfloat16": lambda h, w: (h.to(BF16), w.to(BF16), {}),
+    "float16": lambda h, w: (h.to(FP16), w.to(FP16), {}),
+    "float32": lambda h, w: (h, w, {}),
+    "float64": lambda h, w: (h.to(FP64), w.to(FP64), {"backend": "torch"}),
+    "autocast": lambda h, w: (h, w, {"autocast": BF16}),
+    "frozen weight": lambda h, w: (h.to(BF16), w.to(BF16).detach(), {}),
+    "frozen hidden": lambda h, w: (h.to(BF16).detach(), w.to(BF16), {}),
+    "no gradients": lambda h, w: (h.to(BF16).detach(), w.to(BF16).detach(), {}),
+    "strided": lambda h, w: (
+        h.to(BF16).transpose(0, 1).contiguous().transpose(0, 1),
+        w.to(BF16).repeat_interleave(2, 1)[:, ::2],
+        {},
+    ),
+}
+
+
+@each("variant", *VARIANTS)
+@each("reduction", "mean", "none")
+@pytest.mark.parametrize(
+    ("shape", "mib"),
+    [(((2, 768), 128, 8200), 6), (((2, 768), 128, 8200), 16), (((4, 1024), 512, 1030), 10)],
+    ids=["tight", "roomy", "many-tokens"],
+)
+def test_the_budget_holds(backend, shape, mib, reduction, variant):
+    if interpreted(backend):
+        pytest.skip("too large for the interpreter")
+    hidden, weight, target = draw(*shape, ignored=0.02)
+    hidden, weight, options = VARIANTS[variant](hidden, weight)
+    inputs = leaf(hidden, hidden.requires_grad), leaf(weight, weight.requires_grad), target
+    options = {"backend": backend, "reduction": reduction, "memory_budget": mib * MIB} | options
+    assert measure(*inputs, **options)[1] <= mib * MIB
+
+
+@each("budget", 0, 2e6, 3 * MIB, float("inf"))
+def test_results_do_not_depend_on_the_budget(backend, budget):
+    inputs = draw(260, 32, 2100)
+    got = vp_xent.linear_cross_entropy(*inputs, memory_budget=budget, backend=backend)
+    assert_matches((got, *torch.autograd.grad(got, inputs[:2])), exact(*inputs, 1.0), FP32)

@@ -1,0 +1,63 @@
+"""The trainer, through the launcher that the README opens with."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.harness import each
+from vp_xent import linear_cross_entropy, modules
+from vp_xent.cli import main, text
+
+PROSE = "The loss falls, and the naïve model learns.\n" * 20
+
+
+def test_losses_fall_and_agree_on_1_2_and_3_ranks(pytestconfig, tmp_path):
+    curves = []
+    for ranks in 1, 2, 3:
+        command = ["launch/run.sh", f"--ranks={ranks}", "--steps=20", f"--losses={tmp_path}/losses"]
+        environment = os.environ | {"PYTHON": sys.executable}
+        output = subprocess.check_output(
+            command, cwd=pytestconfig.rootpath, env=environment, text=True
+        )
+        assert f"ranks   {ranks} on" in output
+        assert "step 1 matches the dense float64 reference" in output
+        curves.append([float(line) for line in (tmp_path / "losses").read_text().split()])
+        print(output, max(abs(a - b) for a, b in zip(curves[0], curves[-1], strict=True)))
+    assert len(curves[0]) == 20
+    assert curves[0][-1] < curves[0][0] - 2
+    for curve in curves[1:]:
+        assert curve == pytest.approx(curves[0], abs=1e-4, rel=0)
+
+
+def test_the_first_step_check_catches_a_wrong_gradient(monkeypatch, capsys):
+    def skewed(hidden, *arguments, **options):
+        return linear_cross_entropy(1.01 * hidden - 0.01 * hidden.detach(), *arguments, **options)
+
+    monkeypatch.setattr(modules, "linear_cross_entropy", skewed)
+    assert main(["train", "--steps=1"]) == 1
+    assert "step 1 is off the dense float64 reference" in capsys.readouterr().err
+
+
+@each("encoding", "utf-8", "utf-8-sig", "utf-16")
+def test_text_reads_alike_however_it_was_saved(encoding, tmp_path):
+    (tmp_path / "clean").write_bytes(PROSE.encode())
+    (tmp_path / "other").write_bytes(PROSE.replace("\n", "\r\n").encode(encoding))
+    clean, other = (text.load(tmp_path / name, 65) for name in ("clean", "other"))
+    assert torch.equal(clean.ids, other.ids)
+    assert (len(other.ids), other.vocab_size) == (220, 11)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "cannot read"), (b"too short", "has 2 words"), (b"caf\xe9 " * 99, "is not UTF-8")],
+    ids=["missing", "short", "latin-1"],
+)
+def test_an_unfit_text_gets_one_line(content, message, tmp_path, capsys):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    assert main(["train", "--text", str(tmp_path / "text")]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

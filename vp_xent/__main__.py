@@ -1,0 +1,5 @@
+import sys
+
+from vp_xent.cli import main
+
+sys.exit(main())

@@ -1,0 +1,2 @@
+class CommandError(Exception):
+    """A failure that one line explains, and that every rank meets alike."""

@@ -1,0 +1,43 @@
+"""Joining the other ranks that torchrun started."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+
+class World(NamedTuple):
+    device: torch.device
+    group: dist.ProcessGroup | None  # None outside torchrun
+    rank: int = 0
+    size: int = 1
+    shares_gpus: bool = False
+
+
+@contextmanager
+def joined(timeout: timedelta = timedelta(minutes=5)) -> Iterator[World]:
+    """This process's place: on a GPU over NCCL if there is any GPU, else on the CPU over gloo."""
+    gpus = torch.cuda.device_count()
+    device = torch.device("cpu")
+    if gpus:
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+        torch.cuda.set_device(device)
+    if "RANK" not in os.environ:
+        yield World(device, None)
+        return
+
+    shares_gpus = 0 < gpus < int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if shares_gpus:
+        # NCCL refuses two ranks on one GPU unless it takes them for two hosts. It then sends
+        # through sockets, which gives the right results at a small part of the speed.
+        os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.environ['RANK']}"
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+    dist.init_process_group("nccl" if gpus else "gloo", timeout=timeout)
+    yield World(device, dist.group.WORLD, dist.get_rank(), dist.get_world_size(), shares_gpus)
+    dist.destroy_process_group()  # not after an exception: it could wait for the other ranks

@@ -1,0 +1,54 @@
+"""Text, as a sequence of ids over a vocabulary of its own words."""
+
+import codecs
+import re
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vp_xent.cli.errors import CommandError
+
+_MOST_WORDS = 32767  # rarer ones share one more id
+_TOKEN = re.compile(r"\w+|[^\w\s]|\n")
+
+
+class Corpus(NamedTuple):
+    name: str
+    ids: Tensor
+    vocab_size: int
+
+    def batch(self, rows: int, length: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Windows from random places, and the same windows one token later."""
+        starts = torch.randint(len(self.ids) - length, (rows, 1), generator=generator)
+        windows = self.ids[starts + torch.arange(length + 1)]
+        return windows[:, :-1], windows[:, 1:]
+
+
+def load(path: Path | None, least: int) -> Corpus:
+    """The file at `path`, or Python's own documentation. It must have `least` tokens."""
+    if path is None:
+        from pydoc_data.topics import topics
+
+        name, text = "Python's documentation", "\n".join(topics[key] for key in sorted(topics))
+    else:
+        name, text = str(path), _read(path)
+    tokens = _TOKEN.findall(re.sub(r"\r\n?", "\n", text))
+    if len(tokens) < least:
+        raise CommandError(f"{name} has {len(tokens)} words and signs; training needs {least}")
+    id_of = {word: id_ for id_, (word, _) in enumerate(Counter(tokens).most_common(_MOST_WORDS))}
+    ids = torch.tensor([id_of.get(token, _MOST_WORDS) for token in tokens])
+    return Corpus(name, ids, int(ids.max()) + 1)
+
+
+def _read(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if utf16 else "utf-8-sig")
+    except OSError as error:
+        raise CommandError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise CommandError(f"{path} is not UTF-8 or UTF-16 text (byte {error.start})") from error

@@ -1,0 +1,125 @@
+"""Train a small transformer whose tied embedding and head are cut over torchrun's ranks."""
+
+import argparse
+import statistics
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from tqdm import tqdm
+
+from vp_xent import reference
+from vp_xent.cli import ranks, text
+from vp_xent.cli.errors import CommandError
+from vp_xent.cli.model import CONTEXT, Transformer
+
+_BATCH, _LEARNING_RATE, _WARM_UP = 16, 3e-3, 20
+_TOLERANCE = 1e-4  # of float32 against float64, relative, in the 2-norm
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--text", type=Path, metavar="FILE", help="what to learn (default: Python's documentation)"
+    )
+    parser.add_argument("--steps", type=_positive, default=100, help="default: %(default)s")
+    parser.add_argument(
+        "--losses", type=Path, metavar="FILE", help="write each step's loss there, one to a line"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    corpus = text.load(arguments.text, least=CONTEXT + 1)
+    if arguments.losses:
+        _write(arguments.losses, [])  # to fail now, if at all
+    with ranks.joined() as world:
+        losses = _train(corpus, arguments.steps, world)
+    if arguments.losses and world.rank == 0:
+        _write(arguments.losses, losses)
+
+
+def _train(corpus: text.Corpus, steps: int, world: ranks.World) -> list[float]:
+    def say(line: str) -> None:
+        if world.rank == 0:
+            tqdm.write(line)
+
+    torch.manual_seed(0)
+    batches = torch.Generator().manual_seed(0)  # every rank draws the same ones
+    model = Transformer(corpus.vocab_size, world.group).to(world.device)
+    optimizer = torch.optim.AdamW(model.parameters(), _LEARNING_RATE, betas=(0.9, 0.95))
+    warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / _WARM_UP, total_iters=_WARM_UP)
+    say(f"text    {corpus.name}: {len(corpus.ids):,} tokens, {corpus.vocab_size:,} classes")
+    say(f"ranks   {_describe(world)}; the first holds {len(model.head.weight):,} classes")
+
+    losses: list[float] = []
+    began, speed = 0.0, ""
+    progress = tqdm(range(steps), "train", disable=world.rank != 0, unit="step", mininterval=0.5)
+    for step in progress:
+        ids, target = (part.to(world.device) for part in corpus.batch(_BATCH, CONTEXT, batches))
+        optimizer.zero_grad()
+        loss = model(ids, target)
+        loss.backward()
+        if step == 0:
+            say(f"check   {_check(model, ids, target, loss, world)}")
+        optimizer.step()
+        warm_up.step()
+        losses.append(loss.item())
+        if step == 0:  # which compiled the kernels and made the check
+            began = time.perf_counter()
+        else:
+            speed = f", {step * ids.numel() / (time.perf_counter() - began):,.0f} tokens/s"
+        progress.set_postfix_str(f"loss {losses[-1]:.3f}{speed}", refresh=False)
+
+    last = losses[-max(min(steps // 10, 10), 1) :]
+    say(f"done    {steps} steps, loss {losses[0]:.3f} -> {statistics.mean(last):.3f}{speed}")
+    return losses
+
+
+def _check(
+    model: Transformer, ids: Tensor, target: Tensor, loss: Tensor, world: ranks.World
+) -> str:
+    """Compare `loss` and every gradient with those of an unsharded float64 copy of the model."""
+    dense = Transformer(model.head.shard.vocab_size, None).to(world.device, torch.float64)
+    dense.load_state_dict(model.state_dict())
+    exact = reference.linear_cross_entropy(dense.features(ids), dense.head.weight, target)
+    gradients = torch.autograd.grad(exact, list(dense.parameters()))
+
+    def error(got: Tensor | None, want: Tensor, whole: Tensor) -> Tensor:
+        difference = want if got is None else got.detach() - want
+        return torch.nan_to_num(difference.norm() / whole.norm().clamp(min=1e-30), torch.inf)
+
+    rows, others = slice(model.head.shard.start, model.head.shard.stop), []
+    for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+        if parameter is model.head.weight:
+            tied = error(parameter.grad, gradient[rows], gradient)
+        else:
+            others.append(error(parameter.grad, gradient, gradient))
+    errors = torch.stack([error(loss, exact, exact), tied, torch.stack(others).max()]).detach()
+    if world.group is not None:
+        dist.all_reduce(errors, dist.ReduceOp.MAX, world.group)
+    report = "loss {:.0e}, tied weight's gradient {:.0e}, other gradients {:.0e}".format(*errors)
+    if errors.max() > _TOLERANCE:
+        raise CommandError(f"step 1 is off the dense float64 reference. Errors: {report}")
+    return f"step 1 matches the dense float64 reference. Errors: {report}"
+
+
+def _describe(world: ranks.World) -> str:
+    on_gpu = world.device.type == "cuda"
+    where = torch.cuda.get_device_name(world.device) if on_gpu else "the CPU"
+    over = "" if world.group is None else f" over {dist.get_backend(world.group)}"
+    return f"{world.size} on {where}{over}" + ", sharing GPUs (slow)" * world.shares_gpus
+
+
+def _write(path: Path, losses: list[float]) -> None:
+    try:
+        path.write_text("".join(f"{loss}\n" for loss in losses))
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _positive(word: str) -> int:
+    if not word.isdecimal() or int(word) == 0:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, got {word!r}")
+    return int(word)
