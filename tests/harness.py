@@ -111,7 +111,7 @@ def exact_in_strips(hidden, weight, target, upstream):
 def error(got, want):
     """Relative, in the 2-norm. Zero demands zero, and NaN passes no bound."""
     assert got.shape == want.shape
-    return ((got.double() - want).norm() / want.norm().clamp(min=1e-300)).item()
+    return ((got.double() - want).norm() / want.double().norm().clamp(min=1e-300)).item()
 
 
 def assert_matches(got, want, dtype, slack=1):

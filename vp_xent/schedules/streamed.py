@@ -48,7 +48,7 @@ def forward(step: Step, target: Tensor) -> tuple[Tensor, Saved]:
     saved, divisor = Saved.allocate(step), step.divisor(tokens, record)
     upstream = 1 / divisor
     unit = ranging.weight_unit(step, tokens, upstream)
-    saved.weight_unit[()] = 1 if unit is None else unit
+    saved.weight_unit.fill_(1 if unit is None else unit)
     sums = _weight_gradient(step, saved, unit)
     if step.call.trains_hidden:
         saved.hidden_units[tokens.positions] = (tokens.labels >= 0).to(step.wide)
