@@ -1,5 +1,7 @@
 """What only a GPU can show."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from tests.harness import (
     BF16,
     FP16,
     FP32,
+    FP64,
     assert_matches,
     assert_same_bits,
     check,
@@ -20,6 +23,7 @@ from tests.harness import (
     run,
     scheduled,
 )
+from vp_xent import kernels
 from vp_xent.plan import GIB
 
 pytestmark = pytest.mark.gpu
@@ -30,10 +34,11 @@ def needs(gib):
         pytest.skip(f"needs {gib} GiB of GPU memory")
 
 
-def test_auto_is_triton():
-    inputs = draw(300, 64, 1101, BF16)
-    assert_same_bits(fused(*inputs), fused(*inputs, backend="triton"))
-    assert not torch.equal(fused(*inputs)[2], fused(*inputs, backend="torch")[2])
+@each("dtype", BF16, FP16, FP32, FP64)
+def test_auto_is_triton_but_for_float64(dtype):
+    with mock.patch.object(kernels, "load", wraps=kernels.load) as load:
+        check(*draw(300, 64, 1101, dtype), 100.0)
+    assert {call.args[0] for call in load.call_args_list} == {"torch" if dtype == FP64 else "triton"}
 
 
 @each("dtype", BF16, FP16, FP32)

@@ -86,10 +86,10 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
 
     def square(side: int) -> Plan:
         block = round_up(min(side, whole.kept), _COLUMN_STEP)
-        return small._replace(chunk=_even_chunk(whole.chunk, side), block=block)
+        return small._replace(chunk=_chunk(whole.chunk, side), block=block)
 
     def stream(chunk: int) -> Plan:
-        return whole._replace(streamed=True, chunk=_even_chunk(whole.chunk, chunk))
+        return whole._replace(streamed=True, chunk=_chunk(whole.chunk, chunk))
 
     chunked = grow(square, _TOKEN_STEP, _AMPLE)
     if not trains:
@@ -104,9 +104,13 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
     return min([whole, *plans], key=lambda plan: (not fits(plan), cost(problem, plan)))
 
 
-def _even_chunk(tokens: int, most: int) -> int:
-    """A chunk size up to `most` that cuts `tokens` into the fewest, most equal chunks."""
-    return min(round_up(ceil_div(tokens, ceil_div(tokens, most)), _TOKEN_STEP), tokens)
+def _chunk(tokens: int, most: int) -> int:
+    """All `tokens`, or else the largest power of two up to `most`.
+
+    A chunk's dX has few tiles, so it matters that they fill the last wave of multiprocessors.
+    Cards have a power of two of those, or a few more.
+    """
+    return tokens if tokens <= most else 1 << most.bit_length() - 1
 
 
 def memory(problem: Problem, plan: Plan) -> int:
