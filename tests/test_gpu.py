@@ -38,7 +38,9 @@ def needs(gib):
 def test_auto_is_triton_but_for_float64(dtype):
     with mock.patch.object(kernels, "load", wraps=kernels.load) as load:
         check(*draw(300, 64, 1101, dtype), 100.0)
-    assert {call.args[0] for call in load.call_args_list} == {"torch" if dtype == FP64 else "triton"}
+    assert {call.args[0] for call in load.call_args_list} == {
+        "torch" if dtype == FP64 else "triton"
+    }
 
 
 @each("dtype", BF16, FP16, FP32)

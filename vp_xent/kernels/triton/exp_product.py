@@ -178,7 +178,6 @@ def _launch(
             return TensorDescriptor.from_tensor(matrix, list(shape))
         return matrix
 
-    tf32 = x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     tiles = ceil_div(len(x), tiling.rows) * ceil_div(len(weight), tiling.columns)
     _exp_product[(min(tiles, card.multiprocessors),)](
         tiled(x, tiling.rows, tiling.depth),
@@ -197,7 +196,7 @@ def _launch(
         *weight.shape,
         DTYPE=getattr(tl, str(x.dtype).removeprefix("torch.")),
         HEADROOM=headroom(x.dtype),
-        PRECISION="tf32" if tf32 and x.is_cuda else "ieee",
+        PRECISION=_precision(x.dtype),
         TMA=tma,
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,
@@ -205,6 +204,16 @@ def _launch(
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
+
+
+def _precision(dtype: torch.dtype) -> str:
+    """How to multiply. Six products of bfloat16 parts keep all of float32's bits.
+
+    On tensor cores they are six times as fast as Triton's own float32 product.
+    """
+    if dtype != torch.float32 or INTERPRETED:
+        return "ieee"
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "bf16x6"
 
 
 def _suits_tma(matrix: Tensor) -> bool:

@@ -34,8 +34,10 @@ def card_of(device: torch.device) -> Card:
 
 
 def tiling_for(device: torch.device, dtype: torch.dtype) -> Tiling:
-    if dtype == torch.float32:
-        return Tiling(128, 128, 64 if INTERPRETED else 16, warps=8, stages=2)
     if card_of(device).major in (9, 10):  # these have 227 KiB of shared memory
+        if dtype == torch.float32:
+            return Tiling(128, 128, 32, warps=8, stages=3)
         return Tiling(128, 256, 64, warps=8, stages=3)
-    return Tiling(128, 128, 32, warps=8, stages=4)  # the others may have as little as 99
+    if dtype == torch.float32:  # the others may have as little as 99
+        return Tiling(64, 128, 16, warps=8, stages=3)
+    return Tiling(128, 128, 32, warps=8, stages=4)
