@@ -73,11 +73,18 @@ def main(capability):
     tiling.card_of = exp_product.card_of = lambda device: tiling.Card(capability // 10, 132)
     kernels.choose = lambda *_: "triton"
 
-    def step(dtype, schedule, tokens=300, width=64, classes=1301):
+    def step(dtype, schedule, tokens=300, width=64, classes=1301, stats=False, **options):
         inputs = harness.draw(tokens, width, classes, dtype, device="cpu")
+        options["host_sync"] = (
+            False  # nothing is computed, so there is nothing for the host to read
+        )
         with harness.scheduled(schedule):
-            # Nothing is computed, so there is nothing for the host to read.
-            vp_xent.linear_cross_entropy(*inputs, host_sync=False).backward()
+            if stats:
+                vp_xent.linear_token_stats(
+                    *inputs, entropy=True, **options
+                ).entropy.sum().backward()
+            else:
+                vp_xent.linear_cross_entropy(*inputs, **options).backward()
 
     case = "bfloat16"
     step(torch.bfloat16, "recomputed")
@@ -92,6 +99,12 @@ def main(capability):
     step(torch.float32, "kept")
     case = "odd width"
     step(torch.bfloat16, "kept", width=77)
+    case = "every option of the loss"
+    bias, weights = harness.leaf(torch.zeros(1301, dtype=torch.bfloat16)), torch.ones(1301)
+    options = {"bias": bias, "class_weight": weights, "softcap": 30, "label_smoothing": 0.1}
+    step(torch.bfloat16, "recomputed", **options)
+    case = "every statistic"
+    step(torch.bfloat16, "recomputed", stats=True, top_k=5, candidates=torch.zeros(300, 3).long())
 
 
 if __name__ == "__main__":

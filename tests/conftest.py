@@ -33,3 +33,12 @@ def schedule(request):
 
     with scheduled(request.param):
         yield request.param
+
+
+@pytest.fixture(params=["narrow", "wide", "wide-bfloat16"])
+def given(request):
+    """Makes inputs with the given logits and labels, for the pointer loads or the tuned ones."""
+    from tests.harness import BF16, FP32, with_logits
+
+    width, dtype = 1 if request.param == "narrow" else 64, BF16 if "16" in request.param else FP32
+    return lambda logits, labels: with_logits(logits, labels, width, dtype)

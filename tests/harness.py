@@ -18,6 +18,8 @@ BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.flo
 LOSS_ERROR = {BF16: 2e-5, FP16: 2e-5, FP32: 2e-5, FP64: 1e-12}
 GRADIENT_ERROR = {BF16: 3.5e-3, FP16: 7e-4, FP32: 2e-5, FP64: 1e-12}
 
+MECHANICS = {"shard", "hidden_mode", "memory_budget", "weight_grad_buffer", "host_sync", "backend"}
+
 
 def each(name, *values):
     """`parametrize`, with dtypes named readably."""
@@ -37,14 +39,14 @@ def scheduled(name, chunk=128):
     def plan(problem, budget):
         tokens, classes = max(problem.tokens, 1), problem.classes
         some = 512 if classes > 512 else 0
-        trains = problem.trains_hidden or problem.trains_weight
-        if name == "streamed" and trains and not (problem.per_token and problem.trains_weight):
+        stores = problem.trains and problem.can_store
+        if name == "streamed" and stores and problem.can_stream:
             return Plan(True, min(chunk, tokens), classes, 512, MIB)
         if name == "kept":
-            return Plan(False, tokens, classes * trains, 1024, MIB)
+            return Plan(False, tokens, classes * stores, 1024, MIB)
         if name == "recomputed":
-            return Plan(False, tokens, some * trains, 512, MIB)
-        return Plan(False, min(chunk, tokens), some * trains, 512, MIB)
+            return Plan(False, tokens, some * stores, 512, MIB)
+        return Plan(False, min(chunk, tokens), some * stores, 512, MIB)
 
     with mock.patch.object(step, "make_plan", plan):
         yield
@@ -74,26 +76,31 @@ def leaf(tensor, trains=True):
 
 
 def run(function, hidden, weight, target, upstream=None, **options):
-    """The loss and both gradients, of which a frozen input's is None."""
-    hidden, weight = leaf(hidden, hidden.requires_grad), leaf(weight, weight.requires_grad)
-    loss = function(hidden, weight, target, **options)
+    """The loss, both gradients and that of any bias, of which a frozen input's is None."""
+    leaves = [leaf(hidden, hidden.requires_grad), leaf(weight, weight.requires_grad)]
+    if (bias := options.get("bias")) is not None:
+        options["bias"] = leaf(bias, bias.requires_grad)
+        leaves.append(options["bias"])
+    loss = function(*leaves[:2], target, **options)
     if loss.requires_grad:
         upstream = torch.as_tensor(0.37 if upstream is None else upstream, dtype=FP32)
         loss.backward(upstream.to(loss).expand_as(loss))
-    return loss.detach(), hidden.grad, weight.grad
+    return loss.detach(), *(each.grad for each in leaves)
 
 
 def fused(*inputs, **options):
     return run(vp_xent.linear_cross_entropy, *inputs, **options)
 
 
-def exact(hidden, weight, target, upstream=None, *, reduction="mean", ignore_index=-100, **_):
-    return run(
-        vp_xent.reference.linear_cross_entropy,
-        *(hidden.double(), weight.double(), target, upstream),
-        reduction=reduction,
-        ignore_index=ignore_index,
-    )
+def for_reference(options):
+    """Those that change the value, with any bias in float64."""
+    options = {name: value for name, value in options.items() if name not in MECHANICS}
+    return options | ({} if options.get("bias") is None else {"bias": options["bias"].double()})
+
+
+def exact(hidden, weight, target, upstream=None, **options):
+    inputs = hidden.double(), weight.double(), target, upstream
+    return run(vp_xent.reference.linear_cross_entropy, *inputs, **for_reference(options))
 
 
 def exact_in_strips(hidden, weight, target, upstream):
@@ -117,7 +124,8 @@ def error(got, want):
 def assert_matches(got, want, dtype, slack=1):
     assert got[0].dtype == (FP64 if dtype == FP64 else FP32)
     assert error(got[0], want[0]) <= LOSS_ERROR[dtype], "loss"
-    for name, mine, theirs in zip(("hidden", "weight"), got[1:], want[1:], strict=True):
+    names = ("hidden", "weight", "bias")[: len(want) - 1]
+    for name, mine, theirs in zip(names, got[1:], want[1:], strict=True):
         assert (mine is None) == (theirs is None), name
         if mine is not None:
             assert error(mine, theirs) <= slack * GRADIENT_ERROR[dtype], f"{name} gradient"

@@ -1,11 +1,19 @@
 """Bad input on one device. `ranks/test_errors.py` has the same on several."""
 
+import math
+from inspect import signature
+
 import pytest
 import torch
 
 import vp_xent
 from tests.harness import DEVICE, FP64, check, draw, each, fused
 from vp_xent import VocabShard
+
+
+def ones(shape):
+    return torch.ones(shape, device=DEVICE)
+
 
 BAD_ARGUMENTS = [
     ("hidden", lambda h: h.tolist(), TypeError, "hidden must be a tensor"),
@@ -39,6 +47,44 @@ BAD_ARGUMENTS = [
     ("memory_budget", "1GB", TypeError, "memory_budget must be a number"),
     ("host_sync", 1, TypeError, "host_sync must be True or False"),
     ("backend", "cuda", ValueError, "backend must be one of"),
+    ("bias", ones(5), ValueError, r"bias must be \[4\].*got \[5\]"),
+    ("bias", ones(4).half(), TypeError, "bias is torch.float16 but weight is"),
+    ("bias", ones(4).to("meta"), ValueError, "bias is on meta"),
+    ("hidden_mode", "sharded", ValueError, "hidden_mode must be one of"),
+    ("sequence_dim", 1, ValueError, "sequence_dim must be a dimension of target, from -1 to 0"),
+    ("shift", 1, TypeError, "shift must be True or False"),
+    ("logit_scale", 0, ValueError, "logit_scale must be a number from 1e-09"),
+    ("logit_scale", ones(()), TypeError, "logit_scale must be a number, got Tensor"),
+    ("softcap", -30, ValueError, "softcap must be a number from"),
+    ("softcap", math.inf, ValueError, "softcap must be a number from"),
+    ("temperature", 0.0, ValueError, "temperature must be a number from.*got 0.0"),
+    ("temperature", math.nan, ValueError, "temperature must be a number from"),
+    ("temperature", ones(5), ValueError, r"temperature must be \[6\], like target"),
+    ("temperature", -2 * ones(6), ValueError, "temperature holds -2: it must lie from"),
+    ("temperature", math.nan * ones(()), ValueError, "temperature holds nan"),
+    ("temperature", ones(6).requires_grad_(), ValueError, "temperature gets no gradient"),
+    ("label_smoothing", 1.5, ValueError, "label_smoothing must be a number from 0 to 1,"),
+    ("z_loss", -1e-4, ValueError, "z_loss must be a number from 0"),
+    ("normalizer", -1, ValueError, "normalizer must be a number from 0"),
+    ("normalizer", math.inf * ones(()), ValueError, "normalizer holds inf"),
+    ("normalizer", ones(1), ValueError, r"normalizer must be \[\], a number or a 0-d tensor"),
+    ("normalizer", ones(()).requires_grad_(), ValueError, "normalizer gets no gradient"),
+    ("token_weight", 2.0, TypeError, "token_weight must be a tensor"),
+    ("token_weight", ones((6, 1)), ValueError, r"token_weight must be \[6\]"),
+    ("token_weight", ones(6).cfloat(), TypeError, "token_weight must hold real numbers"),
+    ("token_weight", ones(6).requires_grad_(), ValueError, "token_weight gets no gradient"),
+    ("class_weight", ones(3), ValueError, r"class_weight must be \[4\], the whole vocabulary"),
+    ("class_weight", ones(4).requires_grad_(), ValueError, "class_weight gets no gradient"),
+    ("weight_grad_buffer", ones((8, 4)), ValueError, r"weight_grad_buffer must be \[4, 8\]"),
+    ("weight_grad_buffer", ones((4, 8)).half(), TypeError, "weight_grad_buffer must be float32"),
+    ("weight_grad_buffer", ones(8).expand(4, 8), ValueError, "weight_grad_buffer .* expanded"),
+    ("entropy", 1, TypeError, "entropy must be True or False"),
+    ("top_k", 5, ValueError, "top_k must be at most 32, and at most the 4 classes, got 5"),
+    ("top_k", -1, ValueError, "top_k must be at least 0"),
+    ("candidates", ones((6, 2)), TypeError, "candidates must hold class ids"),
+    ("candidates", ones(6).long(), ValueError, r"candidates must be \[6, K\].*got \[6\]"),
+    ("candidates", 4 * ones((6, 2)).long(), ValueError, "candidates holds 4: .* from 0 to 3"),
+    ("candidates", -ones((6, 2)).long(), ValueError, "candidates holds -1"),
 ]
 
 
@@ -46,8 +92,32 @@ BAD_ARGUMENTS = [
 def test_the_error_names_the_argument(name, value, kind, message):
     arguments = dict(zip(("hidden", "weight", "target"), draw(6, 8, 4), strict=True))
     arguments[name] = value(arguments[name]) if callable(value) else value
-    with pytest.raises(kind, match=message):
-        vp_xent.linear_cross_entropy(**arguments)
+    functions = vp_xent.linear_cross_entropy, vp_xent.linear_token_stats
+    for function in (one for one in functions if name in signature(one).parameters):
+        with pytest.raises(kind, match=message):
+            function(**arguments)
+
+
+def test_options_that_do_not_go_together():
+    hidden, weight, target = draw(6, 8, 40)
+    with pytest.raises(ValueError, match="normalizer needs reduction='mean'"):
+        fused(hidden, weight, target, reduction="sum", normalizer=3)
+    with pytest.raises(ValueError, match="shift needs a sequence"):
+        fused(hidden[0], weight, target[0], shift=True)
+    with pytest.raises(ValueError, match="top_k must be at most 32"):
+        vp_xent.linear_token_stats(hidden, weight, target, top_k=33)
+
+
+@each("name", "temperature", "candidates")
+def test_without_the_wait_a_bad_value_gives_nan(backend, name):
+    hidden, weight, target = draw(6, 8, 4, ignored=0)
+    options = {"temperature": ones(6), "candidates": ones((6, 2)).long()}
+    options[name][3] = -1
+    options |= {"entropy": True, "top_k": 2, "host_sync": False, "backend": backend}
+    *values, top_ids, top_logprobs = vp_xent.linear_token_stats(hidden, weight, target, **options)
+    assert (top_ids == -1).all()
+    gradients = torch.autograd.grad(values[2].sum(), (hidden, weight))
+    assert all(each.isnan().all() for each in (*values, top_logprobs, *gradients))
 
 
 def test_triton_refuses_float64():

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import vp_xent
+from tests.cases import DIFFERENTIABLE, RANDOM, Case, check_case
 from tests.harness import (
     BF16,
     FP16,
@@ -23,6 +24,7 @@ from tests.harness import (
     run,
     scheduled,
 )
+from tests.test_autograd import objective_of
 from vp_xent import kernels
 from vp_xent.plan import GIB
 
@@ -48,6 +50,22 @@ def test_auto_is_triton_but_for_float64(dtype):
 def test_programs_that_walk_many_tiles(schedule, width, dtype):
     with scheduled(schedule, chunk=1152):
         check(*draw(3001, width, 9001, dtype), 1000.0)
+
+
+MIXES = {
+    "cap": {"softcap": 30.0, "z_loss": 0.01, "bias": RANDOM, "weight_grad_buffer": RANDOM},
+    "smoothing": {"label_smoothing": 0.1, "class_weight": RANDOM, "temperature": RANDOM},
+    "best": {"top_k": 1},
+    "stats": {"entropy": True, "top_k": 32, "candidates": 20},
+}
+
+
+@each("mix", *MIXES)
+@each("name", "recomputed", "streamed")
+def test_options_in_programs_that_walk_many_tiles(name, mix):
+    stats = DIFFERENTIABLE if "top_k" in MIXES[mix] else None
+    with scheduled(name, chunk=1152):
+        check_case(Case((3001,), 512, [9001], 9001, BF16, MIXES[mix], stats))
 
 
 def test_the_tiles_and_loads_of_a_card_without_tma(schedule, monkeypatch):
@@ -143,6 +161,37 @@ def test_a_cuda_graph_replays_with_other_labels(backend, schedule, dtype):
         target.copy_(draw(300, 64, 1101, ignored=ignored, seed=1)[2])
         graph.replay()
         assert_matches(results, exact(hidden, weight, target, 100.0), dtype)
+
+
+@each("kind", "loss", "stats")
+def test_no_option_waits_for_the_device(backend, schedule, kind):
+    hidden, weight, target = draw((3, 100), 64, 1101, FP16)
+    function = objective_of(kind, weight, target, backend=backend)
+
+    def step():
+        return torch.autograd.grad(function(hidden, weight, target), (hidden, weight))
+
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        want = step()
+    with torch.cuda.graph(graph, stream=side):
+        got = step()
+    graph.replay()
+    assert all(error(a, b) < 8e-4 for a, b in zip(got, want, strict=True))
+
+
+@each("name", "kept", "streamed")
+def test_inductor_adds_to_the_buffer(name, monkeypatch):
+    monkeypatch.setattr(torch.compiler.config, "force_disable_caches", True)
+    torch.compiler.reset()
+    inputs = draw(300, 64, 1101, BF16)
+    buffer = torch.zeros_like(inputs[1], dtype=FP32)
+    with scheduled(name):
+        compiled = torch.compile(vp_xent.linear_cross_entropy, fullgraph=True)
+        for _ in range(2):
+            run(compiled, *inputs, z_loss=0.01, weight_grad_buffer=buffer)
+    assert error(buffer / 2, exact(*inputs, z_loss=0.01)[2]) < 3.5e-3
 
 
 @each("name", "kept", "streamed")

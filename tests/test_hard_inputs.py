@@ -10,7 +10,6 @@ from tests.harness import (
     BF16,
     DEVICE,
     FP16,
-    FP32,
     assert_matches,
     check,
     draw,
@@ -24,11 +23,6 @@ from tests.harness import (
     scheduled,
     with_logits,
 )
-
-
-@pytest.fixture(params=[(1, FP32), (64, FP32), (64, BF16)], ids=["narrow", "wide", "wide-bfloat16"])
-def given(request):
-    return lambda logits, labels: with_logits(logits, labels, *request.param)
 
 
 def test_columns_that_fill_a_tile_are_not_classes(backend, schedule, given):
@@ -112,12 +106,15 @@ def test_nothing_to_score(backend, schedule, tokens, reduction, host_sync):
 def test_running_sums_are_not_16_bit(backend, name):
     tokens = 8192 if interpreted(backend) else 32768
     inputs = draw(tokens, 16, 256, BF16, ignored=0)
-    want = exact(*inputs)[2]
+    bias = leaf(inputs[1][:, 0])
     with scheduled("kept"):
-        at_once = error(fused(*inputs, backend="torch")[2], want)
+        at_once = fused(*inputs, bias=bias, backend="torch")
     with scheduled(name, chunk=tokens // 64):
-        in_64_chunks = error(fused(*inputs, backend=backend)[2], want)
-    assert in_64_chunks < min(1.05 * at_once, 3.5e-3)
+        in_64_chunks = fused(*inputs, bias=bias, backend=backend)
+    for got, best, want in zip(
+        in_64_chunks[2:], at_once[2:], exact(*inputs, bias=bias)[2:], strict=True
+    ):
+        assert error(got, want) < min(1.05 * error(best, want), 3.5e-3)
 
 
 def test_float16_does_not_underflow_before_the_loss_scale(backend, schedule):

@@ -8,7 +8,9 @@ import sys
 import pytest
 import torch
 
-from tests.harness import BF16, DEVICE, FP16, FP32, check, draw, each, leaf
+from tests import cases
+from tests.cases import DIFFERENTIABLE, RANDOM, Case, check_case
+from tests.harness import BF16, DEVICE, FP16, FP32, draw, each, leaf
 from vp_xent.kernels import load
 
 pytest.importorskip("triton")
@@ -25,11 +27,11 @@ def test_kernels_compile_without_a_gpu(capability, pytestconfig):
     kernels = [json.loads(line) for line in output.splitlines()]
 
     names = {"_sort", "_gather", "_begin", "_exp_product", "_merge", "_conclude", "_mend", "_scale"}
-    assert {kernel["name"] for kernel in kernels} == names
+    assert {kernel["name"] for kernel in kernels} == names | {"_add_columns"}
     assert all(kernel["shared"] <= SHARED_MEMORY[capability] for kernel in kernels)
     assert not [kernel for kernel in kernels if kernel["case"] == "other token counts"]
     for kernel in kernels:
-        if kernel["name"] == "_exp_product" and kernel["case"] != "float32":
+        if kernel["name"] == "_exp_product":
             assert kernel["mma"] == TENSOR_CORES[capability]
             assert kernel["tma"] == (capability >= 90 and kernel["case"] != "odd width")
 
@@ -46,9 +48,16 @@ def test_both_backends_sort_alike(tokens):
     assert torch.equal(ours.positions.sort().values, torch.arange(tokens, device=DEVICE))
 
 
-@each("dtype", BF16, FP16, FP32)
-@each("width", 72, 77)
-def test_nothing_outside_a_buffer_is_written_or_believed(schedule, width, dtype, monkeypatch):
+MIXES = {
+    "plain": {},
+    "loss": {"bias": RANDOM, "class_weight": RANDOM, "temperature": RANDOM, "label_smoothing": 0.1},
+    "stats": {"softcap": 30.0, "entropy": True, "top_k": 3, "candidates": 2},
+}
+
+
+@each("mix", *MIXES)
+@pytest.mark.parametrize(("width", "dtype"), [(72, BF16), (77, FP16), (72, FP32)])
+def test_nothing_outside_a_buffer_is_written_or_believed(schedule, width, dtype, mix, monkeypatch):
     """Every buffer, the inputs too, starts as NaN and lies between two bands of it."""
     band, guarded = 4096, []
 
@@ -62,9 +71,9 @@ def test_nothing_outside_a_buffer_is_written_or_believed(schedule, width, dtype,
         storage, offset = guarded[-1].untyped_storage(), band // dtype.itemsize
         return torch.empty(0, dtype=dtype, device=like.device).set_(storage, offset, shape)
 
-    hidden, weight, target = draw(141, width, 777, dtype, spread=15)
     monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
-    hidden, weight = (leaf(t.new_empty(t.shape).copy_(t)) for t in (hidden, weight))
-    check(hidden, weight, target, 100.0, backend="triton")
+    monkeypatch.setattr(cases, "leaf", lambda t, on=True: leaf(t.new_empty(t.shape).copy_(t), on))
+    options, stats = MIXES[mix] | {"backend": "triton"}, DIFFERENTIABLE if mix == "stats" else None
+    check_case(Case((141,), width, [777], 777, dtype, options, stats, spread=15, ignored=0.05))
     assert len(guarded) > 10
     assert all((memory[:band] == 255).all() and (memory[-band:] == 255).all() for memory in guarded)

@@ -22,13 +22,16 @@ from tests.harness import (
 from vp_xent.plan import MIB
 
 
-def measure(hidden, weight, target, autocast=None, **options):
+def measure(
+    hidden, weight, target, autocast=None, function=vp_xent.linear_cross_entropy, **options
+):
     """A step's results, and its peak allocation beyond the gradients that it returns."""
 
     def step():
         with torch.autocast(hidden.device.type, autocast or BF16, enabled=autocast is not None):
-            loss = vp_xent.linear_cross_entropy(hidden, weight, target, **options)
-        trained = [tensor for tensor in (hidden, weight) if tensor.requires_grad]
+            loss = function(hidden, weight, target, **options)
+        inputs = hidden, None if "weight_grad_buffer" in options else weight, options.get("bias")
+        trained = [each for each in inputs if each is not None and each.requires_grad]
         return loss.detach(), *(torch.autograd.grad(100 * loss.sum(), trained) if trained else ())
 
     if hidden.is_cuda:
@@ -92,6 +95,43 @@ def test_the_budget_holds(backend, shape, mib, reduction, variant):
     inputs = leaf(hidden, hidden.requires_grad), leaf(weight, weight.requires_grad), target
     options = {"backend": backend, "reduction": reduction, "memory_budget": mib * MIB} | options
     assert measure(*inputs, **options)[1] <= mib * MIB
+
+
+def every_statistic(*inputs, reduction, **options):
+    return sum(
+        each.sum()
+        for each in vp_xent.linear_token_stats(*inputs, **options)[:4]
+        if each is not None
+    )
+
+
+MIXES = {
+    "every option": lambda w, t: {
+        **{"bias": leaf(w[:, 0]), "class_weight": w[:, 1].detach().abs(), "token_weight": t},
+        **{"temperature": 1 + t.abs(), "label_smoothing": 0.1, "z_loss": 0.1, "shift": True},
+    },
+    "cap": lambda w, t: {"softcap": 5, "z_loss": 0.1},
+    "cap and smoothing": lambda w, t: {"softcap": 5, "label_smoothing": 0.1},
+    "buffer": lambda w, t: {"weight_grad_buffer": torch.zeros_like(w, dtype=FP32)},
+    "entropy": lambda w, t: {"function": every_statistic, "entropy": True, "softcap": 5},
+    "top k": lambda w, t: {"function": every_statistic, "top_k": 32},
+    "candidates": lambda w, t: {
+        "function": every_statistic,
+        "candidates": t.abs()[:, None].repeat(1, 24),
+    },
+}
+
+
+@each("mix", *MIXES)
+@pytest.mark.parametrize(
+    ("dtype", "reduction", "mib"), [(BF16, "mean", 7), (FP16, "none", 12), (FP16, "mean", 20)]
+)
+def test_no_mix_of_options_breaks_the_budget(backend, dtype, reduction, mib, mix):
+    if interpreted(backend):
+        pytest.skip("too large for the interpreter")
+    hidden, weight, target = draw(1024, 64, 8200, dtype, ignored=0.02)  # 32 MiB of logits
+    options = {"backend": backend, "reduction": reduction, "memory_budget": mib * MIB}
+    assert measure(hidden, weight, target, **options, **MIXES[mix](weight, target))[1] <= mib * MIB
 
 
 @each("budget", 0, 2e6, 3 * MIB, float("inf"))

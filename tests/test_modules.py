@@ -24,6 +24,7 @@ def test_state_dicts_are_those_of_pytorchs_modules():
     for ours, theirs in (
         (VocabParallelEmbedding(10, 4), nn.Embedding(10, 4)),
         (VocabParallelHead(4, 10), nn.Linear(4, 10, bias=False)),
+        (VocabParallelHead(4, 10, bias=True), nn.Linear(4, 10)),
     ):
         ours.load_state_dict(theirs.state_dict())
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
@@ -91,5 +92,5 @@ def test_bad_arguments_are_named():
         VocabParallelEmbedding(10, 4, dtype=torch.int32)
     with pytest.raises(TypeError, match="ids must hold class ids"):
         VocabParallelEmbedding(10, 4)(torch.zeros(3))
-    with pytest.raises(ValueError, match="whole matrix of 10 rows"):
+    with pytest.raises(ValueError, match="whole tensor of 10 rows"):
         VocabParallelHead(4, 10).load_state_dict({"weight": torch.zeros(11, 4)})

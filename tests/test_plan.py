@@ -2,11 +2,18 @@
 
 import itertools
 import random
+from unittest import mock
 
+import torch
+
+import vp_xent
+from tests.harness import BF16, each
 from vp_xent.plan import GIB, MIB, Plan, Problem, cost, default_budget, make_plan, memory
+from vp_xent.schedules import step
 
 LARGE = Problem(
     tokens=16384,
+    own_tokens=16384,
     hidden_size=4096,
     classes=128256,
     ranks=1,
@@ -16,8 +23,15 @@ LARGE = Problem(
     casts_weight=False,
     trains_hidden=True,
     trains_weight=True,
-    per_token=False,
+    trains_bias=False,
+    buffered=False,
+    can_store=True,
+    can_stream=True,
+    mends_late=False,
     copies_saved=False,
+    tile_values=2,
+    share_values=4,
+    besides=0,
 )
 
 
@@ -25,9 +39,13 @@ def problems(count):
     rng = random.Random(0)
     for _ in range(count):
         operand, passed = rng.choice([(2, 2), (2, 4), (4, 4), (8, 8)])
-        sizes = (int(2 ** rng.uniform(0, bits)) for bits in (18, 14, 19, 6))
-        flags = (rng.random() < 0.7 for _ in range(4))
-        yield Problem(*sizes, operand, passed, passed, operand != passed, *flags)
+        tokens, *sizes = (int(2 ** rng.uniform(0, bits)) for bits in (18, 14, 19, 6))
+        hidden, weight, bias, buffered, *flags = (rng.random() < 0.7 for _ in range(8))
+        yield Problem(
+            *(tokens, tokens, *sizes, operand, passed, passed, operand != passed),
+            *(hidden, weight, bias, buffered and weight, *flags),
+            *(rng.randint(2, 67), rng.randint(4, 100), rng.choice([0, 3 * MIB])),
+        )
 
 
 def test_a_shard_that_fits_is_kept_whole():
@@ -37,7 +55,7 @@ def test_a_shard_that_fits_is_kept_whole():
 
 def test_a_whole_vocabulary_streams_at_any_length():
     for tokens in 16384, 163840, 1638400:
-        problem = LARGE._replace(tokens=tokens)
+        problem = LARGE._replace(tokens=tokens, own_tokens=tokens)
         plan = make_plan(problem, None)
         assert plan.streamed
         assert memory(problem, plan) <= 2.5 * GIB
@@ -49,10 +67,16 @@ def test_a_large_weight_streams_in_half_again_its_size():
     assert make_plan(problem, None).streamed
 
 
-def test_an_upstream_for_each_token_streams_only_past_a_frozen_weight():
-    per_token = LARGE._replace(per_token=True)
-    assert not make_plan(per_token, None).streamed
-    assert make_plan(per_token._replace(trains_weight=False), None).streamed
+@each("trains", "nothing", "weight", "bias")
+def test_an_upstream_for_each_token_streams_only_past_a_frozen_head(trains):
+    hidden, weight, bias = (
+        torch.empty(shape, dtype=BF16, device="meta", requires_grad=name in ("hidden", trains))
+        for name, shape in (("hidden", (16384, 4096)), ("weight", (128256, 4096)), ("bias", 128256))
+    )
+    target = torch.empty(16384, dtype=torch.int64, device="meta")
+    with mock.patch.object(step, "make_plan", wraps=make_plan) as planner:
+        vp_xent.linear_cross_entropy(hidden, weight, target, bias=bias, reduction="none")
+    assert make_plan(*planner.call_args.args).streamed == (trains == "nothing")
 
 
 def test_without_gradients_nothing_is_stored():

@@ -4,14 +4,17 @@ Only the names in `__all__` are public.
 """
 
 from vp_xent import reference
-from vp_xent.linear import linear_cross_entropy
+from vp_xent.linear import linear_cross_entropy, linear_token_stats
 from vp_xent.modules import VocabParallelEmbedding, VocabParallelHead
 from vp_xent.shard import VocabShard
+from vp_xent.stats import TokenStats
 
 __all__ = [
+    "TokenStats",
     "VocabParallelEmbedding",
     "VocabParallelHead",
     "VocabShard",
     "linear_cross_entropy",
+    "linear_token_stats",
     "reference",
 ]

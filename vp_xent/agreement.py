@@ -1,9 +1,10 @@
 """How the ranks learn that they were asked the same thing, and all fail alike if they were not.
 
-A call's first collective is always a `Record` of five integers from each rank: a summary of its
-labels, and a digest of its *statement*, which lists its shapes and options. A rank whose own
-arguments are bad sends a record too. Every rank thus sees any mismatch before a collective whose
-size could differ. Only then are the statements themselves exchanged, to word the error.
+A call's first collective is always a `Record` of the same size from each rank: a summary of its
+labels, a `Mark` of each other tensor that the ranks share, and a digest of its *statement*, which
+lists its shapes and options. A rank whose own arguments are bad sends a record too. Every rank
+thus sees any mismatch before a collective whose size could differ. Only then are the statements
+themselves exchanged, to word the error.
 """
 
 import hashlib
@@ -16,11 +17,14 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from vp_xent import collectives
+from vp_xent.marks import Mark
 
-Statement = dict[str, Any]  # what to call each thing in an error, and its value as JSON
+Statement = dict[str, Any]  # what to call each thing in an error, and its value
 
-# A record's fields. The first four come from `Kernels.sort`.
-_COUNT, _LOWEST, _HIGHEST, _CHECKSUM, _DIGEST = range(5)
+# A record's fields. The first four come from `Kernels.sort`, and each mark takes two. The digest
+# fills the rest.
+_COUNT, _LOWEST, _HIGHEST, _CHECKSUM, _MARKS = range(5)
+_SIZE, _DIGEST = 16, -1
 
 
 class Record:
@@ -36,14 +40,16 @@ class Record:
         slots: int,
         vocab_size: int,
         host_sync: bool,
+        marks: Sequence[Mark] = (),
     ) -> None:
         """Send `summary`, which is of the `slots` ids in the argument called `name`."""
         self.live = slots
         """How many slots may hold a scored token: all until `wait` has learnt better."""
         self.waits = host_sync and not _capturing(summary.device)
         self._statement, self._group = statement, group
-        self._name, self._vocab_size = name, vocab_size
-        self._records = _send(summary, statement, group, self.waits)
+        self._name, self._vocab_size, self._marks = name, vocab_size, marks
+        fields = [summary, *(mark.fields for mark in marks)]
+        self._records = _send(fields, statement, group, self.waits)
         self._copy: Tensor | None = None
         self._copied: torch.cuda.Event | None = None
         if self.waits:
@@ -65,13 +71,13 @@ class Record:
             _explain(records, self._statement, self._group, self._records.device)
         for rank, record in enumerate(records):
             if record[_LOWEST] < 0 or record[_HIGHEST] >= self._vocab_size:
-                everywhere = records.count(record) == len(records)
+                everywhere = all(other[:_MARKS] == record[:_MARKS] for other in records)
                 raise ValueError(
                     f"{self._name} holds {record[_LOWEST if record[_LOWEST] < 0 else _HIGHEST]}"
                     f"{'' if everywhere else f' on rank {rank}'}, outside the vocabulary: "
                     f"ids run from 0 to {self._vocab_size - 1}"
                 )
-        if records.count(records[0]) < len(records):
+        if any(record[:_MARKS] != records[0][:_MARKS] for record in records):
             summaries = [
                 f"{r[_COUNT]} ids with checksum {r[_CHECKSUM] % 2**32:08x}" for r in records
             ]
@@ -80,6 +86,8 @@ class Record:
                 "group must pass the same tokens in the same order. Ranks that hold different "
                 "tokens, as under FSDP or DDP, do not belong in that group"
             )
+        for mark, at in zip(self._marks, range(_MARKS, _SIZE, 2), strict=False):
+            _require_sound(mark, [(record[at], record[at + 1]) for record in records])
         self.live = records[0][_COUNT]
 
     def poison(self, value: Tensor) -> Tensor:
@@ -88,6 +96,8 @@ class Record:
             return value
         first = self._records[0]
         in_range = (first[_LOWEST] >= 0) & (first[_HIGHEST] < self._vocab_size)
+        if self._marks:
+            in_range &= ~first[_MARKS : _MARKS + 2 * len(self._marks) : 2].any()
         return torch.where(in_range & (self._records == first).all(), value, torch.nan)
 
 
@@ -101,8 +111,8 @@ def refuse(
     if _capturing(device):
         raise error
     statement = refusal(error)
-    summary = torch.zeros(_DIGEST, dtype=torch.int64, device=device)
-    _explain(_send(summary, statement, group, waits=True).tolist(), statement, group, device)
+    summary = torch.zeros(_MARKS, dtype=torch.int64, device=device)
+    _explain(_send([summary], statement, group, waits=True).tolist(), statement, group, device)
 
 
 def refusal(error: Exception) -> Statement:
@@ -117,7 +127,7 @@ def exchange(
     if group is None:
         return [statement]
     device = device or collectives.device_for(group)
-    texts = collectives.all_gather_text(json.dumps(statement), group, device)
+    texts = collectives.all_gather_text(json.dumps(statement, default=str), group, device)
     statements: list[Statement] = [json.loads(text) for text in texts]
     for each in statements:
         if "error" in each:
@@ -142,11 +152,26 @@ def brief(values: Sequence[int]) -> str:
     return str(values) if len(values) <= 65 else f"{len(values)} values, digest {_hash(values):x}"
 
 
-def _send(summary: Tensor, statement: Statement, group: ProcessGroup | None, waits: bool) -> Tensor:
-    if group is None:
-        return torch.nn.functional.pad(summary, (0, 1))[None]
-    digest = summary.new_full((1,), 2 * _hash(statement) + waits)
-    return collectives.all_gather(torch.cat([summary, digest]), group)
+def _send(
+    fields: list[Tensor], statement: Statement, group: ProcessGroup | None, waits: bool
+) -> Tensor:
+    digest = 0 if group is None else 2 * _hash(statement) + waits
+    rest = fields[0].new_full((_SIZE - sum(each.numel() for each in fields),), digest)
+    return collectives.all_gather(torch.cat([*fields, rest]), group)
+
+
+def _require_sound(mark: Mark, fields: list[tuple[int, int]]) -> None:
+    """Raise if `mark`, of which each rank sent `fields`, is bad on one or not alike on all."""
+    alike = fields.count(fields[0]) == len(fields)
+    for rank, (bad, bits) in enumerate(fields):
+        if bad:
+            raise ValueError(mark.complaint(bits, "" if alike else f" on rank {rank}"))
+    if not alike:
+        checksums = _by_rank([f"{bits % 2**32:08x}" for _, bits in fields])
+        raise ValueError(
+            f"ranks disagree on {mark.name}: its checksum is {checksums}. "
+            "The ranks of a shard's group must pass the very same values"
+        )
 
 
 def _explain(

@@ -1,5 +1,7 @@
 """The checks on tensor arguments that a rank can make alone, without reading any value."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -60,12 +62,49 @@ def hidden_for(hidden: Tensor, weight: Tensor) -> torch.dtype:
             f"got {list(hidden.shape)}"
         )
     beside("hidden", hidden, weight)
-    if _after_autocast(hidden) != _after_autocast(weight):
-        raise TypeError(
-            f"hidden is {hidden.dtype} but weight is {weight.dtype}: cast one to the other's "
-            "dtype, or use autocast (which leaves float64 alone)"
-        )
+    _same_dtype("hidden", hidden, weight)
     return _after_autocast(hidden)
+
+
+def bias_for(bias: Tensor | None, weight: Tensor) -> None:
+    if bias is None:
+        return
+    floating("bias", bias)
+    _shaped("bias", bias, weight.shape[:1], "one for each of this rank's rows of the weight")
+    beside("bias", bias, weight)
+    _same_dtype("bias", bias, weight)
+
+
+def buffer_for(buffer: Tensor | None, weight: Tensor) -> None:
+    if buffer is None:
+        return
+    name = "weight_grad_buffer"
+    constant(name, buffer, weight, weight.shape, "like weight")
+    if buffer.dtype != torch.float32:
+        raise TypeError(f"{name} must be float32, got {buffer.dtype}")
+    if buffer.numel() and any(buffer.shape[d] > 1 and buffer.stride(d) == 0 for d in (0, 1)):
+        raise ValueError(f"{name} must have memory for each element, got an expanded tensor")
+
+
+def candidates_for(candidates: Tensor, target: Tensor) -> None:
+    class_ids("candidates", candidates)
+    if candidates.dim() == 0 or candidates.shape[:-1] != target.shape:
+        wanted = ", ".join([*map(str, target.shape), "K"])
+        raise ValueError(
+            f"candidates must be [{wanted}], K ids for each label, got {list(candidates.shape)}"
+        )
+    beside("candidates", candidates, target)
+
+
+def constant(name: str, value: Tensor, weight: Tensor, shape: Sequence[int], why: str) -> None:
+    """`value` holds real numbers, and expects no gradient."""
+    _plain(name, value)
+    if value.dtype not in (*_FLOATS, *_INTEGERS, torch.bool):
+        raise TypeError(f"{name} must hold real numbers, got {value.dtype}")
+    _shaped(name, value, shape, why)
+    beside(name, value, weight)
+    if value.requires_grad:
+        raise ValueError(f"{name} gets no gradient, but requires one: pass its detach()")
 
 
 def beside(name: str, value: Tensor, weight: Tensor) -> None:
@@ -86,6 +125,19 @@ def _plain(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a plain tensor, got a DTensor: pass its to_local()")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
+
+
+def _shaped(name: str, value: Tensor, shape: Sequence[int], why: str) -> None:
+    if list(value.shape) != list(shape):
+        raise ValueError(f"{name} must be {list(shape)}, {why}, got {list(value.shape)}")
+
+
+def _same_dtype(name: str, value: Tensor, weight: Tensor) -> None:
+    if _after_autocast(value) != _after_autocast(weight):
+        raise TypeError(
+            f"{name} is {value.dtype} but weight is {weight.dtype}: cast one to the other's "
+            "dtype, or use autocast (which leaves float64 alone)"
+        )
 
 
 def _after_autocast(tensor: Tensor) -> torch.dtype:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,8 +11,9 @@ from torch.distributed import ProcessGroup
 
 TEXT_BYTES = 16384
 
-# torch 2.13 renamed this collective, and warns of the old name.
+# torch 2.13 renamed these collectives, and warns of the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 _groups: weakref.WeakValueDictionary[str, ProcessGroup] = weakref.WeakValueDictionary()
 
@@ -73,6 +75,13 @@ def start_sum(term: Tensor, group: ProcessGroup) -> Callable[[], object]:
     `term` must be contiguous: gloo corrupts a tensor that is not.
     """
     wait: Callable[[], object] = dist.all_reduce(term, group=group, async_op=True).wait
+    return wait
+
+
+def start_scattered_sum(term: Tensor, own: Tensor, group: ProcessGroup) -> Callable[[], object]:
+    """Likewise, but each rank gets only its equal part of the sum's rows, in `own`."""
+    work: Any = _reduce_scatter(own, term, group=group, async_op=True)
+    wait: Callable[[], object] = work.wait
     return wait
 
 

@@ -1,11 +1,12 @@
-"""The public loss: check the arguments, and hand them down."""
+"""The public functions on a head's weight: check the arguments, and hand them down."""
 
-import torch
+from typing import Any
+
 from torch import Tensor
 
-from vp_xent import agreement, checks, kernels, options, schedules
-from vp_xent.options import Call
+from vp_xent import agreement, arguments, schedules
 from vp_xent.shard import VocabShard
+from vp_xent.stats import TokenStats
 
 
 def linear_cross_entropy(
@@ -13,30 +14,62 @@ def linear_cross_entropy(
     weight: Tensor,
     target: Tensor,
     *,
+    bias: Tensor | None = None,
     shard: VocabShard | None = None,
+    hidden_mode: str = "replicated",
+    sequence_dim: int = -1,
     reduction: str = "mean",
     ignore_index: int = -100,
+    shift: bool = False,
+    normalizer: float | Tensor | None = None,
+    token_weight: Tensor | None = None,
+    class_weight: Tensor | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
     memory_budget: float | None = None,
+    weight_grad_buffer: Tensor | None = None,
     host_sync: bool = True,
     backend: str = "auto",
 ) -> Tensor:
-    """The cross-entropy of `hidden @ weight.T` against `target`, without ever holding the logits.
+    """The cross-entropy of a linear head's logits against `target`, without ever holding them.
 
-    With a `shard`, every rank of its group passes the same `hidden` and `target` and its own rows
-    of the weight. Each gets the whole loss, the whole gradient of `hidden`, and the gradient of
-    its rows. A call sends one small all-gather, and then for each chunk of tokens an all-gather
-    of three floats a token and an all-reduce of the hidden gradient.
+        z    = cap(logit_scale * (hidden @ weight.T + bias)) / temperature
+        loss = token_weight * (cross_entropy(z, target) + z_loss * logsumexp(z)**2)
+
+    With a `shard`, each rank of its group passes its own rows of the weight and the bias, and all
+    else alike. Each gets the whole loss and the gradients of its rows. A call sends one small
+    all-gather, an all-gather of four floats a token, and what `hidden_mode` needs.
 
     Args:
         hidden: `[..., H]`, with any strides. Under autocast it is cast as by `F.linear`.
         weight: `[local rows, H]`, likewise.
         target: `[...]`, global class ids in any integer dtype.
+        bias: `[local rows]`, likewise. -inf masks a class, unless there is a cap or smoothing.
         shard: the rows that `weight` holds. `None` is all of them, on one device.
-        reduction: `"mean"` over the tokens not ignored (0 if there are none), `"sum"` or `"none"`.
+        hidden_mode: `"replicated"` if each rank has all tokens, whose gradient is summed over the
+            ranks; `"partial"` if the caller does that sum; `"sequence"` if each has an equal slice
+            along `sequence_dim`, and gets that slice of the sum. `target` is always whole.
+        sequence_dim: the dimension of `target` along which positions run.
+        reduction: `"mean"`, `"sum"` or `"none"`. The mean divides by `normalizer`, or else by the
+            sum of `abs(token_weight) * class_weight[target]`. A zero divisor gives 0.
         ignore_index: tokens with this label cost no work, and have zero loss and gradient.
+        shift: score each position against the next one's label and `token_weight`.
+        normalizer: a number or a 0-d tensor, such as the tokens of all micro-batches.
+        token_weight: shaped like `target`, of either sign.
+        class_weight: `[V]` on every rank; `weight` in `F.cross_entropy`.
+        label_smoothing: as in `F.cross_entropy`, over all V classes.
+        z_loss: the weight of the squared log-sum-exp. Class weights do not apply to it.
+        logit_scale: a positive number.
+        softcap: makes `cap(u)` equal to `softcap * tanh(u / softcap)`.
+        temperature: a positive number, or a tensor of them shaped like `target`.
         memory_budget: bytes that a step may allocate beyond the gradients it returns. `None` is
-            2.5 GiB, or 1.5 times the widest shard's bytes if that is more. Where even the smallest
-            plan needs more, that plan runs.
+            2.5 GiB, or more for a very large shard or sequence. Where even the smallest plan needs
+            more, that plan runs.
+        weight_grad_buffer: float32, shaped like `weight`. Backward adds the weight's gradient to
+            it, and gives `weight` none.
         host_sync: let the call wait for the device once, to skip ignored tokens and to raise the
             same error on every rank. With `False`, or under CUDA graph capture, it never waits,
             and a bad label makes the result and the gradients NaN.
@@ -48,38 +81,60 @@ def linear_cross_entropy(
     Raises:
         ValueError, TypeError: for a bad argument on any rank, or ranks that disagree.
     """
+    return _run(**locals())[0]
+
+
+def linear_token_stats(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    entropy: bool = False,
+    top_k: int = 0,
+    candidates: Tensor | None = None,
+    bias: Tensor | None = None,
+    shard: VocabShard | None = None,
+    hidden_mode: str = "replicated",
+    sequence_dim: int = -1,
+    ignore_index: int = -100,
+    shift: bool = False,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
+    memory_budget: float | None = None,
+    weight_grad_buffer: Tensor | None = None,
+    host_sync: bool = True,
+    backend: str = "auto",
+) -> TokenStats:
+    """Statistics of each token's distribution over the whole vocabulary, the same on every rank.
+
+    All but the top k have gradients, in any mix. See `linear_cross_entropy` for the logits, the
+    errors and the other arguments.
+
+    Args:
+        entropy: whether to give the entropy.
+        top_k: how many of the likeliest classes to give; at most 32, and at most V.
+        candidates: `[..., K]`, global ids whose log-probabilities to give. They may repeat, and
+            stay with their position under `shift`. An ignored token's may be anything.
+    """
+    results = _run(**locals(), stats=True)
+    return _spread(results, (True, True, entropy, candidates is not None, top_k > 0, top_k > 0))
+
+
+def _spread(results: list[Tensor], asked: tuple[bool, ...]) -> TokenStats:
+    fields: list[Any] = [results.pop(0) if wanted else None for wanted in asked]
+    return TokenStats(*fields)
+
+
+def _run(**given: Any) -> list[Tensor]:
+    shard = given["shard"]
     if shard is not None and not isinstance(shard, VocabShard):
         raise TypeError(f"shard must be a VocabShard or None, got {type(shard).__name__}")
     try:
-        checks.weight_of(weight, shard)
-        dtype = checks.hidden_for(hidden, weight)
-        _check_target(target, hidden, weight)
-        backend = options.one_of("backend", backend, ("auto", "triton", "torch"))
-        call = Call(
-            reduction=options.one_of("reduction", reduction, ("mean", "sum", "none")),
-            ignore_index=options.integer("ignore_index", ignore_index),
-            memory_budget=options.byte_count("memory_budget", memory_budget),
-            host_sync=options.flag("host_sync", host_sync),
-            backend=kernels.choose(backend, hidden.device, dtype),
-            dtype=dtype,
-            trains_hidden=torch.is_grad_enabled() and hidden.requires_grad,
-            trains_weight=torch.is_grad_enabled() and weight.requires_grad,
-            compiled=torch.compiler.is_compiling(),
-            bounds=[0, len(weight)] if shard is None else list(shard._bounds),
-            vocab_size=len(weight) if shard is None else shard.vocab_size,
-            group="" if shard is None else shard._group_name,
-        )
+        operands, call, positions = arguments.resolve(**given)
     except (TypeError, ValueError) as error:
         group = None if shard is None else shard.group
-        agreement.refuse(error, group, host_sync, weight, hidden, target)
-    return schedules.loss(hidden, weight, target, call)
-
-
-def _check_target(target: Tensor, hidden: Tensor, weight: Tensor) -> None:
-    checks.class_ids("target", target)
-    if target.shape != hidden.shape[:-1]:
-        raise ValueError(
-            f"target must be {list(hidden.shape[:-1])}, one label for each token of a hidden of "
-            f"{list(hidden.shape)}, got {list(target.shape)}"
-        )
-    checks.beside("target", target, weight)
+        agreement.refuse(error, group, given["host_sync"], *given.values())
+    buffer = given["weight_grad_buffer"] if call.buffered else None
+    results = schedules.run(operands, buffer, call)
+    return [positions.restored(result) if result.dim() else result for result in results]

@@ -43,22 +43,22 @@ class _ShardedRows(nn.Module):
         return f"vocab_size={self.vocab_size}, hidden_size={self.hidden_size}, rows={rows}"
 
     @torch.no_grad()
-    def _draw(self, fill: Callable[[Tensor, torch.Generator], object]) -> None:
-        """Fill the weight alike on any number of ranks, without making all of it on each.
+    def _draw(self, parameter: Tensor, fill: Callable[[Tensor, torch.Generator], object]) -> None:
+        """Fill a parameter alike on any number of ranks, without making all of it on each.
 
         Each block of rows has a seed of its own, and the global generator gives just one number.
         """
         seed = int(torch.randint(2**62, (), device="cpu"))
-        if self.weight.is_meta:
+        if parameter.is_meta:
             return
         start, stop = self.shard.start, self.shard.stop
-        generator = torch.Generator(self.weight.device)
-        block = self.weight.new_empty(_ROWS_PER_SEED, self.hidden_size, dtype=torch.float32)
+        generator = torch.Generator(parameter.device)
+        block = parameter.new_empty(_ROWS_PER_SEED, *parameter.shape[1:], dtype=torch.float32)
         for rows in spans(start - start % _ROWS_PER_SEED, stop, _ROWS_PER_SEED):
             fill(block, generator.manual_seed(seed + rows.start))
             first = max(rows.start, start)
             own = block[first - rows.start : rows.stop - rows.start]
-            self.weight[first - start : rows.stop - start] = own
+            parameter[first - start : rows.stop - start] = own
 
     def _agree(self, ids: Tensor, statement: agreement.Statement, host_sync: bool) -> None:
         """Raise on every rank if `ids` leave the vocabulary, or if the ranks were asked unalike."""
@@ -83,18 +83,19 @@ class _ShardedRows(nn.Module):
 
 
 def _save_as_shard(module: _ShardedRows, tensors: dict[str, Any], prefix: str, *_: object) -> None:
-    for key in _weight_keys(tensors, prefix):
+    for key in _sharded_keys(tensors, prefix):
         tensors[key] = state.as_shard(key, tensors[key], module.shard)
 
 
 def _load_own_rows(module: _ShardedRows, tensors: dict[str, Any], prefix: str, *_: object) -> None:
     if not checks.is_dtensor(module.weight):  # else FSDP has cut it, and loads it in its own way
-        for key in _weight_keys(tensors, prefix):
+        for key in _sharded_keys(tensors, prefix):
             tensors[key] = state.own_rows(key, tensors[key], module.shard)
 
 
-def _weight_keys(tensors: dict[str, Any], prefix: str) -> list[str]:
-    keys = prefix + "weight", prefix + "parametrizations.weight.original"
+def _sharded_keys(tensors: dict[str, Any], prefix: str) -> list[str]:
+    names = "weight", "bias", "parametrizations.weight.original", "parametrizations.bias.original"
+    keys = (prefix + name for name in names)
     return [key for key in keys if isinstance(tensors.get(key), Tensor)]
 
 
@@ -118,7 +119,7 @@ class VocabParallelEmbedding(_ShardedRows):
 
     def reset_parameters(self) -> None:
         """Draw from the standard normal distribution, as `nn.Embedding` does."""
-        self._draw(lambda block, generator: block.normal_(generator=generator))
+        self._draw(self.weight, lambda block, generator: block.normal_(generator=generator))
 
     def forward(self, ids: Tensor, *, host_sync: bool = True) -> Tensor:
         """`[..., H]` for global `ids`, `[...]`. Both are the same on every rank.
@@ -157,45 +158,70 @@ class VocabParallelHead(_ShardedRows):
         hidden_size: int,
         vocab_size: int,
         *,
+        bias: bool = False,
         group: ProcessGroup | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(vocab_size, hidden_size, group, device, dtype)
+        self.bias: nn.Parameter | None
+        rows = self.weight.new_empty(len(self.weight))
+        self.register_parameter("bias", nn.Parameter(rows) if options.flag("bias", bias) else None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Draw uniformly within 1 / sqrt(H) of zero, as `nn.Linear` does."""
         bound = self.hidden_size**-0.5
-        self._draw(lambda block, generator: block.uniform_(-bound, bound, generator=generator))
+        for each in self.weight, self.bias:
+            if each is not None:
+                self._draw(each, lambda block, rng: block.uniform_(-bound, bound, generator=rng))
 
     def forward(self, hidden: Tensor, target: Tensor | None = None, **options: Any) -> Tensor:
         """`linear_cross_entropy` with these `options`; or without `target`, all V logits.
 
-        The logits, `[..., V]` on every rank, are for sampling. They are those of `F.linear`.
+        The logits, `[..., V]` on every rank, are for sampling. They are those of `F.linear`, with
+        `logit_scale`, `softcap` and a `temperature` that is a number applied in their dtype.
         """
-        if target is not None:
-            return linear_cross_entropy(hidden, self.weight, target, shard=self.shard, **options)
-        return self._logits(hidden, **options)
+        if target is None:
+            return self._logits(hidden, **options)
+        own: dict[str, Any] = {"shard": self.shard} | (
+            {} if self.bias is None else {"bias": self.bias}
+        )
+        return linear_cross_entropy(hidden, self.weight, target, **own, **options)
 
-    def _logits(self, hidden: Tensor, host_sync: bool = True, **unused: Any) -> Tensor:
+    def _logits(
+        self,
+        hidden: Tensor,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        temperature: float = 1.0,
+        host_sync: bool = True,
+        **unused: Any,
+    ) -> Tensor:
         weight, group = self.weight, self.shard.group
         try:
             if unused:
                 raise TypeError(f"{', '.join(unused)} applies to the loss: pass a target too")
             checks.weight_of(weight, self.shard)
-            dtype = checks.hidden_for(hidden, weight)
+            checks.bias_for(self.bias, weight)
             options.flag("host_sync", host_sync)
+            statement = {
+                "the dtype after autocast": checks.hidden_for(hidden, weight),
+                "hidden's shape": list(hidden.shape),
+                "whether hidden gets a gradient": torch.is_grad_enabled() and hidden.requires_grad,
+                "logit_scale": options.factor("logit_scale", logit_scale),
+                "softcap": None if softcap is None else options.factor("softcap", softcap),
+                "temperature": options.factor("temperature", temperature),
+            }
         except (TypeError, ValueError) as error:
             agreement.refuse(error, group, host_sync, weight, hidden)
-        if group is None:
-            return F.linear(hidden, weight)
-        statement = {
-            "hidden's shape": list(hidden.shape),
-            "the dtype after autocast": str(dtype),
-            "whether hidden gets a gradient": torch.is_grad_enabled() and hidden.requires_grad,
-        }
-        self._agree(hidden.new_empty(0, dtype=torch.int64), statement, host_sync)
-        local = F.linear(exchanges.FanOut.apply(hidden, group), weight)
-        logits: Tensor = exchanges.JoinClasses.apply(local, self.shard)
-        return logits
+        if group is not None:
+            self._agree(hidden.new_empty(0, dtype=torch.int64), statement, host_sync)
+            hidden = exchanges.FanOut.apply(hidden, group)
+
+        logits, gain = F.linear(hidden, weight, self.bias), (softcap or logit_scale) / temperature
+        if softcap is not None:
+            logits = torch.tanh(logits * (logit_scale / softcap))
+        if gain != 1:
+            logits = logits * gain
+        return logits if group is None else exchanges.JoinClasses.apply(logits, self.shard)

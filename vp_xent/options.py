@@ -1,32 +1,10 @@
-"""The settings of one call, as a value, and the checks on a single option."""
+"""The checks on an option that is not a tensor. Each returns the value in its plain type."""
 
 from numbers import Integral, Real
-from typing import NamedTuple
-
-import torch
 
 _LARGEST = 2**63 - 1
-
-
-class Call(NamedTuple):
-    """Everything about a call but its tensors, checked and resolved.
-
-    The fields are the trailing arguments of each operator, and the ranks must agree on all but
-    `group`. Both follow from this definition, so a new setting needs only a new field.
-    """
-
-    reduction: str
-    ignore_index: int
-    memory_budget: int | None
-    host_sync: bool
-    backend: str  # "torch" or "triton"
-    dtype: torch.dtype  # of the products' operands, after autocast
-    trains_hidden: bool
-    trains_weight: bool
-    compiled: bool  # whether torch.compile traced the call
-    bounds: list[int]  # rank r holds rows bounds[r]:bounds[r + 1], padding included
-    vocab_size: int
-    group: str  # a name from `collectives.register`
+FACTORS = 1e-9, 1e9  # of what multiplies the logits; a product of such stays inside float32
+COUNTS = 0, 1e38
 
 
 def one_of(name: str, value: str, choices: tuple[str, ...]) -> str:
@@ -49,6 +27,18 @@ def integer(name: str, value: object, least: int = -_LARGEST - 1) -> int:
     if not least <= int(value) <= _LARGEST:
         raise ValueError(f"{name} must be at least {least} and fit in 64 bits, got {value}")
     return int(value)
+
+
+def number(name: str, value: object, least: float, most: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not least <= float(value) <= most:
+        raise ValueError(f"{name} must be a number from {least:g} to {most:g}, got {value}")
+    return float(value)
+
+
+def factor(name: str, value: object) -> float:
+    return number(name, value, *FACTORS)
 
 
 def byte_count(name: str, value: object) -> int | None:

@@ -14,7 +14,7 @@ MIB, GIB = 2**20, 2**30
 
 _TOKEN_STEP = 128  # chunks and blocks are whole tiles of every backend
 _COLUMN_STEP = 512
-_NARROWEST_TILE = 128  # decides how many offsets and sums a block of columns leaves
+NARROWEST_TILE = 128  # decides how many offsets and sums a block of columns leaves
 _BYTES_PER_TOKEN = 192  # labels, positions, scales, losses and the temporaries that make them
 _AMPLE = 8192  # tokens or columns from which a larger block gains less than its memory is worth
 _AMPLE_BYTES = GIB  # the same for a chunk of E, where no accumulator is read again for each chunk
@@ -22,6 +22,7 @@ _AMPLE_BYTES = GIB  # the same for a chunk of E, where no accumulator is read ag
 
 class Problem(NamedTuple):
     tokens: int
+    own_tokens: int  # of which this rank returns the hidden gradient
     hidden_size: int
     classes: int  # real rows of the widest shard
     ranks: int
@@ -31,8 +32,19 @@ class Problem(NamedTuple):
     casts_weight: bool
     trains_hidden: bool
     trains_weight: bool
-    per_token: bool  # the upstream gradient may differ from token to token
+    trains_bias: bool
+    buffered: bool  # dW is added to a buffer of the caller's
+    can_store: bool  # backward can use what forward would store
+    can_stream: bool  # the upstream gradient can be applied after the products
+    mends_late: bool  # a kept E is finished by backward, in place
     copies_saved: bool  # backward gets copies of what it overwrites, as under torch.compile
+    tile_values: int  # that each tile of columns leaves for each token
+    share_values: int  # that each rank sends for each token
+    besides: int  # bytes that the options take, whatever the plan
+
+    @property
+    def trains(self) -> bool:
+        return self.trains_hidden or self.trains_weight or self.trains_bias
 
 
 class Plan(NamedTuple):
@@ -44,7 +56,8 @@ class Plan(NamedTuple):
 
 
 def default_budget(problem: Problem) -> int:
-    return max(5 * GIB // 2, 3 * problem.classes * problem.hidden_size * problem.weight_bytes // 2)
+    shard = problem.classes * problem.hidden_size * problem.weight_bytes
+    return max(5 * GIB // 2, 3 * shard // 2, 2 * problem.besides)
 
 
 def make_plan(problem: Problem, budget: int | None) -> Plan:
@@ -57,8 +70,7 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
         budget = default_budget(problem)
     scratch = min(max(budget // 32, MIB), 64 * MIB)
     whole = Plan(False, max(problem.tokens, 1), problem.classes, _COLUMN_STEP, scratch)
-    trains = problem.trains_hidden or problem.trains_weight
-    if trains and memory(problem, whole) <= budget:
+    if problem.trains and problem.can_store and memory(problem, whole) <= budget:
         return whole
 
     narrow = whole._replace(kept=0)
@@ -92,16 +104,15 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
         return whole._replace(streamed=True, chunk=_chunk(whole.chunk, chunk))
 
     chunked = grow(square, _TOKEN_STEP, _AMPLE)
-    if not trains:
+    if not problem.trains:
         return widen(chunked, whole.kept)
-    plans = [keep(widen(narrow, _AMPLE)), keep(widen(chunked, _AMPLE))]
-    if not problem.trains_weight:
-        plans.append(
-            grow(stream, _TOKEN_STEP, _AMPLE_BYTES // (whole.kept * problem.operand_bytes))
-        )
-    elif not problem.per_token:
-        plans.append(grow(stream, _TOKEN_STEP, whole.chunk))
-    return min([whole, *plans], key=lambda plan: (not fits(plan), cost(problem, plan)))
+    plans = [widen(narrow, _AMPLE), widen(chunked, _AMPLE)]
+    if problem.can_store:
+        plans = [whole, *map(keep, plans)]
+    if problem.can_store and problem.can_stream:
+        ample = _AMPLE_BYTES // (whole.kept * problem.operand_bytes)
+        plans.append(grow(stream, _TOKEN_STEP, whole.chunk if problem.trains_weight else ample))
+    return min(plans, key=lambda plan: (not fits(plan), cost(problem, plan)))
 
 
 def _chunk(tokens: int, most: int) -> int:
@@ -121,19 +132,24 @@ def memory(problem: Problem, plan: Plan) -> int:
 
     # For each token of a chunk:
     x = pitch(p.hidden_size) * p.operand_bytes
-    tiles = 2 * wide * (ceil_div(plan.kept, _NARROWEST_TILE) + ceil_div(block, _NARROWEST_TILE))
-    forward = x + tiles + 8 * wide * p.ranks
+    kept_tiles = ceil_div(plan.kept, NARROWEST_TILE)
+    tiles = p.tile_values * (kept_tiles + ceil_div(block, NARROWEST_TILE))
+    forward = x + wide * (tiles + 3 * p.share_values * p.ranks)
     dx = p.hidden_size * wide * p.trains_hidden
     backward = dx + x * p.trains_weight
-    if block and (p.trains_hidden or p.trains_weight):
+    if block and p.trains:
         backward += x + pitch(block) * p.operand_bytes
 
     e = (plan.chunk if plan.streamed else p.tokens) * pitch(plan.kept) * p.operand_bytes
+    if p.mends_late and not plan.streamed:
+        e += e * p.copies_saved + p.tokens * (1 + kept_tiles) * wide
     cast = max(plan.kept, block) * p.hidden_size * p.operand_bytes * p.casts_weight
-    grad_hidden = p.tokens * p.hidden_size * p.hidden_bytes * p.trains_hidden
-    grad_weight = p.classes * p.hidden_size * p.weight_bytes * p.trains_weight
-    spill = 0  # the half of a float32 sum that a 16-bit gradient's own memory cannot hold
-    if p.trains_weight and p.weight_bytes < wide and (chunked or plan.streamed):
+    grad_hidden = p.own_tokens * p.hidden_size * p.hidden_bytes * p.trains_hidden
+    grad_weight = p.classes * p.hidden_size * p.weight_bytes * (p.trains_weight - p.buffered)
+    spill = 0  # the float32 sums that the gradient's own memory cannot hold
+    if p.buffered:
+        spill = p.classes * p.hidden_size * wide * plan.streamed
+    elif p.trains_weight and p.weight_bytes < wide and (chunked or plan.streamed):
         spill = min(p.classes, p.classes // 2 + _TOKEN_STEP) * p.hidden_size * wide
 
     peak = e + cast + plan.chunk * max(forward, backward)
@@ -141,7 +157,7 @@ def memory(problem: Problem, plan: Plan) -> int:
         peak = max(peak, (grad_hidden + grad_weight) * p.copies_saved)
     elif not chunked:  # the hidden gradient is allocated last, when only E and dX are left
         peak = max(peak - grad_hidden, e + plan.chunk * dx)
-    return peak + spill + plan.scratch + p.tokens * _BYTES_PER_TOKEN
+    return peak + spill + plan.scratch + p.tokens * _BYTES_PER_TOKEN + p.besides
 
 
 def cost(problem: Problem, plan: Plan) -> float:

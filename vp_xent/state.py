@@ -8,7 +8,7 @@ from vp_xent.shard import VocabShard
 
 
 def as_shard(key: str, local: Tensor, shard: VocabShard) -> Tensor:
-    """`local` as this rank's part of the whole matrix, sharing its memory. Sends nothing."""
+    """`local` as this rank's part of the whole, sharing its memory. Sends nothing."""
     if shard.group is None:
         return local
     from torch.distributed.tensor import DTensor, Shard  # slow to import
@@ -21,18 +21,18 @@ def as_shard(key: str, local: Tensor, shard: VocabShard) -> Tensor:
     served = shard._device_types or ()
     device_type = served[0] if local.is_meta else local.device.type
     mesh = DeviceMesh.from_group(shard.group, device_type)
-    width = local.shape[1]
-    shape = Size((shard.vocab_size, width))
-    return DTensor.from_local(local, mesh, [Shard(0)], shape=shape, stride=(width, 1))
+    row = local.shape[1:]
+    shape = Size((shard.vocab_size, *row))
+    return DTensor.from_local(local, mesh, [Shard(0)], shape=shape, stride=(*row, 1))
 
 
 def own_rows(key: str, saved: Tensor, shard: VocabShard) -> Tensor:
-    """This rank's rows of `saved`, which is the whole matrix or a DTensor."""
+    """This rank's rows of `saved`, which is the whole tensor or a DTensor."""
     from torch.distributed.tensor import DTensor, Shard
 
-    if saved.dim() != 2 or len(saved) != shard.vocab_size:
+    if saved.dim() == 0 or len(saved) != shard.vocab_size:
         raise ValueError(
-            f"{key} must be a DTensor or a whole matrix of {shard.vocab_size} rows, "
+            f"{key} must be a DTensor or a whole tensor of {shard.vocab_size} rows, "
             f"got {list(saved.shape)}"
         )
     if isinstance(saved, DTensor):

@@ -7,7 +7,13 @@ import torch
 
 from tests.harness import draw, each, fused, leaf
 from tests.ranks.test_loss import check_sharded, own_rows
-from vp_xent import VocabParallelEmbedding, VocabParallelHead, VocabShard, collectives
+from vp_xent import (
+    VocabParallelEmbedding,
+    VocabParallelHead,
+    VocabShard,
+    collectives,
+    linear_token_stats,
+)
 
 
 @contextmanager
@@ -42,6 +48,7 @@ REFUSALS = {
     "target is on meta": (ValueError, lambda target, **_: {"target": target.to("meta")}),
     "hidden must be": (ValueError, lambda hidden, **_: {"hidden": hidden[:, :3]}),
     "reduction must be": (ValueError, lambda **_: {"reduction": "avg"}),
+    "softcap must be": (ValueError, lambda **_: {"softcap": 0}),
     "target holds 16": (ValueError, lambda target, **_: {"target": target * 0 + 16}),
     "target holds -1": (ValueError, lambda target, **_: {"target": target * 0 - 1}),
 }
@@ -73,6 +80,10 @@ DIFFERENCES = {
     "whether weight gets a gradient": lambda weight, **_: {"weight": leaf(weight, False)},
     "reduction is mean on .* but sum on": lambda **_: {"reduction": "sum"},
     "memory_budget is None on .* but 0 on": lambda **_: {"memory_budget": 0},
+    "softcap is None on .* but 30.0 on": lambda **_: {"softcap": 30},
+    "which tensors are given.*token_weight": lambda target, **_: {"token_weight": target},
+    "hidden_mode is replicated on .* but partial": lambda **_: {"hidden_mode": "partial"},
+    "target must be .* on each of . ranks": lambda **_: {"hidden_mode": "sequence"},
 }
 
 
@@ -80,6 +91,32 @@ DIFFERENCES = {
 def test_ranks_that_disagree(several, backend, message):
     with raises_everywhere(several, ValueError, message):
         fused(**on_last_rank(several, arguments(several, backend=backend), DIFFERENCES[message]))
+
+
+@each("name", "temperature", "token_weight", "class_weight", "normalizer")
+def test_ranks_whose_other_tensors_differ(several, name):
+    shape = {"class_weight": (16,), "normalizer": ()}.get(name, (5,))
+    alike = arguments(several, **{name: torch.ones(shape, device=several.device)})
+    unalike = on_last_rank(several, alike, lambda **given: {name: 2 * given[name]})
+    with raises_everywhere(several, ValueError, f"ranks disagree on {name}"):
+        fused(**unalike)
+    assert fused(**unalike, host_sync=False)[0].isnan()
+
+
+def test_one_ranks_candidates_are_bad_or_differ(several):
+    last, candidates = (
+        several.rank == several.size - 1,
+        torch.ones(5, 3, device=several.device).long(),
+    )
+    for message, own in {
+        "candidates holds 17 on rank": candidates + 16,
+        "ranks disagree on candidates": candidates + 1,
+        "the number of candidates is 3 on .* but 2 on": candidates[:, :2],
+    }.items():
+        with raises_everywhere(several, ValueError, message):
+            linear_token_stats(**arguments(several), candidates=own if last else candidates)
+    with raises_everywhere(several, ValueError, "reduction is mean on .* but per-token statistics"):
+        (linear_token_stats if last else fused)(**arguments(several))
 
 
 @each("label", 16, -1)

@@ -32,7 +32,7 @@ from vp_xent.schedules.weight_gradient import WeightGradient
 
 def own_rows(weight, shard):
     """This rank's rows, with NaN for padding."""
-    padded = F.pad(weight, (0, 0, 0, max(shard.stop - len(weight), 0)), value=math.nan)
+    padded = torch.cat([weight, weight.new_full((shard.stop, *weight.shape[1:]), math.nan)])
     return leaf(padded[shard.start : shard.stop].clone(), weight.requires_grad)
 
 

@@ -20,7 +20,7 @@ class Model(nn.Module):
         torch.manual_seed(seed)
         self.embedding = VocabParallelEmbedding(classes, 64, group=group, device=device)
         self.body = nn.Linear(64, 64, device=device)
-        self.head = VocabParallelHead(64, classes, group=group, device=device)
+        self.head = VocabParallelHead(64, classes, bias=True, group=group, device=device)
         if tied:
             self.head.weight = self.embedding.weight
 
@@ -50,12 +50,15 @@ def test_gradients_reach_the_embedding_once(world, through, tied, classes):
     model = copy.deepcopy(Model(classes, world.group, world.device, tied))
     whole = Model(classes, None, world.device, tied).double()
     ids, target = (draw((2, 9), 1, classes, ignored=0, seed=seed)[2] for seed in (1, 2))
+    options = {"logit_scale": 0.5, "softcap": 3.0, "temperature": 0.8}
     if through == "loss":
-        loss = model.head(model.features(ids), target)
+        loss = model.head(model.features(ids), target, **options)
     else:
-        loss = F.cross_entropy(model.head(model.features(ids)).transpose(1, 2), target)
+        loss = F.cross_entropy(model.head(model.features(ids), **options).mT, target)
     hidden = whole.body(F.embedding(ids, whole.embedding.weight)) / 4
-    want = reference.linear_cross_entropy(hidden, whole.head.weight, target)
+    want = reference.linear_cross_entropy(
+        hidden, whole.head.weight, target, bias=whole.head.bias, **options
+    )
     loss.backward()
     want.backward()
     assert error(loss, want) < 2e-5
@@ -77,6 +80,7 @@ def test_state_dicts_hold_dtensors_and_load_those_or_whole_tensors(world, classe
     assert isinstance(weight, DTensor)
     assert (weight.shape, weight.placements) == ((classes, 64), (Shard(0),))
     assert torch.equal(weight.full_tensor(), whole.head.weight)
+    assert torch.equal(state["head.bias"].full_tensor(), whole.head.bias)
 
     replicated = distribute_tensor(whole.head.weight.detach(), weight.device_mesh, [Replicate()])
     for saved in state, whole.state_dict(), state | {"head.weight": replicated}:

@@ -21,6 +21,16 @@ mended, to a sum of 2**14.
 
 Offsets are subtracted from logits before anything else is done to them, and sums travel as
 (top, total), meaning total * exp(top). No rounding error then grows with the size of the logits.
+
+The options reach the kernels in three shapes, and under no other name:
+
+    z[v] = gain * tanh(squash * u[v]),   u = x @ weight.T + bias      `Form`; no squash, no tanh
+    a `moment`: one more sum over a row's logits                      `Form`
+    E[v] * (a + b * (z[v] - offset)) + c * class_weight[v]            `Rows.mix`
+
+A squash multiplies all of E by the slope of its tanh. A moment's gradient is not proportional to
+E, so there forward stores z - offset, with each tile's maximum as its offset, and `mend` makes E
+from that. Near a maximum, where the gradient is, this is finer than E itself.
 """
 
 import math
@@ -32,14 +42,13 @@ from torch import Tensor
 LOG2E = math.log2(math.e)
 WINDOW = 50 / LOG2E  # 50 bits
 PROBED = 128  # the classes from which a reference is taken; at most one tile
+FLOOR = -1e4  # stands in for a lower log-probability, so that p * log(p) is 0 at p = 0
 
-# Columns of `shares`, [n, 3]: what a rank knows of each token, and tells the others.
-TOP, TOTAL, PICKED = range(3)  # its part of `rest`; z[t] if it holds that class, else 0
-# Columns of `scales`, [n, 4]: how to read, or recompute, each row of E.
-OFFSET, LIFT, ENTRY, FACTOR = range(4)  # ENTRY is E[t]
-
-# Odd multipliers for the labels' checksum.
-MIXERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)
+# Columns of `shares`, [n, 3 + picks]: what a rank knows of each token, and tells the others.
+# Its part of `rest` and of the moment; then the logit of each pick that it holds, else 0.
+TOP, TOTAL, MOMENT, PICKED = range(4)
+# Columns of `scales`, [n, 5]: how to read, or recompute, each row of E. ENTRY is E[t].
+OFFSET, LIFT, ENTRY, FACTOR, LOSS, SCALE_COLUMNS = range(6)
 
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:
@@ -47,9 +56,18 @@ def wide_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def drop_type(dtype: torch.dtype) -> torch.dtype:
+    """The type in which z - offset is stored, in the place of an E of `dtype`."""
+    return torch.float16 if dtype == torch.bfloat16 else dtype
+
+
 def headroom(dtype: torch.dtype) -> int:
     """The lift that puts 1 near the top of `dtype`'s range; 0 where the range is no concern."""
     return 14 if dtype == torch.float16 else 0
+
+
+def cut(values: Tensor | None, span: slice) -> Tensor | None:
+    return None if values is None else values[span]
 
 
 class Tokens(NamedTuple):
@@ -59,28 +77,108 @@ class Tokens(NamedTuple):
     labels: Tensor  # [n] int64: its global class, or -1 if it is blank
     scored: Tensor  # [1] int64, on the device: the number of scored tokens in the whole call
     first: int = 0  # the number of slots before this run
+    gain: Tensor | None = None  # [n], positive
+    named: Tensor | None = None  # [n, 1 + K] int64: the label, and more classes like it
+
+    @property
+    def size(self) -> int:
+        return self.labels.shape[0]
 
     @property
     def slots(self) -> slice:
-        return slice(self.first, self.first + self.labels.shape[0])
+        return slice(self.first, self.first + self.size)
+
+    @property
+    def picks(self) -> Tensor:
+        """The classes whose logits are wanted one by one, the label first."""
+        return self.labels[:, None] if self.named is None else self.named
 
     def part(self, start: int, stop: int) -> "Tokens":
-        cut = slice(start, stop)
-        return Tokens(self.positions[cut], self.labels[cut], self.scored, self.first + start)
+        if start == 0 and stop >= self.size:
+            return self
+        span = slice(start, stop)
+        own = self.positions[span], self.labels[span], self.scored, self.first + start
+        return Tokens(*own, cut(self.gain, span), cut(self.named, span))
+
+
+class Form(NamedTuple):
+    """How a product becomes logits, and what is wanted of them besides `rest`."""
+
+    squash: float | None = None
+    # "entropy": the sum of exp(z - offset) * (z - offset), without the label.
+    # "weighted": the sum of class_weight * z, with it.
+    moment: str = ""
+    top_k: int = 0
+
+
+class Classes(NamedTuple):
+    """A run of this rank's classes."""
+
+    weight: Tensor  # [columns, H], with any strides
+    start: int  # the first one's global id
+    form: Form
+    bias: Tensor | None  # [columns], wide and contiguous
+    class_weight: Tensor | None  # likewise; without it each class weighs 1
+
+
+class Leaders(NamedTuple):
+    """Lists of each token's largest logits, [lists, n, top_k]: best first, then by id.
+
+    A logit of -inf stands as the lowest finite number and NaN as inf. -inf fills a short list.
+    """
+
+    logits: Tensor
+    ids: Tensor  # int32, global
 
 
 class Tiles(NamedTuple):
-    """For each tile of columns and each token, [tiles, n]: its part of `rest`."""
+    """What each tile of columns gives each token, [tiles, n]."""
 
     offsets: Tensor
-    sums: Tensor  # of exp(z - offset)
+    sums: Tensor  # of exp(z - offset), without the label
+    moments: Tensor | None
+    leaders: Leaders | None
+
+    @classmethod
+    def allocate(cls, x: Tensor, count: int, form: Form) -> "Tiles":
+        """Every tensor has its tokens side by side in memory."""
+        wide, n, leaders = wide_type(x.dtype), x.shape[0], None
+        if form.top_k:
+            lists = (x.new_empty(count, form.top_k, n, dtype=kind) for kind in (wide, torch.int32))
+            leaders = Leaders(*(each.mT for each in lists))
+        offsets, sums = x.new_empty(count, n, dtype=wide), x.new_empty(count, n, dtype=wide)
+        return cls(
+            offsets, sums, x.new_empty(count, n, dtype=wide) if form.moment else None, leaders
+        )
+
+
+class Stored(NamedTuple):
+    """What `exponentiate` measured the stored values against."""
+
+    offsets: Tensor  # [tiles or more, n or more]
+    reference: Tensor | None
+
+
+class Rows(NamedTuple):
+    """What each row of E is to become. With `scales` alone, the gradient of the loss."""
+
+    scales: Tensor
+    mix: Tensor | None = None  # [n, 3]: a, b and c. The last two need a moment.
+    # [n, picks]: distinct global ids, or -1, and what to write there. The label is among them.
+    overrides: tuple[Tensor, Tensor] | None = None
+
+    def entries(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        return self.overrides or (tokens.labels[:, None], self.scales[:, ENTRY, None])
+
+    def part(self, span: slice) -> "Rows":
+        overrides = self.overrides and (self.overrides[0][span], self.overrides[1][span])
+        return Rows(self.scales[span], cut(self.mix, span), overrides)
 
 
 class Kernels(Protocol):
     """Block operations. None waits for the device, and each gives the same bits every time.
 
-    `x` is [n, H], from `gather`. `weight` is a block of rows, the first being global class
-    `start`, with any strides. `e` is [n, rows of the block], at `sizes.pitch` or wider.
+    `x` is [n, H], from `gather`. `e` is [n, columns of `classes`], at `sizes.pitch` or wider.
     A blank slot's intermediate values may be anything, NaN too; its results are exact zeros.
     """
 
@@ -90,8 +188,8 @@ class Kernels(Protocol):
     def sort(self, target: Tensor, ignore_index: int) -> tuple[Tokens, Tensor]:
         """Give slots to the flat int64 `target`, keeping the order of the scored tokens.
 
-        Also returns four int64: their count, min(labels, 0), max(labels, 0), and a checksum of
-        all of `target` that depends on its order. A bad label stays a scored token.
+        Also returns four int64: their count, min(labels, 0), max(labels, 0), and `marks.checksum`
+        of all of `target`. A bad label stays a scored token.
         """
 
     def gather(
@@ -99,56 +197,50 @@ class Kernels(Protocol):
     ) -> None:
         """`out = table[rows].to(out.dtype) * factor[:, None]`."""
 
-    def begin(self, x: Tensor, weight: Tensor, labels: Tensor, start: int) -> Tensor:
-        """New `shares`: an empty sum, and the label's logit. `weight` is yet to be cast."""
+    def begin(self, x: Tensor, classes: Classes, tokens: Tokens) -> Tensor:
+        """New `shares`: empty sums, and the picks' logits. The weight is yet to be cast."""
 
     def exponentiate(
         self,
         x: Tensor,
-        weight: Tensor,
+        classes: Classes,
         tokens: Tokens,
-        start: int,
         reference: Tensor | None = None,
         e: Tensor | None = None,
     ) -> Tiles:
         """The first product, leaving out the label's column. Fills `e`, if given."""
 
-    def merge(self, tiles: Tiles, shares: Tensor) -> None:
+    def merge(self, tiles: Tiles, form: Form, shares: Tensor) -> None:
         """Add `tiles` to the sums in `shares`."""
 
     def conclude(
         self,
         shares: Tensor,
         tokens: Tokens,
+        form: Form,
         reference: Tensor | None,
         lift: int,
         scales: Tensor,
-        losses: Tensor,
     ) -> None:
-        """From all ranks' shares, [ranks, n, 3], fill `scales` and `losses[tokens.positions]`.
+        """From all ranks' shares, [ranks, n, columns or more], fill `scales`.
 
         A row keeps `reference` as its offset, with no lift, if its `rest` is inside the window.
         Any other row is scaled to a sum of `2**lift`.
         """
 
-    def recompute(
-        self, x: Tensor, weight: Tensor, tokens: Tokens, scales: Tensor, e: Tensor
-    ) -> None:
-        """The first product again, straight to the rows' final scale."""
+    def recompute(self, x: Tensor, classes: Classes, tokens: Tokens, rows: Rows, e: Tensor) -> None:
+        """The first product again, straight to what the rows are to become."""
 
     def mend(
-        self,
-        e: Tensor,
-        labels: Tensor,
-        start: int,
-        scales: Tensor,
-        tiles: Tiles | None = None,
-        reference: Tensor | None = None,
+        self, e: Tensor, classes: Classes, tokens: Tokens, rows: Rows, stored: Stored | None = None
     ) -> None:
-        """Finish `e`: write the label's entry, and zero the blank rows.
+        """Finish `e`: write the picks' entries, and zero the blank rows.
 
-        With the `tiles` and `reference` of `exponentiate`, first bring it to its final scale.
+        With `stored`, `e` comes from `exponentiate`, and is first made what the rows are to be.
         """
+
+    def add_columns(self, e: Tensor, factor: Tensor, labels: Tensor, out: Tensor) -> None:
+        """`out += factor @ e`, where `out` and `factor` are wide and contiguous."""
 
     def scale(
         self, source: Tensor, factor: Tensor | None, out: Tensor, tokens: Tokens | None = None

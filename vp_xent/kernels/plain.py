@@ -6,22 +6,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vp_xent.kernels.algebra import activate_, add_up, add_up_moments, sloped
 from vp_xent.kernels.interface import (
-    ENTRY,
+    FLOOR,
     LIFT,
     LOG2E,
-    MIXERS,
+    MOMENT,
     OFFSET,
     PICKED,
     TOP,
     TOTAL,
     WINDOW,
+    Classes,
+    Form,
+    Rows,
+    Stored,
     Tiles,
     Tokens,
+    drop_type,
     headroom,
     wide_type,
 )
 from vp_xent.kernels.products import multiply
+from vp_xent.marks import checksum
 from vp_xent.sizes import ceil_div, spans
 
 _TILE = 512
@@ -40,9 +47,7 @@ class PlainKernels:
         positions = torch.argsort(~scored, stable=True)
         labels = torch.where(scored, target.clamp(min=0), -1)[positions]
         lowest, highest = F.pad(target * scored, (0, 1)).aminmax()
-        mixed = (target * MIXERS[0] + torch.arange(len(target), device=target.device)) * MIXERS[1]
-        checksum = ((mixed ^ (mixed >> 32)) * MIXERS[0]).sum()
-        summary = torch.stack([scored.sum(), lowest, highest, checksum])
+        summary = torch.stack([scored.sum(), lowest, highest, checksum(target)])
         return Tokens(positions, labels, summary[:1]), summary
 
     def gather(
@@ -54,57 +59,76 @@ class PlainKernels:
                 values = values * factor[strip, None]
             out[strip] = values.masked_fill_(labels[strip, None] < 0, 0)
 
-    def begin(self, x: Tensor, weight: Tensor, labels: Tensor, start: int) -> Tensor:
-        wide = wide_type(x.dtype)
-        shares = x.new_zeros(len(x), 3, dtype=wide)
+    def begin(self, x: Tensor, classes: Classes, tokens: Tokens) -> Tensor:
+        wide, weight, picks = wide_type(x.dtype), classes.weight, tokens.picks
+        shares = x.new_zeros(len(x), PICKED + picks.shape[1], dtype=wide)
         shares[:, TOP] = torch.finfo(wide).min
-        if len(weight):
-            held, column = _locate(labels, start, len(weight))
-            for strip in self._strips(x):
-                picked = weight[column[strip]].to(x.dtype).to(wide).mul_(x[strip]).sum(1)
-                shares[strip, PICKED] = torch.where(held[strip], picked, 0)
+        if not len(weight):
+            return shares
+        held, columns = _locate(picks, classes.start, len(weight))
+        u = shares[:, PICKED:]
+        for strip in self._strips(x):
+            for pick, column in enumerate(columns[strip].T):
+                u[strip, pick] = weight[column].to(x.dtype).to(wide).mul_(x[strip]).sum(1)
+        if classes.bias is not None:
+            u += classes.bias[columns]
+        activate_(u, _gain(tokens), classes.form).masked_fill_(~held, 0)
         return shares
 
     def exponentiate(
         self,
         x: Tensor,
-        weight: Tensor,
+        classes: Classes,
         tokens: Tokens,
-        start: int,
         reference: Tensor | None = None,
         e: Tensor | None = None,
     ) -> Tiles:
-        wide, lift = wide_type(x.dtype), headroom(x.dtype)
-        offsets, sums = x.new_empty(2, ceil_div(len(weight), _TILE), len(x), dtype=wide)
-        reference = _or_lowest(reference, offsets[0])
-        for strip, columns, z in self._logits(x, weight):
-            _put(z, tokens.labels[strip], start + columns.start, -torch.inf)
+        form, lift = classes.form, headroom(x.dtype)
+        tiles = Tiles.allocate(x, ceil_div(len(classes.weight), _TILE), form)
+        reference = _or_lowest(reference, tiles.offsets[0])
+        for strip, columns, z in self._logits(x, classes, tokens):
+            at, first = (columns.start // _TILE, strip), classes.start + columns.start
+            if tiles.leaders is not None:
+                _rank(z, first, tiles.leaders.logits[at], tiles.leaders.ids[at])
+            if tiles.moments is not None and form.moment == "weighted":
+                tiles.moments[at] = (z * _class_weight(classes, columns)).sum(1)
+
+            _put(z, tokens.labels[strip, None], first, -torch.inf)
             top = z.amax(1)
             offset = torch.where(top - reference[strip] > WINDOW, top, reference[strip])
-            z.sub_(offset[:, None]).exp_()
-            offsets[columns.start // _TILE, strip] = offset
-            sums[columns.start // _TILE, strip] = z.sum(1)
-            if e is not None:
-                e[strip, columns] = z.mul_(2**lift) if lift else z
-        return Tiles(offsets, sums)
+            drops = z - offset[:, None]
+            values = drops.exp()
+            tiles.offsets[at], tiles.sums[at] = offset, values.sum(1)
+            if tiles.moments is not None and form.moment == "entropy":
+                tiles.moments[at] = drops.clamp(min=FLOOR).mul_(values).sum(1)
 
-    def merge(self, tiles: Tiles, shares: Tensor) -> None:
+            if e is not None and form.moment:
+                e.view(drop_type(e.dtype))[strip, columns] = drops
+            elif e is not None:
+                values = values.mul_(2**lift) if lift else values
+                e[strip, columns] = sloped(values, z, _gain(tokens, strip), form)
+        return tiles
+
+    def merge(self, tiles: Tiles, form: Form, shares: Tensor) -> None:
         for strip in self._strips(tiles.sums.T):
-            shares[strip, TOP], shares[strip, TOTAL] = _add_up(
-                torch.cat([shares[None, strip, TOP], tiles.offsets[:, strip]]),
-                torch.cat([shares[None, strip, TOTAL], tiles.sums[:, strip]]),
-            )
+            tops = torch.cat([shares[None, strip, TOP], tiles.offsets[:, strip]])
+            totals = torch.cat([shares[None, strip, TOTAL], tiles.sums[:, strip]])
+            top, total = add_up(tops, totals)
+            if tiles.moments is not None:
+                moments = torch.cat([shares[None, strip, MOMENT], tiles.moments[:, strip]])
+                shares[strip, MOMENT] = add_up_moments(tops, totals, moments, top, form)
+            shares[strip, TOP], shares[strip, TOTAL] = top, total
 
     def conclude(
         self,
         shares: Tensor,
         tokens: Tokens,
+        form: Form,
         reference: Tensor | None,
         lift: int,
         scales: Tensor,
-        losses: Tensor,
     ) -> None:
-        top, total = _add_up(shares[..., TOP], shares[..., TOTAL])
+        top, total = add_up(shares[..., TOP], shares[..., TOTAL])
         picked, log_total = shares[..., PICKED].sum(0), total.log()
         gap = torch.where(picked == torch.inf, torch.nan, (top - picked) + log_total)
         loss, miss = gap.clamp(min=0) + gap.abs().neg().exp().log1p(), gap.sigmoid()
@@ -115,37 +139,33 @@ class PlainKernels:
         columns = [
             torch.where(stays, reference, top),
             torch.where(stays, 0, lift - log_total * LOG2E),
-            -others,
+            sloped(-others, picked, tokens.gain, form),
             torch.where(total == 0, miss, miss / others),
+            loss,
         ]
-        blank = tokens.labels < 0
-        scales.copy_(torch.stack(columns, 1).masked_fill_(blank[:, None], 0))
-        losses[tokens.positions] = loss.masked_fill_(blank, 0)
+        scales.copy_(torch.stack(columns, 1).masked_fill_(tokens.labels[:, None] < 0, 0))
 
-    def recompute(
-        self, x: Tensor, weight: Tensor, tokens: Tokens, scales: Tensor, e: Tensor
-    ) -> None:
-        for strip, columns, z in self._logits(x, weight):
-            z.sub_(scales[strip, OFFSET, None]).exp_()
-            e[strip, columns] = z.mul_(scales[strip, LIFT, None].exp2())
+    def recompute(self, x: Tensor, classes: Classes, tokens: Tokens, rows: Rows, e: Tensor) -> None:
+        for strip, columns, z in self._logits(x, classes, tokens):
+            e[strip, columns] = _final(z, classes, columns, _gain(tokens, strip), rows.part(strip))
 
     def mend(
-        self,
-        e: Tensor,
-        labels: Tensor,
-        start: int,
-        scales: Tensor,
-        tiles: Tiles | None = None,
-        reference: Tensor | None = None,
+        self, e: Tensor, classes: Classes, tokens: Tokens, rows: Rows, stored: Stored | None = None
     ) -> None:
-        if tiles is not None:  # to pick out the rows that need it would mean waiting for the device
-            lift = (scales[:, LIFT] - headroom(e.dtype)).exp2()
-            for columns, offsets in zip(spans(0, e.shape[1], _TILE), tiles.offsets, strict=True):
-                change = (offsets[: len(e)] - scales[:, OFFSET]).exp() * lift
-                for strip in self._strips(e[:, columns]):
-                    e[strip, columns].mul_(change[strip, None])
-        _put(e, labels, start, scales[:, ENTRY, None].to(e.dtype))
-        e.masked_fill_(labels[:, None] < 0, 0)
+        if stored is not None:  # all rows: to pick out those that need it would mean waiting
+            for strip in spans(0, len(e), self._tile_height(e.dtype)):
+                offsets, gain = stored.offsets[:, strip], _gain(tokens, strip)
+                _restate(e[strip], offsets, classes, gain, rows.part(strip))
+        ids, entries = rows.entries(tokens)
+        for pick in range(ids.shape[1]):
+            _put(e, ids[:, pick, None], classes.start, entries[:, pick, None].to(e.dtype))
+        e.masked_fill_(tokens.labels[:, None] < 0, 0)
+
+    def add_columns(self, e: Tensor, factor: Tensor, labels: Tensor, out: Tensor) -> None:
+        factor = factor.masked_fill(labels < 0, 0)[:, None]
+        for strip in spans(0, len(e), self._tile_height(e.dtype)):
+            for columns in spans(0, e.shape[1], _TILE):
+                out[columns] += (e[strip, columns] * factor[strip]).sum(0)
 
     def scale(
         self, source: Tensor, factor: Tensor | None, out: Tensor, tokens: Tokens | None = None
@@ -163,39 +183,82 @@ class PlainKernels:
         row_bytes = 5 * matrix.shape[1] * wide_type(matrix.dtype).itemsize
         return spans(0, len(matrix), self._scratch // max(row_bytes, 1))
 
-    def _logits(self, x: Tensor, weight: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+    def _tile_height(self, dtype: torch.dtype) -> int:
+        """Rows of a tile of which eight wide copies fit in the scratch space."""
+        return self._scratch // (8 * _TILE * wide_type(dtype).itemsize)
+
+    def _logits(
+        self, x: Tensor, classes: Classes, tokens: Tokens
+    ) -> Iterator[tuple[slice, slice, Tensor]]:
         """Each tile of logits in turn, all in one buffer.
 
         BLAS rounds by shape, so both passes must cut alike: the second relies on the first's sums.
         """
-        wide = wide_type(x.dtype)
-        step = self._scratch // (2 * _TILE * wide.itemsize)
-        buffer = x.new_empty(min(step, len(x)) * min(_TILE, len(weight)), dtype=wide)
+        weight, step = classes.weight, self._tile_height(x.dtype)
+        buffer = x.new_empty(min(step, len(x)) * min(_TILE, len(weight)), dtype=wide_type(x.dtype))
         for strip in spans(0, len(x), step):
             for columns in spans(0, len(weight), _TILE):
                 height, width = strip.stop - strip.start, columns.stop - columns.start
-                z = buffer[: height * width].view(height, width)
-                multiply(x[strip], weight[columns].T, z, self._scratch)
-                yield strip, columns, z
+                u = buffer[: height * width].view(height, width)
+                multiply(x[strip], weight[columns].T, u, self._scratch)
+                if classes.bias is not None:
+                    u += classes.bias[columns]
+                yield strip, columns, activate_(u, _gain(tokens, strip), classes.form)
 
 
-def _locate(labels: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
-    """Whether each label is among `width` classes from `start`; its column there, or any column."""
-    column = (labels - start).clamp(0, width - 1)
-    return column == labels - start, column
+def _final(z: Tensor, classes: Classes, columns: slice, gain: Tensor | None, rows: Rows) -> Tensor:
+    """What a tile of logits becomes in E, but for the picks' entries."""
+    drops = z - rows.scales[:, OFFSET, None]
+    values = drops.exp().mul_(rows.scales[:, LIFT, None].exp2())
+    if rows.mix is not None:
+        a, b, c = rows.mix.split(1, dim=1)
+        values *= drops.clamp_(min=FLOOR).mul_(b).add_(a) if classes.form.moment == "entropy" else a
+        if classes.form.moment == "weighted":
+            values += c * _class_weight(classes, columns)
+    return sloped(values, z, gain, classes.form)
 
 
-def _put(block: Tensor, labels: Tensor, start: int, value: Tensor | float) -> None:
-    """Write `value` in each row at its label, where `block` has that column."""
-    held, column = _locate(labels[:, None], start, block.shape[1])
+def _restate(e: Tensor, offsets: Tensor, classes: Classes, gain: Tensor | None, rows: Rows) -> None:
+    """The same from what was stored, in place."""
+    lift = (rows.scales[:, LIFT, None] - headroom(e.dtype)).exp2()
+    for index, columns in enumerate(spans(0, e.shape[1], _TILE)):
+        tile, offset = e[:, columns], offsets[index, :, None]
+        if classes.form.moment:
+            tile.copy_(_final(tile.view(drop_type(e.dtype)) + offset, classes, columns, gain, rows))
+        else:
+            change = (offset - rows.scales[:, OFFSET, None]).exp() * lift
+            tile.mul_(change if rows.mix is None else change * rows.mix[:, :1])
+
+
+def _rank(z: Tensor, first: int, logits: Tensor, ids: Tensor) -> None:
+    """Fill one list of `Leaders` from a tile whose first class is `first`."""
+    top_k = logits.shape[1]
+    keys = z.nan_to_num(nan=torch.inf, posinf=torch.inf)
+    if keys.shape[1] < top_k:
+        keys = F.pad(keys, (0, top_k), value=-torch.inf)
+    best, columns = keys.sort(descending=True, stable=True)
+    logits[:], ids[:] = best[:, :top_k], first + columns[:, :top_k]
+
+
+def _gain(tokens: Tokens, strip: slice = slice(None)) -> Tensor | None:
+    return None if tokens.gain is None else tokens.gain[strip, None]
+
+
+def _class_weight(classes: Classes, columns: slice) -> Tensor | float:
+    return 1.0 if classes.class_weight is None else classes.class_weight[columns]
+
+
+def _locate(ids: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
+    """Whether each id is among `width` classes from `start`; its column there, or any column."""
+    column = (ids - start).clamp(0, width - 1)
+    return column == ids - start, column
+
+
+def _put(block: Tensor, ids: Tensor, start: int, value: Tensor | float) -> None:
+    """Write `value` in each row at its id, [n, 1], where `block` has that column."""
+    held, column = _locate(ids, start, block.shape[1])
     rows = torch.arange(len(block), device=block.device)[:, None]
     block[rows, column] = torch.where(held, value, block[rows, column])
-
-
-def _add_up(tops: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:
-    """Add (top, total) pairs along the first dimension."""
-    top = tops.amax(0)
-    return top, (tops - top).exp_().mul_(totals).sum(0)
 
 
 def _or_lowest(reference: Tensor | None, like: Tensor) -> Tensor:

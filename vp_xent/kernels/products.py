@@ -1,6 +1,7 @@
 """Matrix products whose sums are float32 or wider, in bounded memory. Both backends use them."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -50,13 +51,17 @@ def multiply_and_round(
     if native and unit is None and out.numel() >= _FILLS_THE_GPU:
         torch.mm(a, b, out=out)
         return
-    wide, (height, width) = wide_type(out.dtype), out.shape
-    step = max(scratch // (2 * width * wide.itemsize) // 8 * 8, 1)
-    strip = out.new_empty(min(step, height), width, dtype=wide)
-    for rows in spans(0, height, step):
-        total = strip[: rows.stop - rows.start]
-        multiply(a[rows], b, total, scratch)
-        out[rows] = total if unit is None else total.mul_(unit)
+    for rows, total in _in_strips(a, b, scratch, unit):
+        out[rows] = total
+
+
+def multiply_and_add(a: Tensor, b: Tensor, out: Tensor, scratch: int, unit: Tensor | None) -> None:
+    """`out += a @ b * unit`, where `out` is a float32 matrix with any strides."""
+    if unit is None and out.stride(1) == 1 and _suits_blas(out, wide_type(a.dtype)):
+        multiply(a, b, out, scratch, add=True)
+        return
+    for rows, total in _in_strips(a, b, scratch, unit):
+        out[rows] += total.to(out.dtype)
 
 
 def aligned_spans(start: int, stop: int) -> list[slice]:
@@ -66,6 +71,19 @@ def aligned_spans(start: int, stop: int) -> list[slice]:
     """
     cut = stop - (stop - start) % 8
     return [slice(start, cut), slice(cut, stop)] if start < cut < stop else [slice(start, stop)]
+
+
+def _in_strips(
+    a: Tensor, b: Tensor, scratch: int, unit: Tensor | None
+) -> Iterator[tuple[slice, Tensor]]:
+    """Each strip of rows of `a @ b * unit` in turn, wide, and all in one buffer."""
+    wide, height, width = wide_type(a.dtype), a.shape[0], b.shape[1]
+    step = max(scratch // (2 * width * wide.itemsize) // 8 * 8, 1)
+    buffer = a.new_empty(min(step, height), width, dtype=wide)
+    for rows in spans(0, height, step):
+        total = buffer[: rows.stop - rows.start]
+        multiply(a[rows], b, total, scratch)
+        yield rows, total if unit is None else total.mul_(unit)
 
 
 def _blas(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:

@@ -1,9 +1,11 @@
 """The order in which a step runs the block operations, written once for every backend.
 
 `chunk` takes one chunk of tokens forward or backward. `kept` and `streamed` are the two ways to
-arrange those calls, and `operators` presents either to autograd and to torch.compile.
+arrange those calls, and `autograd` presents either to PyTorch. None of them knows an option:
+`objectives` turns a chunk's `scores` into results, and an upstream gradient into a `Pull`, from
+which `directions` tells the kernels what E is to become.
 """
 
-from vp_xent.schedules.operators import loss
+from vp_xent.schedules.autograd import run
 
-__all__ = ["loss"]
+__all__ = ["run"]

@@ -1,98 +1,99 @@
-"""One chunk of tokens against all of this rank's classes: its losses, and then its gradients."""
+"""One chunk of tokens against all of this rank's classes: its scores, and then its gradients."""
+
+from typing import NamedTuple
 
 from torch import Tensor
 
-from vp_xent import collectives
 from vp_xent.agreement import Record
-from vp_xent.kernels.interface import FACTOR, PROBED, Tokens, headroom
+from vp_xent.kernels.interface import PROBED, Form, Rows, Stored, Tokens, cut
 from vp_xent.kernels.products import aligned_spans, multiply
+from vp_xent.schedules import ranking
+from vp_xent.schedules.hidden_gradient import HiddenGradient
+from vp_xent.schedules.scores import Scores, pool
 from vp_xent.schedules.step import Step
-from vp_xent.schedules.weight_gradient import WeightGradient
+from vp_xent.schedules.weight_gradient import BufferedGradient, WeightGradient
+
+
+class Gradients(NamedTuple):
+    """Where the chunks' terms go. A frozen input has None."""
+
+    hidden: HiddenGradient | None
+    weight: WeightGradient | BufferedGradient | None
+    bias: Tensor | None  # wide sums
 
 
 def score(
-    step: Step, tokens: Tokens, record: Record, e: Tensor, scales: Tensor, losses: Tensor
-) -> Tokens:
-    """Write the chunk's losses, its rows of `scales`, and the kept columns of E.
+    step: Step, tokens: Tokens, record: Record, e: Tensor, scores: Scores
+) -> tuple[Tokens, Stored | None]:
+    """Fill the chunk's slots of `scores`, and start the kept columns of E, which `finish` ends.
 
     Sends one all-gather. Returns `tokens` less the blank slots that the host now knows of.
     """
-    kernels, lift = step.kernels, headroom(step.call.dtype)
-    x = step.x(tokens)
-    reference = tiles = None
+    kernels, x = step.kernels, step.x(tokens)
+    reference = tiles = stored = None
     if step.kept.stop:
-        w = step.w(step.kept)
-        if not lift:
-            reference = kernels.exponentiate(x, w[:PROBED], tokens, step.start).offsets[0]
-        tiles = kernels.exponentiate(x, w, tokens, step.start, reference, e[: len(x)])
-        del w
-    shares = kernels.begin(x, step.weight[: step.classes], tokens.labels, step.start)
-    if tiles is not None:
-        kernels.merge(tiles, shares)
-    for block in step.blocks:
-        kernels.merge(
-            kernels.exponentiate(x, step.w(block), tokens, step.start + block.start), shares
-        )
+        classes = step.operand(step.kept)
+        if step.probes:
+            few = classes._replace(weight=classes.weight[:PROBED], form=Form(step.form.squash))
+            reference = kernels.exponentiate(x, few, tokens).offsets[0]
+            del few
+        tiles = kernels.exponentiate(x, classes, tokens, reference, e[: tokens.size])
+        stored = Stored(tiles.offsets, reference)
+        del classes
+    shares = kernels.begin(x, step.classes(slice(0, step.width)), tokens)
+    leaders = ranking.nobody(step, tokens.size)
+    for block in [step.kept] * (tiles is not None) + step.blocks:
+        tiles = tiles or kernels.exponentiate(x, step.operand(block), tokens)
+        kernels.merge(tiles, step.form, shares)
+        leaders, tiles = ranking.extended(leaders, tiles.leaders, step.plan.scratch), None
 
     record.wait()  # only now, when the device has the whole first product to get on with
     tokens = tokens.part(0, max(record.live - tokens.first, 0))
-    if live := len(tokens.labels):
-        shares = collectives.all_gather(shares[:live], step.group)
-        reference = None if reference is None else reference[:live]
-        kernels.conclude(shares, tokens, reference, lift, scales[:live], losses)
-        if tiles is not None:
-            kernels.mend(e[:live], tokens.labels, step.start, scales[:live], tiles, reference)
-    return tokens
+    if tokens.size:
+        live = slice(0, tokens.size)
+        pool(step, tokens, shares[live], leaders, cut(reference, live), scores.part(tokens.slots))
+    return tokens, stored
+
+
+def finish(step: Step, tokens: Tokens, e: Tensor, rows: Rows, stored: Stored | None) -> None:
+    """Make the kept columns of E what `rows` says, in place."""
+    if stored is not None and tokens.size:
+        step.kernels.mend(e, step.classes(step.kept), tokens, rows, stored)
 
 
 def differentiate(
-    step: Step,
-    tokens: Tokens,
-    e: Tensor,
-    scales: Tensor,
-    upstream: Tensor,
-    grad_weight: WeightGradient | None,
-) -> tuple[Tensor | None, Tensor | None]:
-    """Add the chunk's term to `grad_weight`, given `upstream` for each slot or for all.
+    step: Step, tokens: Tokens, e: Tensor, rows: Rows, factor: Tensor, out: Gradients
+) -> None:
+    """Add the chunk's terms to `out`, given the kept columns of E, finished, and its factor.
 
-    Returns the slots' hidden gradient as a wide matrix and a factor still owed to its rows, if
-    any. Sends one all-reduce, which runs beside the last and largest dW product.
+    The sum of dX over the ranks runs beside the last and largest dW product.
     """
-    kernels, live = step.kernels, len(tokens.labels)
-    factor = scales[:, FACTOR] * upstream
-    dx = step.empty(live, step.hidden_size) if step.call.trains_hidden else None
-    scaled_x = None if grad_weight is None else step.x(tokens, grad_weight.lifted(factor))
+    kernels, dx, scaled_x = step.kernels, None, None
+    if out.hidden is not None:
+        dx = step.empty(tokens.size, step.hidden_size)
     if step.blocks:
-        x, recomputed = step.x(tokens), step.matrix(live, _width(step.blocks[0]))
+        x, first = step.x(tokens), step.blocks[0]
+        recomputed = step.matrix(tokens.size, first.stop - first.start)
 
     blocks = [*reversed(step.blocks)]
     if step.kept.stop or not blocks:  # an empty shard takes part too, with a block of no columns
         blocks.append(step.kept)
-    summed = None
     for columns in blocks:
-        w = step.w(columns) if dx is not None or columns is not step.kept else None
-        block = e
-        if w is not None and columns is not step.kept:
-            block = recomputed[:, : len(w)]
-            kernels.recompute(x, w, tokens, scales, block)
-            kernels.mend(block, tokens.labels, step.start + columns.start, scales)
-        if w is not None and dx is not None:
-            for span in aligned_spans(0, len(w)):
+        block, width = e, columns.stop - columns.start
+        classes = step.operand(columns) if dx is not None or columns is not step.kept else None
+        if classes is not None and columns is not step.kept:
+            block = recomputed[:, :width]
+            kernels.recompute(x, classes, tokens, rows, block)
+            kernels.mend(block, classes, tokens, rows)
+        if classes is not None and dx is not None and out.hidden is not None:
+            for span in aligned_spans(0, width):
                 add = span.start > 0 or columns is not blocks[0]
-                multiply(block[:, span], w[span], dx, step.plan.scratch, add=add)
-            if columns is blocks[-1] and step.group is not None:
-                kernels.scale(dx, factor, dx)  # before the sum: each rank has a factor of its own
-                summed = collectives.start_sum(dx, step.group)
-        del w
-        if grad_weight is not None and scaled_x is not None:
-            grad_weight.add(columns, block, scaled_x, first=tokens.first == 0)
-
-    if summed is None:
-        return dx, factor
-    summed()
-    return dx, None
-
-
-def _width(columns: slice) -> int:
-    width: int = columns.stop - columns.start
-    return width
+                multiply(block[:, span], classes.weight[span], dx, step.plan.scratch, add=add)
+            if columns is blocks[-1]:
+                out.hidden.send(dx, factor, tokens)
+        del classes
+        if out.weight is not None:
+            scaled_x = step.x(tokens, out.weight.lifted(factor)) if scaled_x is None else scaled_x
+            out.weight.add(columns, block, scaled_x, first=tokens.first == 0)
+        if out.bias is not None and width:
+            kernels.add_columns(block, factor, tokens.labels, out.bias[columns])

@@ -1,26 +1,37 @@
 """The kept schedule: forward stores the columns of E that fit, and backward recomputes the rest.
 
 It serves any upstream gradient. With everything kept it is three products, and with nothing kept,
-four. Backward only reads what was saved, so a retained graph can run it again.
+four. Where the upstream gradient only scales each row, forward finishes E and backward only reads
+it. In a `detailed` call backward finishes it, in place.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vp_xent.kernels.interface import Tokens
-from vp_xent.schedules import chunk, ranging
+from vp_xent.call import Call, Operands
+from vp_xent.kernels.interface import Rows, Stored, Tokens
+from vp_xent.plan import NARROWEST_TILE
+from vp_xent.schedules import chunk, directions, ranging
+from vp_xent.schedules.hidden_gradient import HiddenGradient
+from vp_xent.schedules.objectives import objective
+from vp_xent.schedules.opening import open_step
+from vp_xent.schedules.scores import Scores
 from vp_xent.schedules.step import Step
-from vp_xent.schedules.weight_gradient import WeightGradient, allocate_spill
-from vp_xent.sizes import pitch, spans
+from vp_xent.schedules.weight_gradient import BufferedGradient, WeightGradient, allocate_spill
+from vp_xent.sizes import ceil_div, pitch, spans
 
 
 class Saved(NamedTuple):
-    """Sized by the plan, however many tokens are ignored."""
+    """Sized by the plan, however many tokens are ignored. What a call does not need is empty."""
 
     e: Tensor  # [N, kept columns and padding]
+    origins: Tensor  # [1 + tiles, N]: the `Stored` reference and offsets, while E is unfinished
+    states: Tensor  # those that were gathered
     scales: Tensor
+    details: Tensor
     positions: Tensor
     labels: Tensor
     scored: Tensor
@@ -28,62 +39,93 @@ class Saved(NamedTuple):
     divisor: Tensor
 
     @classmethod
-    def allocate(
-        cls, step: Step, tokens: Tokens | None = None, divisor: Tensor | None = None
-    ) -> "Saved":
-        """Without `tokens` and `divisor`, only the shapes mean anything."""
-        n = step.tokens
+    def allocate(cls, step: Step, tokens: Tokens, scores: Scores, divisor: Tensor) -> "Saved":
+        origins = (1 + ceil_div(step.kept.stop, NARROWEST_TILE)) * overwritten(step)
         return cls(
-            step.empty(n, pitch(step.kept.stop), dtype=step.call.dtype),
-            step.empty(n, 4),
-            step.empty(n, dtype=torch.int64) if tokens is None else tokens.positions,
-            step.empty(n, dtype=torch.int64) if tokens is None else tokens.labels,
-            step.empty(1, dtype=torch.int64) if tokens is None else tokens.scored,
+            step.empty(step.tokens, pitch(step.kept.stop), dtype=step.call.dtype),
+            step.empty(origins, step.tokens),
+            step.states if step.gathers else step.empty(0),
+            scores.scales,
+            step.empty(0) if scores.details is None else scores.details,
+            *tokens[:3],
             torch.empty((), dtype=torch.int64, device="cpu"),
-            step.empty() if divisor is None else divisor,
+            divisor,
         )
 
 
-def forward(step: Step, target: Tensor) -> tuple[Tensor, Saved]:
-    tokens, record = step.open(target)
-    saved = Saved.allocate(step, tokens, step.divisor(tokens, record))
-    e, losses = saved.e[:, step.kept], step.empty(step.tokens).zero_()
+def overwritten(step: Step) -> int:
+    """How many of the first fields of `Saved` backward writes to."""
+    return int(step.call.detailed and step.kept.stop > 0)
+
+
+def forward(step: Step) -> tuple[list[Tensor], Saved]:
+    tokens, record = open_step(step)
+    goal, scores = objective(step, tokens), Scores.allocate(step, tokens)
+    saved = Saved.allocate(step, tokens, scores, record.poison(goal.divisor()))
     for part in step.chunks(tokens, record):
-        chunk.score(step, part, record, e[part.slots], saved.scales[part.slots], losses)
+        e = saved.e[part.slots, step.kept]
+        part, stored = chunk.score(step, part, record, e, scores)
+        if stored is not None and step.call.detailed:
+            _set_aside(stored, saved.origins[:, part.slots])
+        else:
+            chunk.finish(step, part, e[: part.size], Rows(scores.scales[part.slots]), stored)
+        del stored
     saved.live.fill_(record.live)
-    return step.reduce(losses, saved.divisor), saved
+    return goal.results(scores, saved.divisor), saved
 
 
-def backward(step: Step, upstream: Tensor, saved: Saved) -> tuple[Tensor | None, Tensor | None]:
-    tokens, live = Tokens(saved.positions, saved.labels, saved.scored), int(saved.live)
-    upstream = upstream / saved.divisor
-    if step.call.reduction == "none":
-        upstream = upstream.flatten()[tokens.positions]
-    upstream = upstream.expand(step.tokens)
+def backward(
+    step: Step, upstreams: Sequence[Tensor | None], saved: Saved, buffer: Tensor | None
+) -> list[Tensor | None]:
+    """The gradients of hidden, weight and bias."""
+    call, live = step.call, int(saved.live)
+    if step.gathers:
+        step.states = saved.states
+    everyone = step.furnish(Tokens(saved.positions, saved.labels, saved.scored))
+    tokens = everyone.part(0, live)
+    scores = Scores(saved.scales, saved.details if call.detailed else None).part(tokens.slots)
+    pull = objective(step, tokens).pull(scores, upstreams, saved.divisor)
+    rows, factor = directions.rows_for(step, tokens, scores, pull)
 
-    grad_hidden = grad_weight = sums = None
-    if step.call.trains_weight:
+    grad_weight = None
+    sums: WeightGradient | BufferedGradient | None = None
+    if buffer is not None:
+        sums = BufferedGradient(step, buffer, ranging.weight_unit(step, tokens, factor))
+    elif call.trains_weight:
         grad_weight = step.empty(*step.weight.shape, dtype=step.weight.dtype)
-        unit = ranging.weight_unit(step, tokens, upstream)
+        unit = ranging.weight_unit(step, tokens, factor)
         sums = WeightGradient(step, grad_weight, allocate_spill(step), unit)
+    out = chunk.Gradients(
+        HiddenGradient(step, live) if call.trains_hidden else None,
+        sums,
+        step.empty(step.weight.shape[0]).zero_() if call.trains_bias else None,
+    )
     for span in spans(0, live, step.plan.chunk):
         part, e = tokens.part(span.start, span.stop), saved.e[span, step.kept]
-        dx, factor = chunk.differentiate(step, part, e, saved.scales[span], upstream[span], sums)
-        if dx is not None:
-            if grad_hidden is None:  # no sooner, so that it can take the products' memory
-                grad_hidden = _hidden_gradient(step)
-            step.kernels.scale(dx, factor, grad_hidden, part)
-        del dx
-    if sums is not None:
+        if overwritten(step):
+            origins = saved.origins[:, span]
+            stored = Stored(origins[1:], origins[0] if step.probes else None)
+            chunk.finish(step, part, e, rows.part(span), stored)
+        chunk.differentiate(step, part, e, rows.part(span), factor[span], out)
+        if out.hidden is not None:
+            out.hidden.store()
+
+    if isinstance(sums, WeightGradient):
         if not live:
             sums.clear()
         sums.finish()
-    if step.call.trains_hidden:
-        grad_hidden = _hidden_gradient(step) if grad_hidden is None else grad_hidden
-        step.zero_ignored(grad_hidden, tokens, live)
-        grad_hidden = grad_hidden.view(step.hidden.shape)
-    return grad_hidden, grad_weight
+    if out.hidden is None:
+        return [None, grad_weight, out.bias]
+    return [out.hidden.finish(everyone, live).view(step.hidden.shape), grad_weight, out.bias]
 
 
-def _hidden_gradient(step: Step) -> Tensor:
-    return step.empty(step.tokens, step.hidden_size, dtype=step.hidden.dtype)
+def gradients_in(operands: Operands, call: Call, saved: Saved) -> list[Tensor | None]:
+    """Those that backward leaves in what was saved, and does not return."""
+    return [None, None, None]
+
+
+def _set_aside(stored: Stored, origins: Tensor) -> None:
+    live = origins.shape[1]
+    origins[1 : 1 + stored.offsets.shape[0]] = stored.offsets[:, :live]
+    if stored.reference is not None:
+        origins[0] = stored.reference[:live]

@@ -24,12 +24,9 @@ def row_peaks(matrix: Tensor) -> Tensor:
     return torch.maximum(matrix.amax(-1), -matrix.amin(-1)).float()
 
 
-def weight_unit(step: Step, tokens: Tokens, upstream: Tensor) -> Tensor | None:
-    """The unit of `factor * x`, and so of the sums that make dW. None where range is no concern.
-
-    It must hold for all chunks, so it comes from a bound: a factor is at most upstream / 2**14.
-    """
-    if not (headroom(step.call.dtype) and step.call.trains_weight and step.tokens):
+def weight_unit(step: Step, tokens: Tokens, factor: Tensor) -> Tensor | None:
+    """The unit of `factor * x`, and so of the sums that make dW. None where range is no concern."""
+    if not (step.lift and step.call.trains_weight and tokens.size):
         return None
-    peaks = row_peaks(step.hidden).flatten()[tokens.positions] * upstream.abs()
-    return unit_for(torch.where(tokens.labels >= 0, peaks, 0).max() / 2**_HEADROOM)
+    peaks = row_peaks(step.states).flatten()[tokens.positions] * factor.abs()
+    return unit_for(torch.where(tokens.labels >= 0, peaks, 0).max())

@@ -1,4 +1,4 @@
-"""What every part of a schedule needs to know about the call it serves."""
+"""What the parts of a schedule share: one call's operands, plan, backend and group."""
 
 import itertools
 import math
@@ -9,81 +9,70 @@ import torch
 from torch import Tensor
 
 from vp_xent import agreement, collectives, kernels
-from vp_xent.kernels.interface import Tokens, wide_type
-from vp_xent.options import Call
-from vp_xent.plan import Problem, make_plan
+from vp_xent.call import Call, Operands
+from vp_xent.kernels.interface import Classes, Form, Tokens, cut, headroom, wide_type
+from vp_xent.plan import make_plan
+from vp_xent.schedules.demands import problem_of
 from vp_xent.sizes import pitch, spans
 
 
 class Step:
-    """One call's operands, plan, backend and group. Making one reads shapes only."""
+    """Making one reads shapes only."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, call: Call) -> None:
-        self.hidden, self.weight, self.call = hidden, weight, call
-        self.tokens, self.hidden_size = math.prod(hidden.shape[:-1]), weight.shape[1]
+    def __init__(self, operands: Operands, call: Call) -> None:
+        self.operands, self.call = operands, call
+        self.hidden, self.weight = operands.hidden, operands.weight
+        self.states = self.hidden
+        """All tokens' hidden states. In sequence mode, they are yet to be gathered."""
+        self.tokens, self.hidden_size = operands.target.numel(), self.weight.shape[1]
         self.wide = wide_type(call.dtype)
         self.group = collectives.resolve(call.group)
+        self.gathers = call.hidden_mode == "sequence"
 
         real = [min(bound, call.vocab_size) for bound in call.bounds]
         widths = [stop - start for start, stop in itertools.pairwise(real)]
         rank = collectives.rank(self.group)
-        self.start, self.classes = real[rank], widths[rank]  # padding rows are never read
+        self.start, self.width = real[rank], widths[rank]  # padding rows are never read
+        self.own_tokens = math.prod(self.hidden.shape[:-1])
+        first = rank * self.own_tokens if self.gathers else 0
+        self.own = slice(first, first + self.own_tokens)
+        """The positions of the tokens in `hidden`."""
 
-        problem = Problem(
-            tokens=self.tokens,
-            hidden_size=self.hidden_size,
-            classes=max(widths),
-            ranks=len(widths),
-            operand_bytes=call.dtype.itemsize,
-            hidden_bytes=hidden.itemsize,
-            weight_bytes=weight.itemsize,
-            casts_weight=weight.dtype != call.dtype,
-            trains_hidden=call.trains_hidden,
-            trains_weight=call.trains_weight,
-            per_token=call.reduction == "none",
-            copies_saved=call.compiled,
+        self.form = Form(
+            squash=None if call.softcap is None else call.logit_scale / call.softcap,
+            moment="entropy" if call.entropy else "weighted" if call.label_smoothing else "",
+            top_k=call.top_k,
         )
-        self.plan = make_plan(problem, call.memory_budget)
-        self.kept = slice(0, min(self.plan.kept, self.classes))
-        self.blocks = spans(self.kept.stop, self.classes, self.plan.block)  # of the other columns
+        self.lift = headroom(call.dtype)
+        self.probes = not (self.lift or self.form.moment)
+        """Whether E is stored against a reference, so that most rows need no mending."""
+
+        self.plan = make_plan(
+            problem_of(operands, call, self.form, max(widths)), call.memory_budget
+        )
+        self.kept = slice(0, min(self.plan.kept, self.width))
+        self.blocks = spans(self.kept.stop, self.width, self.plan.block)  # of the other columns
         self.kernels = kernels.load(call.backend, self.plan.scratch)
 
-    def open(self, target: Tensor) -> tuple[Tokens, agreement.Record]:
-        """Give each token its slot, and send this rank's record."""
-        call = self.call
-        tokens, summary = self.kernels.sort(
-            target.reshape(-1).long().contiguous(), call.ignore_index
-        )
-        statement = {
-            "hidden's shape": list(self.hidden.shape),
-            "hidden's dtype": str(self.hidden.dtype),
-            "weight's dtype": str(self.weight.dtype),
-            **{name: str(value) for name, value in call._asdict().items()},
-            "bounds": agreement.brief(call.bounds),
-            "group": None,  # its name is each process's own
-        }
-        record = agreement.Record(
-            summary,
-            {_WORDING.get(name, name): value for name, value in statement.items()},
-            self.group,
-            name="target",
-            slots=self.tokens,
-            vocab_size=call.vocab_size,
-            host_sync=call.host_sync,
-        )
-        if not self.tokens or not self.kernels.reads_count:  # else `chunk.score` waits, later
-            record.wait()
-        return tokens, record
+    def furnish(self, tokens: Tokens) -> Tokens:
+        """Add what the options give each slot."""
+        call, operands = self.call, self.operands
+        size = (call.softcap or call.logit_scale) / call.temperature
+        if operands.temperatures is not None:
+            temperatures = self.by_slot(operands.temperatures, tokens).to(self.wide)
+            tokens = tokens._replace(gain=size / temperatures)
+        elif call.softcap or size != 1:
+            tokens = tokens._replace(gain=self.empty(tokens.size).fill_(size))
+        if operands.candidates is not None:
+            labels, candidates = tokens.labels[:, None], self.by_slot(operands.candidates, tokens)
+            named = torch.cat([labels, candidates], 1).masked_fill_(labels < 0, -1)
+            tokens = tokens._replace(named=named)
+        return tokens
 
-    def divisor(self, tokens: Tokens, record: agreement.Record) -> Tensor:
-        """What the losses are divided by. Being NaN, it spoils the gradients along with them."""
-        if self.call.reduction == "mean":
-            return record.poison(tokens.scored[0].clamp(min=1).to(self.wide))
-        return record.poison(self.empty().fill_(1))
-
-    def reduce(self, losses: Tensor, divisor: Tensor) -> Tensor:
-        per_token = self.call.reduction == "none"
-        return (losses.view(self.hidden.shape[:-1]) if per_token else losses.sum()) / divisor
+    def by_slot(self, values: Tensor, tokens: Tokens) -> Tensor:
+        """From a tensor shaped like `target`, or with one more dimension, the slots' entries."""
+        trailing = values.shape[self.operands.target.dim() :]
+        return values.reshape(self.tokens, *trailing)[tokens.positions]
 
     def chunks(self, tokens: Tokens, record: agreement.Record) -> Iterator[Tokens]:
         """Forward's chunks. The wait, during the first, may shorten or cancel the others."""
@@ -92,24 +81,29 @@ class Step:
             yield tokens.part(first, min(first + self.plan.chunk, record.live))
             first += self.plan.chunk
 
-    def zero_ignored(self, grad_hidden: Tensor, tokens: Tokens, live: int) -> None:
-        """Fill in the rows of the tokens that no chunk has dealt with."""
-        if live < self.tokens:
-            grad_hidden.index_fill_(0, tokens.positions[live:], 0)
-
     def x(self, tokens: Tokens, factor: Tensor | None = None) -> Tensor:
         """The hidden states of `tokens` as an operand, with zeros in the blank slots."""
         table, row_of = self._table
         rows = tokens.positions if row_of is None else row_of[tokens.positions]
-        x = self.matrix(len(rows), self.hidden_size)
+        x = self.matrix(tokens.size, self.hidden_size)
         self.kernels.gather(table, rows, tokens.labels, x, factor)
         return x
 
-    def w(self, columns: slice) -> Tensor:
-        """The weight's rows for `columns` as an operand: a view, unless autocast applies."""
+    def classes(self, columns: slice) -> Classes:
+        """Those of this rank's classes, with their weight as it was passed."""
+        weight, start = self.weight[columns], self.start + columns.start
+        ids = slice(start, self.start + columns.stop)
+        smoothed = cut(self.class_weight, ids) if self.form.moment else None
+        return Classes(weight, start, self.form, cut(self._bias, columns), smoothed)
+
+    def operand(self, columns: slice) -> Classes:
+        """The same, ready for a product: their weight is a view, unless autocast applies."""
+        classes = self.classes(columns)
+        if self.weight.dtype == self.call.dtype:
+            return classes
         if self.plan.streamed:  # cast once, not for each chunk
-            return self._whole_operand[columns]
-        return self.weight[columns].to(self.call.dtype)
+            return classes._replace(weight=self._whole_operand[columns])
+        return classes._replace(weight=classes.weight.to(self.call.dtype))
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Uninitialised memory, wide unless `dtype` says otherwise."""
@@ -120,37 +114,38 @@ class Step:
         return self.empty(rows, pitch(columns), dtype=self.call.dtype)[:, :columns]
 
     @cached_property
+    def class_weight(self) -> Tensor | None:
+        """Of the whole vocabulary; wide and contiguous."""
+        given = self.operands.class_weight
+        return None if given is None else given.to(self.wide).contiguous()
+
+    @cached_property
+    def _bias(self) -> Tensor | None:
+        given = self.operands.bias
+        return None if given is None else given.to(self.call.dtype).to(self.wide).contiguous()
+
+    @cached_property
     def _whole_operand(self) -> Tensor:
-        return self.weight[: self.classes].to(self.call.dtype)
+        return self.weight[: self.width].to(self.call.dtype)
 
     @cached_property
     def _table(self) -> tuple[Tensor, Tensor | None]:
-        """`hidden` as a matrix, without a copy; and each token's row, if not simply its position.
-
-        Where the token dimensions do not merge, as after a transpose or a slice, the matrix has
-        a row at every address where a token could start, and the index picks the real ones.
-        """
-        dimensions = [
-            (n, s)
-            for n, s in zip(self.hidden.shape[:-1], self.hidden.stride(), strict=False)
-            if n > 1
-        ]
-        if all(outer == n * inner for (_, outer), (n, inner) in itertools.pairwise(dimensions)):
-            return self.hidden.view(self.tokens, self.hidden_size), None
-        unit = math.gcd(*(stride for _, stride in dimensions))
-        row_of = torch.zeros((), dtype=torch.int64, device=self.hidden.device)
-        for n, stride in dimensions:
-            row_of = row_of[..., None] + torch.arange(n, device=row_of.device) * (stride // unit)
-        rows = 1 + sum((n - 1) * (stride // unit) for n, stride in dimensions)
-        table = self.hidden.as_strided((rows, self.hidden_size), (unit, self.hidden.stride(-1)))
-        return table, row_of.flatten()
+        return _as_table(self.states)
 
 
-# How an error calls those fields of `Call` that are not named after an argument.
-_WORDING = {
-    "dtype": "the dtype after autocast",
-    "trains_hidden": "whether hidden gets a gradient",
-    "trains_weight": "whether weight gets a gradient",
-    "compiled": "whether torch.compile traced the call",
-    "bounds": "where shard cuts the vocabulary",
-}
+def _as_table(states: Tensor) -> tuple[Tensor, Tensor | None]:
+    """`states` as a matrix, without a copy; and each token's row, if not simply its position.
+
+    Where the token dimensions do not merge, as after a transpose or a slice, the matrix has a row
+    at every address where a token could start, and the index picks the real ones.
+    """
+    *shape, width = states.shape
+    dimensions = [(n, s) for n, s in zip(shape, states.stride(), strict=False) if n > 1]
+    if all(outer == n * inner for (_, outer), (n, inner) in itertools.pairwise(dimensions)):
+        return states.view(-1, width), None
+    unit = math.gcd(*(stride for _, stride in dimensions))
+    row_of = torch.zeros((), dtype=torch.int64, device=states.device)
+    for n, stride in dimensions:
+        row_of = row_of[..., None] + torch.arange(n, device=row_of.device) * (stride // unit)
+    rows = 1 + sum((n - 1) * (stride // unit) for n, stride in dimensions)
+    return states.as_strided((rows, width), (unit, states.stride(-1))), row_of.flatten()

@@ -1,90 +1,132 @@
 """The streamed schedule: forward differentiates each chunk at once, and then drops its E.
 
 That is three products at any N, for one chunk of E and the float32 sums of dW. The upstream
-gradient comes too late to enter those sums, so it must be one number, or the weight frozen.
+gradient comes too late to enter those sums, so it must be one number, or weight and bias frozen.
 Backward applies it in place, which uses up what was saved.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vp_xent.schedules import chunk, ranging
+from vp_xent.call import Call, Operands
+from vp_xent.kernels.interface import Tokens
+from vp_xent.schedules import chunk, directions, ranging
+from vp_xent.schedules.hidden_gradient import HiddenGradient
+from vp_xent.schedules.objectives import Loss
+from vp_xent.schedules.opening import open_step
+from vp_xent.schedules.scores import Scores
 from vp_xent.schedules.step import Step
-from vp_xent.schedules.weight_gradient import WeightGradient, allocate_spill
+from vp_xent.schedules.weight_gradient import WeightGradient, add_sums, allocate_spill
 
 
 class Saved(NamedTuple):
     """The gradients for an upstream of 1. Those of a frozen input have no rows."""
 
-    grad_hidden: Tensor  # [N, H]
+    grad_hidden: Tensor  # [own tokens, H]
     grad_weight: Tensor  # raw bytes, since a copy that took them for 16-bit floats could mar them
-    spill: Tensor
+    spill: Tensor  # all the sums, if they are bound for a buffer
+    grad_bias: Tensor  # wide
     hidden_units: Tensor  # [N]: what each row is a multiple of; 0 marks an ignored token
     weight_unit: Tensor
 
     @classmethod
-    def allocate(cls, step: Step) -> "Saved":
-        tokens = step.tokens if step.call.trains_hidden else 0
-        rows = len(step.weight) if step.call.trains_weight else 0
+    def allocate(cls, step: Step, *_: object) -> "Saved":
+        call, rows = step.call, step.weight.shape[0]
+        row_bytes = step.hidden_size * step.weight.itemsize
         return cls(
-            step.empty(tokens, step.hidden_size, dtype=step.hidden.dtype),
-            step.empty(rows, step.hidden_size * step.weight.itemsize, dtype=torch.uint8),
-            allocate_spill(step),
-            step.empty(tokens),
+            step.empty(
+                step.own_tokens * call.trains_hidden, step.hidden_size, dtype=step.hidden.dtype
+            ),
+            step.empty(rows * (call.trains_weight - call.buffered), row_bytes, dtype=torch.uint8),
+            step.empty(step.width, step.hidden_size) if call.buffered else allocate_spill(step),
+            step.empty(rows * call.trains_bias),
+            step.empty(step.tokens * call.trains_hidden),
             step.empty(),
         )
 
-    def gradients(self, step: Step) -> tuple[Tensor | None, Tensor | None]:
-        return (
-            self.grad_hidden.view(step.hidden.shape) if step.call.trains_hidden else None,
-            self.grad_weight.view(step.weight.dtype) if step.call.trains_weight else None,
-        )
+
+def overwritten(step: Step) -> int:
+    """How many of the first fields of `Saved` backward writes to."""
+    return 2
 
 
-def forward(step: Step, target: Tensor) -> tuple[Tensor, Saved]:
-    tokens, record = step.open(target)
-    saved, divisor = Saved.allocate(step), step.divisor(tokens, record)
-    upstream = 1 / divisor
-    unit = ranging.weight_unit(step, tokens, upstream)
+def forward(step: Step) -> tuple[list[Tensor], Saved]:
+    tokens, record = open_step(step)
+    goal, scores, saved = Loss(step, tokens), Scores.allocate(step, tokens), Saved.allocate(step)
+    divisor, one = record.poison(goal.divisor()), step.empty().fill_(1)
+    unit = _weight_unit(step, tokens, goal, divisor)
     saved.weight_unit.fill_(1 if unit is None else unit)
-    sums = _weight_gradient(step, saved, unit)
+
+    hidden = None
     if step.call.trains_hidden:
         saved.hidden_units[tokens.positions] = (tokens.labels >= 0).to(step.wide)
+        units = saved.hidden_units if step.hidden.dtype == torch.float16 else None
+        hidden = HiddenGradient(step, record.live, saved.grad_hidden, units)
+    sums = _weight_gradient(step, saved, unit)
+    out = chunk.Gradients(hidden, sums, saved.grad_bias.zero_() if step.call.trains_bias else None)
 
-    e, scales = step.matrix(step.plan.chunk, step.classes), step.empty(step.plan.chunk, 4)
-    losses = step.empty(step.tokens).zero_()
+    whole_e = step.matrix(step.plan.chunk, step.width)
     for part in step.chunks(tokens, record):
-        part = chunk.score(step, part, record, e, scales, losses)
-        if not (live := len(part.labels)):
+        part, stored = chunk.score(step, part, record, whole_e, scores)
+        if not part.size:
             break
-        dx, factor = chunk.differentiate(step, part, e[:live], scales[:live], upstream, sums)
-        if dx is not None:
-            if step.hidden.dtype == torch.float16:
-                factor = torch.ones_like(dx[:, 0]) if factor is None else factor
-                units = ranging.unit_for(ranging.row_peaks(dx) * factor)
-                saved.hidden_units[part.positions] *= units
-                factor = factor / units
-            step.kernels.scale(dx, factor, saved.grad_hidden, part)
-        del dx
+        e, own = whole_e[: part.size], scores.part(part.slots)
+        pull = Loss(step, part).pull(own, [one], divisor)
+        rows, factor = directions.rows_for(step, part, own, pull)
+        chunk.finish(step, part, e, rows, stored)
+        del stored
+        chunk.differentiate(step, part, e, rows, factor, out)
+        if hidden is not None:
+            hidden.store()
 
-    if step.call.trains_hidden:
-        step.zero_ignored(saved.grad_hidden, tokens, record.live)
+    if hidden is not None:
+        hidden.finish(tokens, record.live)
     if sums is not None and not record.live:
         sums.clear()
-    return step.reduce(losses, divisor), saved
+    return goal.results(scores, divisor), saved
 
 
-def backward(step: Step, upstream: Tensor, saved: Saved) -> None:
-    """Turn `saved.gradients` into the true gradients."""
-    if len(saved.grad_hidden):
-        factor = torch.where(saved.hidden_units == 0, 0, saved.hidden_units * upstream.flatten())
+def backward(
+    step: Step, upstreams: Sequence[Tensor | None], saved: Saved, buffer: Tensor | None
+) -> list[Tensor | None]:
+    """Turn `gradients_in(saved)` into the true gradients, and return that of the bias."""
+    upstream = step.empty().zero_() if upstreams[0] is None else upstreams[0]
+    if saved.grad_hidden.shape[0]:
+        units = saved.hidden_units
+        factor = torch.where(units == 0, 0, units * upstream.flatten())[step.own]
         step.kernels.scale(saved.grad_hidden, factor, saved.grad_hidden)
-    if (sums := _weight_gradient(step, saved, saved.weight_unit)) is not None:
+    if buffer is not None:
+        add_sums(step, saved.spill, saved.weight_unit * upstream, buffer)
+    elif (sums := _weight_gradient(step, saved, saved.weight_unit)) is not None:
         sums.finish(upstream)
+    if not step.call.trains_bias:
+        return [None, None, None]
+    grad_bias = saved.grad_bias * upstream
+    grad_bias[step.width :].zero_()  # padding, even for an upstream that is not finite
+    return [None, None, grad_bias]
+
+
+def gradients_in(operands: Operands, call: Call, saved: Saved) -> list[Tensor | None]:
+    """Those that backward leaves in what was saved, and does not return."""
+    returns_weight = call.trains_weight and not call.buffered
+    return [
+        saved.grad_hidden.view(operands.hidden.shape) if call.trains_hidden else None,
+        saved.grad_weight.view(operands.weight.dtype) if returns_weight else None,
+        None,
+    ]
+
+
+def _weight_unit(step: Step, tokens: Tokens, goal: Loss, divisor: Tensor) -> Tensor | None:
+    """It must hold for all chunks, so it comes from a bound on their factors."""
+    if not step.lift:
+        return None
+    bound = directions.chained(step, tokens, goal.bound(divisor))
+    return ranging.weight_unit(step, tokens, bound / 2**step.lift)
 
 
 def _weight_gradient(step: Step, saved: Saved, unit: Tensor | None) -> WeightGradient | None:
-    _, out = saved.gradients(step)
+    out = saved.spill if step.call.buffered else gradients_in(step.operands, step.call, saved)[1]
     return None if out is None else WeightGradient(step, out, saved.spill, unit)

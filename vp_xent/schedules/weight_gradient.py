@@ -2,13 +2,14 @@
 
 from torch import Tensor
 
-from vp_xent.kernels.products import aligned_spans, multiply, multiply_and_round
+from vp_xent.kernels.products import aligned_spans, multiply, multiply_and_add, multiply_and_round
 from vp_xent.schedules.step import Step
+from vp_xent.sizes import spans
 
 
 def allocate_spill(step: Step) -> Tensor:
     """Room for those float32 sums that do not fit in the gradient itself."""
-    rows = step.classes - _rows_in_place(step) if _spills(step) else 0
+    rows = step.width - _rows_in_place(step) if _spills(step) else 0
     return step.empty(rows, step.hidden_size)
 
 
@@ -27,7 +28,7 @@ class WeightGradient:
         self._step, self._out, self._unit = step, out, unit
         self._sums: list[tuple[int, Tensor]] = []  # each part's first row, and the part
         if out.dtype == step.wide:
-            self._sums = [(0, out[: step.classes])]
+            self._sums = [(0, out[: step.width])]
         elif _spills(step):
             half = _rows_in_place(step)
             inside = out.view(-1)[: 2 * half * step.hidden_size].view(step.wide)
@@ -77,9 +78,30 @@ class WeightGradient:
                 done *= 2
             write(spill, half)
         elif self._sums and scale is not None:
-            write(out[: step.classes], 0)
-        if step.classes < len(out):
-            out[step.classes :].zero_()
+            write(out[: step.width], 0)
+        if step.width < len(out):
+            out[step.width :].zero_()
+
+
+class BufferedGradient:
+    """Adds dW to the caller's float32 `buffer`, which may have any strides, as it comes."""
+
+    def __init__(self, step: Step, buffer: Tensor, unit: Tensor | None) -> None:
+        self._step, self._buffer, self._unit = step, buffer, unit
+
+    def lifted(self, factor: Tensor) -> Tensor:
+        return factor if self._unit is None else factor / self._unit
+
+    def add(self, rows: slice, e: Tensor, scaled_x: Tensor, *, first: bool) -> None:
+        part, scratch = self._buffer[rows], self._step.plan.scratch
+        for span in aligned_spans(0, len(part)) if len(part) else ():
+            multiply_and_add(e[:, span].T, scaled_x, part[span], scratch, self._unit)
+
+
+def add_sums(step: Step, sums: Tensor, scale: Tensor, buffer: Tensor) -> None:
+    """`buffer += sums * scale`, in strips: the CPU makes copies where dtypes differ."""
+    for rows in spans(0, len(sums), step.plan.scratch // (2 * step.hidden_size * sums.itemsize)):
+        buffer[rows].addcmul_(sums[rows], scale)
 
 
 def _spills(step: Step) -> bool:
@@ -88,4 +110,4 @@ def _spills(step: Step) -> bool:
 
 
 def _rows_in_place(step: Step) -> int:
-    return step.classes // 2 // 128 * 128
+    return step.width // 2 // 128 * 128

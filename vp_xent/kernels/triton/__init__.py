@@ -3,7 +3,7 @@
 No kernel is specialised on a number of tokens, so a new batch never compiles anything.
 """
 
-from vp_xent.kernels.triton import exp_product, mending, rows, sorting, sums
+from vp_xent.kernels.triton import columns, exp_product, mending, rows, sorting, sums
 
 
 class TritonKernels:
@@ -17,4 +17,5 @@ class TritonKernels:
     conclude = staticmethod(sums.conclude)
     recompute = staticmethod(exp_product.recompute)
     mend = staticmethod(mending.mend)
+    add_columns = staticmethod(columns.add_columns)
     scale = staticmethod(rows.scale)

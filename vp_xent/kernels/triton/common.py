@@ -12,17 +12,23 @@ INF = tl.constexpr(float("inf"))
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)  # the offset of an empty sum
 LOG2E = tl.constexpr(interface.LOG2E)
 WINDOW = tl.constexpr(interface.WINDOW)
+FLOOR = tl.constexpr(interface.FLOOR)
 
 TOP = tl.constexpr(interface.TOP)
 TOTAL = tl.constexpr(interface.TOTAL)
+MOMENT = tl.constexpr(interface.MOMENT)
 PICKED = tl.constexpr(interface.PICKED)
-SHARE = tl.constexpr(3)  # values in a row of `shares`
 
 OFFSET = tl.constexpr(interface.OFFSET)
 LIFT = tl.constexpr(interface.LIFT)
 ENTRY = tl.constexpr(interface.ENTRY)
 FACTOR = tl.constexpr(interface.FACTOR)
-SCALE = tl.constexpr(4)  # values in a row of `scales`
+LOSS = tl.constexpr(interface.LOSS)
+SCALE_COLUMNS = tl.constexpr(interface.SCALE_COLUMNS)
+
+
+def triton_type(dtype: torch.dtype) -> tl.dtype:
+    return getattr(tl, str(dtype).removeprefix("torch."))
 
 
 def per_program(slots: int) -> int:
@@ -55,10 +61,10 @@ def own_slots(SLOTS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_reference(reference_ptr: tl.tensor, slots: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """The rows' references; without any, one so low that every tile leaves its window."""
-    if reference_ptr is None:
-        reference = tl.full(slots.shape, LOWEST, tl.float32)
+def load_or(pointer: tl.tensor, at: tl.tensor, mask: tl.tensor, other: tl.constexpr) -> tl.tensor:
+    """Values from a float32 vector that may not have been given."""
+    if pointer is None:
+        values = tl.full(at.shape, other, tl.float32)
     else:
-        reference = tl.load(reference_ptr + slots, inside, 0.0)
-    return reference
+        values = tl.load(pointer + at, mask, other)
+    return values

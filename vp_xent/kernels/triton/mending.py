@@ -1,95 +1,124 @@
-"""The last touch to E. For nearly every row it is one store, at the label's column."""
+"""The last touch to E. For nearly every row of a plain loss it is one store, at the label."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from vp_xent.kernels.interface import Tiles, headroom
+from vp_xent.kernels.interface import Classes, Rows, Stored, Tokens, drop_type, headroom
+from vp_xent.kernels.triton.algebra import final, sloped
 from vp_xent.kernels.triton.common import (
-    ENTRY,
     LIFT,
     LOG2E,
+    LOWEST,
     OFFSET,
-    SCALE,
-    load_reference,
+    SCALE_COLUMNS,
+    load_or,
     narrow,
     own_slots,
     per_program,
+    triton_type,
 )
 from vp_xent.kernels.triton.tiling import tiling_for
 from vp_xent.sizes import ceil_div, pitch
 
 
-@triton.jit(do_not_specialize=["offsets_down", "start", "n", "V"])
+@triton.jit(do_not_specialize=["offsets_down", "entries_down", "start", "n", "V"])
 def _mend(
     e_ptr: tl.tensor,
     labels_ptr: tl.tensor,
+    gain_ptr: tl.tensor,
+    class_weight_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    mix_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     reference_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    entries_ptr: tl.tensor,
+    squash: tl.tensor,
     e_down: tl.tensor,
     e_width: tl.tensor,
     offsets_down: tl.tensor,
+    entries_down: tl.tensor,
+    picks: tl.tensor,
     start: tl.tensor,
     n: tl.tensor,
     V: tl.tensor,
+    KIND: tl.constexpr,
+    DROP: tl.constexpr,
     HEADROOM: tl.constexpr,
     COLUMNS: tl.constexpr,
     SLOTS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    slots = own_slots(SLOTS)
+    slots = own_slots(SLOTS)[:, None, None]  # then a dimension for tiles, and one within a tile
     inside = slots < n
     label = tl.load(labels_ptr + slots, inside, -1)
-    row_ptr, scale_ptr = e_ptr + slots * e_down, scales_ptr + slots * SCALE
-    dirty = inside & (label < 0)
+    row_ptr, dirty = e_ptr + slots * e_down, inside & (label < 0)
     if offsets_ptr is not None:
-        offset, lift = tl.load(scale_ptr + OFFSET, inside), tl.load(scale_ptr + LIFT, inside)
-        stays = (offset == load_reference(reference_ptr, slots, inside)) & (lift == HEADROOM)
-        moved = (label >= 0) & ~stays
+        moved = label >= 0
+        if KIND == "":
+            scale_ptr = scales_ptr + slots * SCALE_COLUMNS
+            offset = tl.load(scale_ptr + OFFSET, inside)
+            lift = tl.load(scale_ptr + LIFT, inside) - HEADROOM
+            a = load_or(mix_ptr, slots * 3, inside, 1.0)
+            reference = load_or(reference_ptr, slots, inside, LOWEST)
+            moved &= ~((offset == reference) & (lift == 0) & (a == 1))
         dirty |= moved
 
-    if tl.max(dirty.to(tl.int32), 0) > 0:
+    if tl.max(dirty.to(tl.int32)) > 0:
         for first in range(0, tl.cdiv(V, COLUMNS), TILES):
-            tile = (first + tl.arange(0, TILES))[None, :]
-            columns = tile[:, :, None] * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
-            address, within = row_ptr[:, None, None] + columns, columns < e_width
+            tile = (first + tl.arange(0, TILES))[None, :, None]
+            columns = tile * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
             values = tl.zeros((SLOTS, TILES, COLUMNS), tl.float32)
             if offsets_ptr is not None:
-                wanted = moved[:, None] & (tile * COLUMNS < V)
-                at = tile.to(tl.int64) * offsets_down + slots[:, None]
-                drop = tl.load(offsets_ptr + at, wanted, 0.0) - offset[:, None]
-                change = tl.where(wanted, tl.exp2(drop * LOG2E + (lift - HEADROOM)[:, None]), 0.0)
-                stored = tl.load(address, moved[:, None, None] & within, 0.0)
-                values = stored.to(tl.float32) * change[:, :, None]
-            tl.store(address, narrow(values, e_ptr.dtype.element_ty), dirty[:, None, None] & within)
-        tl.debug_barrier()  # another thread may have just written the label's column
+                wanted = moved & (tile * COLUMNS < V)
+                origin = tl.load(offsets_ptr + tile.to(tl.int64) * offsets_down + slots, wanted)
+                stored = tl.load(row_ptr + columns, moved & (columns < e_width))
+                if KIND == "":
+                    values = stored.to(tl.float32) * (tl.exp2((origin - offset) * LOG2E + lift) * a)
+                else:
+                    z = stored.to(DROP, bitcast=True).to(tl.float32) + origin
+                    class_weight = load_or(class_weight_ptr, columns, columns < V, 1.0)
+                    values = final(z, class_weight, scales_ptr, mix_ptr, slots, inside, KIND)
+                    values = sloped(values, z, load_or(gain_ptr, slots, inside, 1.0), squash)
+                values = tl.where(wanted, values, 0.0)
+            values = narrow(values, e_ptr.dtype.element_ty)
+            tl.store(row_ptr + columns, values, dirty & (columns < e_width))
+        tl.debug_barrier()  # another thread may have just written a pick's column
 
-    column = label - start
-    entry = narrow(tl.load(scale_ptr + ENTRY, inside), e_ptr.dtype.element_ty)
-    tl.store(row_ptr + column, entry, (column >= 0) & (column < V))
+    for pick in range(picks):
+        column = tl.load(ids_ptr + slots * picks + pick, inside, -1) - start
+        entry = tl.load(entries_ptr + slots * entries_down + pick, inside)
+        entry = narrow(entry, e_ptr.dtype.element_ty)
+        tl.store(row_ptr + column, entry, (column >= 0) & (column < V))
 
 
 def mend(
-    e: Tensor,
-    labels: Tensor,
-    start: int,
-    scales: Tensor,
-    tiles: Tiles | None = None,
-    reference: Tensor | None = None,
+    e: Tensor, classes: Classes, tokens: Tokens, rows: Rows, stored: Stored | None = None
 ) -> None:
-    slots = per_program(8)
-    _mend[(ceil_div(len(e), slots),)](
+    (n, width), slots = e.shape, per_program(8)
+    ids, entries = rows.entries(tokens)
+    _mend[(ceil_div(n, slots),)](
         e,
-        labels,
-        scales,
-        None if tiles is None else tiles.offsets,
-        reference,
+        tokens.labels,
+        tokens.gain,
+        classes.class_weight,
+        rows.scales,
+        rows.mix,
+        *(stored or (None, None)),
+        ids,
+        entries,
+        classes.form.squash,
         e.stride(0),
-        pitch(e.shape[1]),
-        0 if tiles is None else tiles.offsets.stride(0),
-        start,
-        *e.shape,
+        pitch(width),
+        0 if stored is None else stored.offsets.stride(0),
+        entries.stride(0),
+        ids.shape[1],
+        classes.start,
+        n,
+        width,
+        KIND=classes.form.moment,
+        DROP=triton_type(drop_type(e.dtype)),
         HEADROOM=headroom(e.dtype),
         COLUMNS=tiling_for(e.device, e.dtype).columns,
         SLOTS=slots,

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vp_xent.kernels.interface import MIXERS, Tokens
+from vp_xent.kernels.interface import Tokens
+from vp_xent.marks import MIXERS
 
 _MIX_A, _MIX_B = map(tl.constexpr, MIXERS)
 

@@ -5,23 +5,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vp_xent.kernels.interface import Tiles, Tokens
+from vp_xent.kernels.interface import Classes, Form, Tiles, Tokens
+from vp_xent.kernels.triton.algebra import activate, sloped
 from vp_xent.kernels.triton.common import (
     ENTRY,
     FACTOR,
+    FLOOR,
     INF,
     LIFT,
     LOG2E,
+    LOSS,
     LOWEST,
+    MOMENT,
     OFFSET,
     PICKED,
-    SCALE,
-    SHARE,
+    SCALE_COLUMNS,
     TOP,
     TOTAL,
     WINDOW,
     as_operand,
-    load_reference,
+    load_or,
     own_slots,
     per_program,
 )
@@ -32,39 +35,51 @@ from vp_xent.sizes import ceil_div
 def _begin(
     x_ptr: tl.tensor,
     w_ptr: tl.tensor,
-    labels_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    gain_ptr: tl.tensor,
+    picks_ptr: tl.tensor,
     shares_ptr: tl.tensor,
+    squash: tl.tensor,
     x_down: tl.tensor,
     w_down: tl.tensor,
     w_across: tl.tensor,
+    picks: tl.tensor,
     start: tl.tensor,
     n: tl.tensor,
     V: tl.tensor,
     H: tl.tensor,
-    SLOTS: tl.constexpr,
+    PAIRS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    slots = own_slots(SLOTS)
-    row = tl.load(labels_ptr + slots, slots < n, -1)[:, None] - start
-    terms = tl.zeros((SLOTS, DEPTH), tl.float32)
+    pairs = own_slots(PAIRS)  # of a slot and one of its picks
+    slots, pick = pairs // picks, pairs % picks
+    row = tl.load(picks_ptr + pairs, slots < n, -1) - start
+    held = (row >= 0) & (row < V)
+    terms = tl.zeros((PAIRS, DEPTH), tl.float32)
     for first in range(0, H, DEPTH):
         h = first + tl.arange(0, DEPTH)[None, :]
-        wanted = (row >= 0) & (row < V) & (h < H)
+        wanted = held[:, None] & (h < H)
         x = tl.load(x_ptr + slots[:, None] * x_down + h, wanted, 0.0)
-        w = tl.load(w_ptr + row * w_down + h.to(tl.int64) * w_across, wanted, 0.0)
+        w = tl.load(w_ptr + row[:, None] * w_down + h.to(tl.int64) * w_across, wanted, 0.0)
         terms += x.to(tl.float32) * as_operand(w, x.dtype)
-    share_ptr = shares_ptr + slots * SHARE
-    tl.store(share_ptr + TOP, LOWEST, slots < n)
-    tl.store(share_ptr + TOTAL, 0.0, slots < n)
-    tl.store(share_ptr + PICKED, tl.sum(terms, 1), slots < n)
+    u = tl.sum(terms, 1) + load_or(bias_ptr, row, held, 0.0)
+    z = activate(u, load_or(gain_ptr, slots, held, 1.0), squash)
+
+    share_ptr, opens = shares_ptr + slots * (PICKED + picks), (slots < n) & (pick == 0)
+    tl.store(share_ptr + TOP, LOWEST, opens)
+    tl.store(share_ptr + TOTAL, 0.0, opens)
+    tl.store(share_ptr + MOMENT, 0.0, opens)
+    tl.store(share_ptr + PICKED + pick, z, slots < n)
 
 
-def begin(x: Tensor, weight: Tensor, labels: Tensor, start: int) -> Tensor:
-    n, slots = len(x), per_program(8)
-    shares = x.new_empty(n, SHARE.value, dtype=torch.float32)
-    strides = (x.stride(0), *weight.stride())
-    _begin[(ceil_div(n, slots),)](
-        x, weight, labels, shares, *strides, start, n, *weight.shape, SLOTS=slots, DEPTH=512
+def begin(x: Tensor, classes: Classes, tokens: Tokens) -> Tensor:
+    weight, ids, pairs = classes.weight, tokens.picks, per_program(8)
+    n, picks = ids.shape
+    shares = x.new_empty(n, PICKED.value + picks, dtype=torch.float32)
+    tensors = x, weight, classes.bias, tokens.gain, ids, shares
+    sizes = x.stride(0), *weight.stride(), picks, classes.start, n, *weight.shape
+    _begin[(ceil_div(n * picks, pairs),)](
+        *tensors, classes.form.squash, *sizes, PAIRS=pairs, DEPTH=512
     )
     return shares
 
@@ -78,36 +93,53 @@ def _add_up(
     return new, total * tl.exp(top - new) + tl.sum(totals * tl.exp(tops - new[None, :]), 0)
 
 
+@triton.jit
+def _moved(moment: tl.tensor, total: tl.tensor, drop: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """A moment against a new top, which its own is `drop` below."""
+    if KIND == "entropy":
+        moment = (moment + total * tl.maximum(drop, FLOOR)) * tl.exp(drop)
+    return moment
+
+
 @triton.jit(do_not_specialize=["tiles", "n"])
 def _merge(
     offsets_ptr: tl.tensor,
     sums_ptr: tl.tensor,
+    moments_ptr: tl.tensor,
     shares_ptr: tl.tensor,
+    shares_down: tl.tensor,
     tiles: tl.tensor,
     n: tl.tensor,
+    KIND: tl.constexpr,
     SLOTS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
     slots = own_slots(SLOTS)
-    share_ptr = shares_ptr + slots * SHARE
+    share_ptr = shares_ptr + slots * shares_down
     top = tl.load(share_ptr + TOP, slots < n, 0.0)
     total = tl.load(share_ptr + TOTAL, slots < n, 0.0)
+    moment = tl.load(share_ptr + MOMENT, slots < n, 0.0)
     for first in range(0, tiles, TILES):
         tile = (first + tl.arange(0, TILES)).to(tl.int64)[:, None]
         at, inside = tile * n + slots[None, :], (tile < tiles) & (slots < n)[None, :]
-        offsets, sums = (
-            tl.load(offsets_ptr + at, inside, LOWEST),
-            tl.load(sums_ptr + at, inside, 0.0),
-        )
-        top, total = _add_up(top, total, offsets, sums)
+        offsets = tl.load(offsets_ptr + at, inside, LOWEST)
+        sums = tl.load(sums_ptr + at, inside, 0.0)
+        new_top, new_total = _add_up(top, total, offsets, sums)
+        if moments_ptr is not None:
+            moments = tl.load(moments_ptr + at, inside, 0.0)
+            moments = _moved(moments, sums, offsets - new_top[None, :], KIND)
+            moment = _moved(moment, total, top - new_top, KIND) + tl.sum(moments, 0)
+        top, total = new_top, new_total
     tl.store(share_ptr + TOP, top, slots < n)
     tl.store(share_ptr + TOTAL, total, slots < n)
+    tl.store(share_ptr + MOMENT, moment, slots < n)
 
 
-def merge(tiles: Tiles, shares: Tensor) -> None:
-    slots = per_program(32)
-    _merge[(ceil_div(len(shares), slots),)](
-        *tiles, shares, *tiles.sums.shape, SLOTS=slots, TILES=128, num_warps=8
+def merge(tiles: Tiles, form: Form, shares: Tensor) -> None:
+    (count, n), slots = tiles.sums.shape, per_program(32)
+    tensors = tiles.offsets, tiles.sums, tiles.moments, shares
+    _merge[(ceil_div(n, slots),)](
+        *tensors, shares.stride(0), count, n, KIND=form.moment, SLOTS=slots, TILES=128, num_warps=8
     )
 
 
@@ -121,13 +153,14 @@ def _log1p(value: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["ranks", "n"])
 def _conclude(
     shares_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
     labels_ptr: tl.tensor,
+    gain_ptr: tl.tensor,
     reference_ptr: tl.tensor,
     scales_ptr: tl.tensor,
-    losses_ptr: tl.tensor,
+    squash: tl.tensor,
     ranks: tl.tensor,
     n: tl.tensor,
+    shares_down: tl.tensor,
     HEADROOM: tl.constexpr,
     SLOTS: tl.constexpr,
     RANKS: tl.constexpr,
@@ -139,7 +172,7 @@ def _conclude(
     picked = tl.zeros((SLOTS,), tl.float32)
     for first in range(0, ranks, RANKS):
         rank = (first + tl.arange(0, RANKS)).to(tl.int64)[:, None]
-        share_ptr = shares_ptr + (rank * n + slots[None, :]) * SHARE
+        share_ptr = shares_ptr + (rank * n + slots[None, :]) * shares_down
         sent = (rank < ranks) & inside[None, :]
         tops, totals = tl.load(share_ptr + TOP, sent, LOWEST), tl.load(share_ptr + TOTAL, sent, 0.0)
         top, total = _add_up(top, total, tops, totals)
@@ -152,29 +185,25 @@ def _conclude(
     loss = tl.maximum(gap, 0.0) + _log1p(small)
     miss = tl.where(gap > 0, 1.0, small) / (1.0 + small)
 
-    reference = load_reference(reference_ptr, slots, inside)
+    reference = load_or(reference_ptr, slots, inside, LOWEST)
     stays = (top - reference) + log_total < WINDOW - 1  # stricter than a tile's own test
     others = tl.where(stays, total * tl.exp(top - reference), 2.0**HEADROOM)
+    entry = sloped(-others, picked, load_or(gain_ptr, slots, inside, 1.0), squash)
     factor = tl.where(total == 0, miss, miss / others)
 
     scored = tl.load(labels_ptr + slots, inside, -1) >= 0
-    scale_ptr = scales_ptr + slots * SCALE
+    scale_ptr = scales_ptr + slots * SCALE_COLUMNS
     tl.store(scale_ptr + OFFSET, tl.where(stays, reference, top), inside)
     tl.store(scale_ptr + LIFT, tl.where(stays, 0.0, HEADROOM - log_total * LOG2E), inside)
-    tl.store(scale_ptr + ENTRY, -others, inside)
+    tl.store(scale_ptr + ENTRY, entry, inside)
     tl.store(scale_ptr + FACTOR, tl.where(scored, factor, 0.0), inside)
-    positions = tl.load(positions_ptr + slots, inside, 0)
-    tl.store(losses_ptr + positions, tl.where(scored, loss, 0.0), inside)
+    tl.store(scale_ptr + LOSS, tl.where(scored, loss, 0.0), inside)
 
 
 def conclude(
-    shares: Tensor,
-    tokens: Tokens,
-    reference: Tensor | None,
-    lift: int,
-    scales: Tensor,
-    losses: Tensor,
+    shares: Tensor, tokens: Tokens, form: Form, reference: Tensor | None, lift: int, scales: Tensor
 ) -> None:
-    (ranks, n, _), slots = shares.shape, 128
-    tensors = (shares, tokens.positions, tokens.labels, reference, scales, losses)
-    _conclude[(ceil_div(n, slots),)](*tensors, ranks, n, HEADROOM=lift, SLOTS=slots, RANKS=8)
+    tensors, slots = (shares, tokens.labels, tokens.gain, reference, scales), 128
+    _conclude[(ceil_div(tokens.size, slots),)](
+        *tensors, form.squash, *shares.shape, HEADROOM=lift, SLOTS=slots, RANKS=8
+    )

@@ -1,0 +1,287 @@
+"""Random calls, with every option, and their comparison with float64 on any number of ranks."""
+
+import math
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+
+import vp_xent
+from tests.harness import BF16, DEVICE, FP16, FP32, FP64, for_reference, leaf, scheduled
+from vp_xent import VocabShard, collectives, reference
+from vp_xent.plan import MIB
+
+# Relative, in the 2-norm.
+VALUE_ERROR = {BF16: 2e-5, FP16: 2e-5, FP32: 2e-5, FP64: 1e-11}
+GRADIENT_ERROR = {BF16: 4.5e-3, FP16: 8e-4, FP32: 2e-5, FP64: 1e-11}
+DIFFERENTIABLE = "logprob", "lse", "entropy", "candidate_logprobs"
+RANDOM = "random"  # in the place of an option's value: a tensor, to be drawn from the seed
+
+
+@dataclass
+class Case:
+    shape: tuple  # of the target
+    width: int
+    rows: list  # on each rank, padding included
+    classes: int
+    dtype: torch.dtype
+    options: dict
+    stats: tuple | None = None  # the statistics that get an upstream gradient; None for the loss
+    trains: tuple = (True, True, True)  # hidden, weight and bias
+    schedule: str | None = None  # None leaves it to the budget
+    spread: float = 3.0
+    ignored: float = 0.3
+    seed: int = 0
+
+
+def seeded(examples):
+    return settings(
+        max_examples=examples,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+@st.composite
+def cases(draw, backend, ranks=1):
+    # Hypothesis would mostly vary the simplest case. This spreads its draws evenly.
+    rng = draw(st.randoms(use_true_random=True))
+
+    def some(**choices):
+        return {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.45}
+
+    options = {"backend": backend} | some(
+        bias=[RANDOM],
+        logit_scale=[0.125, 1.7],
+        softcap=[2.0, 30.0, 500.0],
+        temperature=[0.7, RANDOM],
+        shift=[True],
+        ignore_index=[0, -1],
+        weight_grad_buffer=[RANDOM],
+        host_sync=[False],
+    )
+    options["hidden_mode"] = rng.choice(["replicated", "sequence", "partial"])
+    classes = rng.choice([rng.randint(2, 40), *(rng.randint(41, 1300) for _ in range(3))])
+    stats = None
+    if rng.random() < 0.4:
+        options |= some(entropy=[True], candidates=[1, 3, 9])
+        options |= some(top_k=[min(k, classes) for k in (1, 5, 32)])
+        stats = tuple(name for name in DIFFERENTIABLE if rng.random() < 0.6)
+    else:
+        options |= some(token_weight=[RANDOM], class_weight=[RANDOM])
+        options |= some(label_smoothing=[0.1, 1.0], z_loss=[1e-4, 0.1])
+        options["reduction"] = rng.choice(["mean", "mean", "sum", "none"])
+        if options["reduction"] == "mean":
+            options |= some(normalizer=[41, RANDOM])
+
+    length = ranks * math.ceil(rng.choice([rng.randint(1, 8), rng.randint(9, 100)]) / ranks)
+    shape, options["sequence_dim"] = rng.choice(
+        [((length,), -1), ((3, length), -1), ((length, 2), 0), ((2, length, 1), 1)]
+    )
+    cuts = sorted(rng.choice([0, rng.randint(0, classes), classes]) for _ in range(ranks - 1))
+    cuts = [0, *cuts, classes + rng.choice([0, 7])]
+    schedule = rng.choice([None, "kept", "recomputed", "chunked", "streamed", "streamed"])
+    if schedule is None:
+        options["memory_budget"] = rng.choice([0, 1.5 * MIB, 2 * MIB])
+    return Case(
+        shape,
+        width=rng.choice([5, 33, 64, 96]),
+        rows=[stop - start for start, stop in pairwise(cuts)],
+        classes=classes,
+        dtype=rng.choice([BF16, BF16, FP16, FP32] + [FP64] * (backend == "torch")),
+        options=options,
+        stats=stats,
+        trains=tuple(rng.random() < 0.85 for _ in range(3)),
+        schedule=schedule,
+        spread=rng.choice([0.3, 3.0, 3.0, 10.0]),
+        ignored=rng.choice([0.0, 0.3, 0.3, 0.8]),
+        seed=rng.randrange(2**31),
+    )
+
+
+def inputs_of(case):
+    """The whole hidden, weight and target, and the options. What is ignored holds rubbish."""
+    generator = torch.Generator().manual_seed(case.seed)
+    shape, classes, options = case.shape, case.classes, dict(case.options)
+
+    def normal(*shape):
+        return torch.randn(shape, generator=generator)
+
+    def uniform(*shape):
+        return torch.rand(shape, generator=generator)
+
+    ignore_index = options.get("ignore_index", -100)
+    target = (classes * uniform(*shape)).long().clamp(max=classes - 1)
+    target[uniform(*shape) < case.ignored] = ignore_index
+    unlabelled = unscored = target == ignore_index
+    if options.get("shift"):
+        unscored = unlabelled.roll(-1, options.get("sequence_dim", -1))
+        unscored.select(options.get("sequence_dim", -1), -1).fill_(True)
+    hidden = (case.spread * normal(*shape, case.width)).masked_fill(unscored[..., None], math.nan)
+    weight = normal(classes, case.width) / case.width**0.5
+
+    drawn = {
+        "bias": leaf(normal(classes).to(DEVICE, case.dtype), case.trains[2]),
+        "temperature": (0.5 + uniform(*shape)).masked_fill(unscored, 0),
+        "token_weight": (0.5 + normal(*shape)).masked_fill(unlabelled, math.nan),
+        "class_weight": 2 * uniform(classes),
+        "normalizer": torch.tensor(23),
+        "weight_grad_buffer": normal(classes, case.width),
+    }
+    options |= {name: drawn[name].to(DEVICE) for name in drawn if options.get(name) == RANDOM}
+    if count := options.get("candidates"):
+        ids = (classes * uniform(*shape, count)).long().clamp(max=classes - 1)
+        ids = torch.where(uniform(*shape, count) < 0.3, ids.flip(-1), ids)  # repeats
+        ids = torch.where(uniform(*shape, count) < 0.1, target.clamp(min=0)[..., None], ids)
+        options["candidates"] = ids.masked_fill(unscored[..., None], -7).to(DEVICE)
+    leaves = (
+        leaf(each.to(DEVICE, case.dtype), on)
+        for each, on in zip((hidden, weight), case.trains, strict=False)
+    )
+    return *leaves, target.to(DEVICE), options
+
+
+def evaluate(case, library, hidden, weight, target, options):
+    """The results by name, and a scalar for each that gets an upstream gradient."""
+    if case.stats is None:
+        results = {"loss": library.linear_cross_entropy(hidden, weight, target, **options)}
+    else:
+        results = library.linear_token_stats(hidden, weight, target, **options)._asdict()
+    results = {name: value for name, value in results.items() if value is not None}
+    generator, terms = torch.Generator().manual_seed(case.seed), []
+    for name in results.keys() & set(("loss",) if case.stats is None else case.stats):
+        generator.manual_seed(case.seed + len(name) + ord(name[0]))
+        upstream = torch.randn(results[name].shape, generator=generator).to(results[name])
+        # With a loss scale, which float16 gradients need to stay out of their subnormal range.
+        scale = 100 if case.options.get("reduction") == "mean" else 8
+        terms.append((results[name] * scale * (upstream if upstream.dim() else 1.3)).sum())
+    return results, [term for term in terms if term.requires_grad]
+
+
+def run_sharded(case, group, hidden, weight, target, options):
+    """Our results and gradients, the latter put together again from the ranks' parts."""
+    rank, ranks, options = collectives.rank(group), collectives.size(group), dict(options)
+    shard = options["shard"] = VocabShard.gather(case.rows[rank], group, case.classes)
+    mode, dim = options.get("hidden_mode"), options.get("sequence_dim", -1) % target.dim()
+
+    def own_rows(whole):
+        padded = torch.cat([whole, whole.new_full((sum(case.rows), *whole.shape[1:]), math.nan)])
+        return leaf(padded[shard.start : shard.stop].clone(), whole.requires_grad)
+
+    def all_rows(own):
+        whole = own.new_zeros(sum(case.rows), *own.shape[1:], dtype=FP64)
+        whole[shard.start : shard.stop] = own
+        if group is not None:
+            dist.all_reduce(whole, group=group)
+        assert not whole[case.classes :].any(), "padding has a gradient"
+        return whole[: case.classes]
+
+    own = hidden.chunk(ranks, dim)[rank] if mode == "sequence" else hidden
+    leaves = {"hidden": leaf(own, hidden.requires_grad), "weight": own_rows(weight)}
+    if "bias" in options:
+        leaves["bias"] = options["bias"] = own_rows(options["bias"])
+    if "weight_grad_buffer" in options:
+        before = own_rows(options["weight_grad_buffer"]).nan_to_num(0) / 1024
+        options["weight_grad_buffer"] = before.clone()
+    with nullcontext() if case.schedule is None else scheduled(case.schedule):
+        results, terms = evaluate(
+            case, vp_xent, leaves["hidden"], leaves["weight"], target, options
+        )
+        if terms:
+            sum(terms).backward()
+
+    assert all(each.grad is None or each.grad.dtype == case.dtype for each in leaves.values())
+    gradients = {name: each.grad for name, each in leaves.items() if each.grad is not None}
+    if "weight_grad_buffer" in options:
+        assert "weight" not in gradients
+        if not torch.equal(options["weight_grad_buffer"], before) or (terms and case.trains[1]):
+            gradients["weight"] = options["weight_grad_buffer"].double() - before
+    for name, value in results.items():
+        assert (collectives.all_gather(value.detach(), group) == value).all(), name
+    for name, value in gradients.items():
+        if name != "hidden":
+            gradients[name] = all_rows(value)
+            continue
+        parts = collectives.all_gather(value, group).double()
+        assert mode in ("sequence", "partial") or (parts == parts[0]).all()
+        joined = {"sequence": torch.cat(list(parts), dim), "partial": parts.sum(0)}
+        gradients[name] = joined.get(mode, parts[0])
+    return results, gradients
+
+
+def run_exact(case, hidden, weight, target, options):
+    """The results, and for each gradient its value and the size to judge an error against."""
+    x, w = hidden.detach().double().nan_to_num(0), weight.detach().double()
+    options = for_reference(options)
+    bias = options.pop("bias", None)
+    u = leaf(F.linear(x, w, bias))  # with an identity for a weight, its gradient is dlogits
+    results, terms = evaluate(case, reference, u, torch.eye(case.classes).to(u), target, options)
+    if not terms:
+        return results, {}
+    pulls = [torch.autograd.grad(term, u, retain_graph=True)[0] for term in terms]
+
+    def chain(du, x, w):
+        flat = du.flatten(0, -2)
+        return du @ w, flat.T @ x.flatten(0, -2), flat.sum(0)
+
+    # Where terms cancel by chance, their typical sum stands in for the actual one. A tiny draw
+    # has too few roundings to average out, and gets the sum of their sizes.
+    du = sum(pulls)
+    gradients = chain(du, x, w)
+    sizes = [each.sqrt() for each in chain(du.square(), x.square(), w.square())]
+    if min(du.any(-1).sum(), case.classes, case.width) < 32:
+        sizes = chain(sum(map(abs, pulls)), x.abs(), w.abs())
+    trains = *case.trains[:2], case.trains[2] and bias is not None
+    named = zip(("hidden", "weight", "bias"), trains, gradients, sizes, strict=True)
+    return results, {
+        name: (want, max(want.norm(), size.norm())) for name, on, want, size in named if on
+    }
+
+
+def errors_of(case, group=None):
+    """Each result's and each gradient's error, as a share of what is allowed."""
+    inputs = hidden, weight, target, options = inputs_of(case)
+    results, gradients = run_sharded(case, group, *inputs)
+    wanted, wanted_gradients = run_exact(case, *inputs)
+    assert (results.keys(), gradients.keys()) == (wanted.keys(), wanted_gradients.keys())
+
+    def again(function, **changes):
+        wide = hidden.detach().double(), weight.detach().double()
+        return function(*wide, target, **for_reference(options) | changes)
+
+    def share(got, want, size, allowed):
+        assert got.shape == want.shape
+        return ((got.double() - want).norm() / size.clamp(min=1e-300) / allowed).item()
+
+    if (ids := results.get("top_ids")) is not None:
+        # Classes within rounding of each other may swap places, so compare what they are worth.
+        assert torch.equal(ids == -1, wanted["top_ids"] == -1)
+        assert ((ids.sort().values.diff() > 0) | (ids[..., 1:] == -1)).all()
+        worth = again(reference.linear_token_stats, candidates=ids).candidate_logprobs
+        results["top_ids"], wanted["top_ids"] = worth.to(results["lse"]), wanted["top_logprobs"]
+
+    errors = {}
+    for name, value in results.items():
+        assert value.dtype == (FP64 if case.dtype == FP64 else FP32)
+        size = wanted[name]
+        if "token_weight" in options:  # whose signs make the terms cancel
+            size = again(reference.linear_cross_entropy, token_weight=options["token_weight"].abs())
+        errors[name] = share(value, wanted[name], size.norm(), VALUE_ERROR[case.dtype])
+    for name, value in gradients.items():
+        allowed = GRADIENT_ERROR[case.dtype]
+        if name == "weight" and "weight_grad_buffer" in options:
+            allowed = max(allowed, GRADIENT_ERROR[FP32])
+        errors[f"{name} gradient"] = share(value, *wanted_gradients[name], allowed)
+    return errors
+
+
+def check_case(case, group=None):
+    errors = errors_of(case, group)
+    assert all(share <= 1 for share in errors.values()), errors

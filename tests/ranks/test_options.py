@@ -1,0 +1,94 @@
+"""The options whose meaning a split could change, on inputs whose right value is known."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+
+import vp_xent
+from tests.cases import Case, check_case
+from tests.harness import BF16, FP16, draw, each, fused, leaf, with_logits
+from tests.ranks.test_loss import check_sharded, own_rows, uneven
+from tests.test_memory import measure
+from vp_xent import VocabShard, collectives, reference
+from vp_xent.plan import MIB
+
+
+def test_smoothing_is_over_the_whole_vocabulary(world, backend):
+    shard = VocabShard.gather(5 // world.size + 1, world.group, vocab_size=4)
+    inputs = with_logits([0.0, 1.0, 2.0, 3.0], [3], 64)
+    loss = check_sharded(shard, *inputs, backend=backend, label_smoothing=0.1)
+    assert loss.item() == pytest.approx(0.5902, rel=5e-5)
+
+
+def test_a_bias_that_masks_whole_shards(world, backend):
+    shard = VocabShard.split(8, world.group)
+    hidden, weight, target = with_logits([1.0] * 8, [7], 64)
+    bias = own_rows(leaf(torch.tensor([-math.inf] * 7 + [0.0]).to(weight)), shard)
+    for result in fused(
+        hidden, own_rows(weight, shard), target, bias=bias, shard=shard, backend=backend
+    ):
+        assert not result.any()
+
+
+@each("mode", "replicated", "sequence", "partial")
+def test_the_hidden_gradient_is_summed_once(world, schedule, mode):
+    """In float16 and with a frozen head, whose streamed rows each have a unit and an upstream."""
+    options = {"hidden_mode": mode, "sequence_dim": 1, "shift": True, "reduction": "none"}
+    rows = [100, 0, 40, 20][: world.size]
+    case = Case((3, 72), 64, rows, sum(rows), FP16, options, trains=(True, False, False))
+    check_case(case, world.group)
+
+
+@each("ignored", 0.0, 1.1)
+def test_a_sequence_is_gathered_once_and_scattered_once(world, schedule, ignored):
+    shard, (hidden, weight, target) = uneven(world, 700), draw(360, 64, 700, BF16, ignored=ignored)
+    inputs = leaf(hidden.chunk(world.size)[world.rank]), own_rows(weight, shard), target
+    with (
+        mock.patch.object(collectives, "all_gather", wraps=collectives.all_gather) as gather,
+        mock.patch.object(
+            collectives, "start_scattered_sum", wraps=collectives.start_scattered_sum
+        ) as scatter,
+        mock.patch.object(collectives, "start_sum", side_effect=AssertionError),
+    ):
+        _, grad_hidden, _ = fused(*inputs, shard=shard, hidden_mode="sequence")
+    assert [call.args[0].dtype for call in gather.call_args_list].count(BF16) == 1
+    assert [call.args[0].dtype for call in scatter.call_args_list] == [torch.float32] * (
+        not ignored
+    )
+    assert grad_hidden.any() == (not ignored)
+
+
+def test_ties_in_the_top_k_go_to_the_lower_rank(world, backend):
+    shard = uneven(world, 700)
+    hidden, weight, target = with_logits([float(v % 233 == 0) for v in range(700)], [699], 64)
+    options = {"top_k": 6, "shard": shard, "backend": backend}
+    stats = vp_xent.linear_token_stats(hidden, own_rows(weight, shard), target, **options)
+    assert stats.top_ids.tolist() == [[0, 233, 466, 699, 1, 2]]
+    want = reference.linear_token_stats(hidden, weight, target, top_k=6)
+    torch.testing.assert_close(stats.top_logprobs, want.top_logprobs)
+
+
+@each("reduction", "mean", "none")
+def test_the_budget_holds_in_sequence_mode(world, reduction):
+    shard, (hidden, weight, target) = uneven(world, 4200), draw(1536, 256, 4200, BF16, ignored=0.02)
+    inputs = leaf(hidden.chunk(world.size)[world.rank]), own_rows(weight, shard), target
+    options = {"shard": shard, "hidden_mode": "sequence", "reduction": reduction}
+    assert measure(*inputs, **options, memory_budget=14 * MIB)[1] <= 14 * MIB
+
+
+def test_sequence_mode_compiles_to_one_graph(world):
+    shard, (hidden, weight, target) = uneven(world, 700), draw((2, 24), 64, 700, BF16)
+    hidden, weight = leaf(hidden.chunk(world.size, 1)[world.rank]), own_rows(weight, shard)
+
+    def step(hidden, weight):
+        options = {"shard": shard, "hidden_mode": "sequence", "entropy": True}
+        stats = vp_xent.linear_token_stats(hidden, weight, target, **options)
+        return (stats.logprob * stats.entropy).sum()
+
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    got, want = (
+        torch.autograd.grad(each(hidden, weight), (hidden, weight)) for each in (compiled, step)
+    )
+    assert all(map(torch.equal, got, want))

@@ -1,0 +1,52 @@
+"""Random mixes of all options against float64. `ranks/test_properties.py` has them sharded."""
+
+import torch
+from hypothesis import given, seed
+
+import vp_xent
+from tests.cases import DIFFERENTIABLE, RANDOM, Case, cases, check_case, inputs_of, seeded
+from tests.harness import DEVICE, FP64, each
+
+
+@each("part", *range(4))
+def test_random_calls(backend, part):
+    # On a GPU, each new mix compiles kernels; in the interpreter, each call is slow.
+    examples = 100 if backend == "torch" else 25
+
+    @seed(part)
+    @seeded(examples)
+    @given(cases(backend))
+    def check(case):
+        check_case(case)
+
+    check()
+
+
+SHARED = {"bias": RANDOM, "logit_scale": 0.7, "temperature": RANDOM, "shift": True}
+OF_THE_LOSS = {
+    "token_weight": RANDOM,
+    "class_weight": RANDOM,
+    "label_smoothing": 0.2,
+    "z_loss": 0.1,
+}
+MIXES = {
+    "mean": SHARED | OF_THE_LOSS,
+    "none": SHARED | OF_THE_LOSS | {"reduction": "none"},
+    "stats": SHARED | {"entropy": True, "candidates": 3, "top_k": 2},
+}
+
+
+@each("softcap", None, 2.0)
+@each("mix", *MIXES)
+def test_gradcheck(schedule, mix, softcap):
+    case = Case((2, 4), 3, [5], 5, FP64, MIXES[mix] | {"softcap": softcap}, spread=1.0)
+    hidden, weight, target, options = inputs_of(case)
+
+    def function(hidden, weight, bias):
+        if mix != "stats":
+            return vp_xent.linear_cross_entropy(hidden, weight, target, **options | {"bias": bias})
+        stats = vp_xent.linear_token_stats(hidden, weight, target, **options | {"bias": bias})
+        return tuple(getattr(stats, name) for name in DIFFERENTIABLE)
+
+    inputs = hidden.detach().nan_to_num(0).requires_grad_(), weight, options["bias"]
+    assert torch.autograd.gradcheck(function, inputs, fast_mode=DEVICE != "cpu")

@@ -1,0 +1,189 @@
+"""`linear_token_stats` on one device, on inputs whose right value is known."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.distributions import Categorical
+
+import vp_xent
+from tests.cases import DIFFERENTIABLE, GRADIENT_ERROR, Case, check_case
+from tests.harness import (
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    FP64,
+    assert_same_bits,
+    draw,
+    each,
+    error,
+    leaf,
+    with_logits,
+)
+from vp_xent import linear_token_stats, reference
+
+
+def ids(values):
+    return torch.tensor(values, device=DEVICE)
+
+
+def test_the_reference_agrees_with_pytorch():
+    hidden, weight, target = draw((3, 7), 5, 11, FP64, ignored=0)
+    z, candidates = hidden @ weight.T, torch.stack([target, 10 - target], -1)
+    logprobs, best = z.log_softmax(-1), z.log_softmax(-1).topk(3)
+    want = (
+        -F.cross_entropy(z.mT, target, reduction="none"),
+        z.logsumexp(-1),
+        Categorical(logits=z).entropy(),
+    )
+    want += logprobs.gather(-1, candidates), best.indices, best.values
+    got = reference.linear_token_stats(
+        hidden, weight, target, entropy=True, top_k=3, candidates=candidates
+    )
+    torch.testing.assert_close(tuple(got), want)
+
+
+def test_what_was_not_asked_for_is_none():
+    stats = linear_token_stats(*draw(5, 8, 9))
+    assert isinstance(stats, vp_xent.TokenStats)
+    assert [field is None for field in stats] == [False, False, True, True, True, True]
+    stats = linear_token_stats(*draw(5, 8, 9), top_k=2)
+    assert stats.logprob.requires_grad and not stats.top_logprobs.requires_grad
+
+
+@each("dtype", BF16, FP16)
+@each("softcap", None, 5.0)
+@each("name", *DIFFERENTIABLE)
+def test_each_gradient_alone(backend, schedule, name, softcap, dtype):
+    if schedule == "streamed":
+        pytest.skip("the statistics never stream")
+    options = {
+        "entropy": name == "entropy",
+        "candidates": 4,
+        "softcap": softcap,
+        "backend": backend,
+    }
+    check_case(Case((140,), 64, [600], 600, dtype, options, stats=(name,), ignored=0.05))
+
+
+@each("spread", 0.02, 20.0)
+def test_entropys_gradient_for_flat_and_for_peaked_distributions(backend, spread):
+    """There log(p) and the entropy cancel, and log(p) from a 16-bit p would not do."""
+    options = {"entropy": True, "backend": backend}
+    check_case(Case((100,), 64, [600], 600, BF16, options, stats=("entropy",), spread=spread))
+
+
+@each("label", 0, 1)
+def test_entropy_where_a_class_is_impossible(backend, schedule, given, label):
+    hidden, weight, target = given([1.0, 5.0, 1.0], [label])
+    bias = leaf(torch.tensor([0, -math.inf, 0]).to(weight))
+    stats = linear_token_stats(hidden, weight, target, bias=bias, entropy=True, backend=backend)
+    assert stats.entropy.item() == pytest.approx(math.log(2), rel=1e-6)
+    for gradient in torch.autograd.grad(stats.entropy, (hidden, weight, bias)):
+        assert gradient.abs().max() < 1e-6  # it is at its maximum
+
+
+def test_a_confident_token_keeps_its_relative_accuracy(backend, given):
+    options = {"entropy": True, "top_k": 2, "candidates": ids([[0, 1]]), "backend": backend}
+    stats = linear_token_stats(*given([30.0, 0.0], [0]), **options)
+    miss = math.exp(-30)
+    assert stats.entropy.item() == pytest.approx(31 * miss, rel=1e-5, abs=0)
+    for logprobs in stats.candidate_logprobs, stats.top_logprobs:
+        assert logprobs[0].tolist() == pytest.approx([-miss, -30], rel=1e-5, abs=0)
+
+
+def test_huge_equal_logits(backend, given):
+    options = {"entropy": True, "top_k": 1, "candidates": ids([[9]]), "backend": backend}
+    stats = linear_token_stats(*given([2.0**20] * 256, [5]), **options)
+    for value in -stats.logprob, stats.entropy, -stats.candidate_logprobs, -stats.top_logprobs:
+        assert value.item() == pytest.approx(math.log(256), rel=1e-6)
+
+
+def test_a_student_that_nearly_matches_its_teacher(backend, schedule):
+    """The candidates' gradient is then a small difference, which 16-bit terms would bury."""
+    hidden, weight, target = draw(40, 64, 12, BF16, spread=1, ignored=0)
+    everyone = torch.arange(12, device=DEVICE).expand(40, 12)
+    teacher = (1.01 * hidden.detach().double() @ weight.detach().double().T).softmax(1)
+
+    def gradient(function, hidden, weight, **options):
+        student = function(
+            hidden, weight, target, candidates=everyone, **options
+        ).candidate_logprobs
+        return torch.autograd.grad((teacher * student).sum(), weight)[0]
+
+    want = gradient(reference.linear_token_stats, hidden.double(), leaf(weight.double()))
+    assert (
+        error(gradient(linear_token_stats, hidden, weight, backend=backend), want)
+        < GRADIENT_ERROR[BF16]
+    )
+
+
+@each("top_k", 1, 7, 32)
+def test_ties_go_to_the_lower_id(backend, schedule, top_k):
+    generator = torch.Generator().manual_seed(0)  # small integers, whose products are exact
+    hidden, weight = (
+        torch.randint(-1, 2, (n, 8), generator=generator).to(DEVICE, BF16) for n in (130, 1100)
+    )
+    target = (hidden.float() @ weight.float().T).flip(1).argmax(
+        1
+    ).neg() + 1099  # the last of the best
+    got = linear_token_stats(leaf(hidden), weight, target, top_k=top_k, backend=backend)
+    want = reference.linear_token_stats(hidden.double(), weight.double(), target, top_k=top_k)
+    assert torch.equal(got.top_ids, want.top_ids)
+    assert error(got.top_logprobs, want.top_logprobs) < 2e-5
+    assert (got.top_logprobs.diff() <= 0).all()
+
+
+def test_the_top_k_tells_apart_logits_that_16_bits_would_not(backend):
+    hidden, weight, target = with_logits([100.0] * 600, [0], 64, BF16)
+    bias = (
+        torch.zeros(600).index_put((torch.tensor([577, 3]),), torch.tensor([2e-4, 1e-4])).to(weight)
+    )
+    stats = linear_token_stats(hidden, weight, target, bias=bias, top_k=3, backend=backend)
+    assert stats.top_ids.tolist() == [[577, 3, 0]]
+
+
+def test_masked_classes_come_last_in_the_top_k(backend, schedule):
+    hidden, weight, target = with_logits([0.0] * 600, [550], 64)
+    bias = torch.full((600,), -math.inf, device=DEVICE).index_fill(0, target, 0)
+    stats = linear_token_stats(hidden, weight, target, bias=bias, top_k=3, backend=backend)
+    assert stats.top_ids.tolist() == [[550, 0, 1]]
+    assert stats.top_logprobs.tolist() == [[0, -math.inf, -math.inf]]
+
+
+def test_a_nan_logit_shows_in_every_statistic(backend, given):
+    options = {"entropy": True, "top_k": 3, "candidates": ids([[1]]), "backend": backend}
+    stats = linear_token_stats(*given([0.0, 1.0, math.nan], [0]), **options)
+    assert sorted(stats.top_ids[0].tolist()) == [0, 1, 2]
+    assert all(field.isnan().all() for field in stats if field.is_floating_point())
+
+
+@each("host_sync", True, False)
+@each("shape", (0,), (2, 3), ())
+@each("candidates", 0, 2)
+def test_ignored_tokens(backend, shape, candidates, host_sync):
+    hidden, weight, target = draw(shape, 64, 40, FP16, ignored=1.1)
+    hidden, outside = leaf(hidden * math.nan), target.new_full((*shape, candidates), 99)
+    options = {"entropy": True, "top_k": 3, "candidates": outside, "host_sync": host_sync}
+    *values, top_ids, top_logprobs = linear_token_stats(
+        hidden, weight, target, backend=backend, **options
+    )
+    assert [each.shape for each in values] == [shape, shape, shape, outside.shape]
+    assert top_ids.shape == top_logprobs.shape == (*shape, 3)
+    assert (top_ids == -1).all()
+    gradients = torch.autograd.grad(math.nan * sum(each.sum() for each in values), (hidden, weight))
+    assert not any(each.any() for each in (*values, top_logprobs, *gradients))
+
+
+@each("dtype", BF16, FP32)
+def test_same_bits_twice_with_candidates_that_repeat(backend, schedule, dtype):
+    hidden, weight, target = draw(130, 64, 600, dtype)
+    candidates, upstream = draw((130, 11), 1, 3, ignored=0)[2], torch.randn(130, 11, device=DEVICE)
+
+    def step():
+        stats = linear_token_stats(hidden, weight, target, candidates=candidates, backend=backend)
+        return torch.autograd.grad(stats.candidate_logprobs, (hidden, weight), upstream)
+
+    assert_same_bits(step(), step())

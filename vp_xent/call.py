@@ -1,0 +1,58 @@
+"""One call as two values, its tensors and its settings, once they are checked and resolved.
+
+Their fields are the arguments of each operator, and what the ranks must agree on. Both follow
+from these definitions, so a new option needs only a new field.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+STATS = "per-token statistics"  # in the place of a reduction
+
+
+class Operands(NamedTuple):
+    """What belongs to a token is shaped like `target`: shifted, and in the order of the ranks."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    target: Tensor
+    temperatures: Tensor | None
+    token_weight: Tensor | None
+    class_weight: Tensor | None
+    normalizer: Tensor | None
+    candidates: Tensor | None
+
+
+class Call(NamedTuple):
+    reduction: str
+    ignore_index: int
+    shift: bool
+    sequence_dim: int
+    hidden_mode: str  # "partial" on one device, where there is nothing to sum
+    label_smoothing: float
+    z_loss: float
+    logit_scale: float
+    softcap: float | None
+    temperature: float  # 1 where each token has its own
+    entropy: bool
+    top_k: int
+    memory_budget: int | None
+    host_sync: bool
+    backend: str  # "torch" or "triton"
+    dtype: torch.dtype  # of the products' operands, after autocast
+    trains_hidden: bool
+    trains_weight: bool
+    trains_bias: bool
+    buffered: bool  # the weight's gradient goes into a `weight_grad_buffer`
+    compiled: bool  # whether torch.compile traced the call
+    bounds: list[int]  # rank r holds rows bounds[r]:bounds[r + 1], padding included
+    vocab_size: int
+    group: str  # a name from `collectives.register`; each process has its own
+
+    @property
+    def detailed(self) -> bool:
+        """Whether the result takes more from the logits than each token's cross-entropy."""
+        return self.reduction == STATS or self.label_smoothing > 0 or self.z_loss > 0

@@ -1,0 +1,39 @@
+"""The arithmetic on logits in plain PyTorch: for the plain backend's tiles, and for single picks.
+
+`triton.algebra` is its twin. A `gain` must broadcast against the logits.
+"""
+
+import torch
+from torch import Tensor
+
+from vp_xent.kernels.interface import FLOOR, Form
+
+
+def activate_(u: Tensor, gain: Tensor | None, form: Form) -> Tensor:
+    """Turn products, with their bias added, into logits."""
+    if form.squash is not None:
+        u.mul_(form.squash).tanh_()
+    return u if gain is None else u.mul_(gain)
+
+
+def sloped(values: Tensor, z: Tensor, gain: Tensor | None, form: Form) -> Tensor:
+    """`values` times 1 - tanh**2 at the logits `z`, in a form that is exactly 0 at the cap."""
+    if form.squash is None or gain is None:
+        return values
+    return (gain - z).mul_(gain + z).div_(gain * gain).clamp_(min=0).mul_(values)
+
+
+def add_up(tops: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:
+    """Add (top, total) pairs along the first dimension."""
+    top = tops.amax(0)
+    return top, (tops - top).exp_().mul_(totals).sum(0)
+
+
+def add_up_moments(
+    tops: Tensor, totals: Tensor, moments: Tensor, top: Tensor, form: Form
+) -> Tensor:
+    """Add the moments that go with those pairs, for the `top` of their sum."""
+    if form.moment == "weighted":
+        return moments.sum(0)
+    drops = (tops - top).clamp_(min=FLOOR)
+    return torch.addcmul(moments, totals, drops).mul_(drops.exp_()).sum(0)

@@ -1,0 +1,56 @@
+"""A call in the planner's terms, which are sizes and know no option by name."""
+
+from vp_xent.call import STATS, Call, Operands
+from vp_xent.kernels.interface import PICKED, Form, wide_type
+from vp_xent.plan import Problem
+
+# Upper bounds in wide values, temporaries included, for what an option gives each token or class.
+_PER_WEIGHT, _PER_DETAIL, _PER_CANDIDATE, _PER_LEADER, _PER_CLASS = 16, 40, 28, 16, 10
+
+
+def problem_of(operands: Operands, call: Call, form: Form, widest: int) -> Problem:
+    hidden, weight = operands.hidden, operands.weight
+    tokens, hidden_size, ranks = operands.target.numel(), weight.shape[1], len(call.bounds) - 1
+    wide = wide_type(call.dtype).itemsize
+    candidates = 0 if operands.candidates is None else operands.candidates.shape[-1]
+    weights = operands.temperatures, operands.token_weight, operands.class_weight
+
+    per_token = _PER_WEIGHT * any(each is not None for each in weights)
+    per_token += (
+        _PER_DETAIL * call.detailed + _PER_CANDIDATE * candidates + _PER_LEADER * form.top_k
+    )
+    per_class = 3 * widest * (operands.bias is not None)
+    per_class += _PER_CLASS * call.vocab_size * (operands.class_weight is not None)
+    besides = wide * (tokens * per_token + per_class)
+
+    own_tokens = tokens
+    if call.hidden_mode == "sequence":  # all tokens' states and gradients, and this rank's
+        own_tokens, copies = tokens // ranks, 1 + hidden.is_cpu  # gloo copies what it sends
+        each = hidden_size * (call.dtype.itemsize + wide * call.trains_hidden)
+        besides += each * (copies * tokens + own_tokens)
+
+    # Smoothing gives weight to classes near the lower cap, where 16 bits do not tell the slope.
+    loses_slope = form.moment == "weighted" and form.squash is not None and call.dtype.itemsize == 2
+    sums_over_tokens = call.trains_weight or call.trains_bias
+    return Problem(
+        tokens=tokens,
+        own_tokens=own_tokens,
+        hidden_size=hidden_size,
+        classes=widest,
+        ranks=ranks,
+        operand_bytes=call.dtype.itemsize,
+        hidden_bytes=hidden.itemsize,
+        weight_bytes=weight.itemsize,
+        casts_weight=weight.dtype != call.dtype,
+        trains_hidden=call.trains_hidden,
+        trains_weight=call.trains_weight,
+        trains_bias=call.trains_bias,
+        buffered=call.buffered,
+        can_store=not loses_slope,
+        can_stream=call.reduction != STATS and not (call.reduction == "none" and sums_over_tokens),
+        mends_late=call.detailed,
+        copies_saved=call.compiled,
+        tile_values=2 + bool(form.moment) + 2 * form.top_k,
+        share_values=PICKED + 1 + candidates + 2 * form.top_k,
+        besides=besides,
+    )

@@ -1,0 +1,162 @@
+"""The arithmetic on whole tokens: from `Scores` to a call's results, and back to a `Pull`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vp_xent.call import STATS
+from vp_xent.kernels.interface import Tokens
+from vp_xent.schedules.scores import Scores
+from vp_xent.schedules.step import Step
+
+# No log-sum-exp is taken to be larger, where a bound is needed before any is known. Four times
+# beyond it, a streamed float16 dW with a z-loss overflows, which shows.
+_LARGEST_LSE = 2.0**16
+
+
+class Pull(NamedTuple):
+    """The upstream gradient of each of a slot's scores: [n], or one number for all."""
+
+    loss: Tensor
+    lse: Tensor | None = None
+    entropy: Tensor | None = None
+    surprise: Tensor | None = None
+    candidates: Tensor | None = None  # [n, K]
+
+
+def objective(step: Step, tokens: Tokens) -> "Loss | Stats":
+    return Stats(step, tokens) if step.call.reduction == STATS else Loss(step, tokens)
+
+
+def total_class_weight(step: Step) -> Tensor | float:
+    return step.call.vocab_size if step.class_weight is None else step.class_weight.sum()
+
+
+def label_weights(step: Step, tokens: Tokens) -> Tensor | None:
+    known = None if step.class_weight is None else tokens.labels.clamp(0, step.call.vocab_size - 1)
+    return None if step.class_weight is None else step.class_weight[known]
+
+
+class Loss:
+    """token_weight * ((1 - s) * class_weight[label] * loss + s / V * surprise + z * lse**2)"""
+
+    def __init__(self, step: Step, tokens: Tokens) -> None:
+        self._step, self._tokens, call = step, tokens, step.call
+        given = step.operands.token_weight
+        self._token_weight = None if given is None else step.by_slot(given, tokens).to(step.wide)
+        self._label_weight = label_weights(step, tokens)
+        self._kept = 1 - call.label_smoothing if call.label_smoothing else None
+        self._spread, self._z_loss = call.label_smoothing / call.vocab_size, call.z_loss
+
+    def divisor(self) -> Tensor:
+        """Infinite in the place of 0, which gives a zero result and zero gradients."""
+        step, normalizer = self._step, self._step.operands.normalizer
+        if step.call.reduction != "mean":
+            return step.empty().fill_(1)
+        weights = None if self._token_weight is None else self._token_weight.abs()
+        if normalizer is not None:
+            divisor = normalizer.to(step.wide)
+        elif weights is None and self._label_weight is None:
+            return self._tokens.scored[0].clamp(min=1).to(step.wide)
+        else:
+            divisor = _times(self._tokens.labels >= 0, weights, self._label_weight)
+            divisor = _or_blank(divisor, self._tokens).sum()
+        return torch.where(divisor == 0, torch.inf, divisor)
+
+    def results(self, scores: Scores, divisor: Tensor) -> list[Tensor]:
+        losses = bare = scores.loss
+        losses = _times(losses, self._label_weight, self._kept)
+        if self._spread:
+            losses = losses + self._spread * scores.surprise(total_class_weight(self._step))
+        if self._z_loss:
+            losses = losses + self._z_loss * scores.lse.square()
+        losses = _times(losses, self._token_weight)
+        if losses is not bare:
+            losses = _or_blank(losses, self._tokens)
+        if self._step.call.reduction == "none":
+            return [_by_position(self._step, losses / divisor, self._tokens)]
+        return [losses.sum() / divisor]
+
+    def pull(self, scores: Scores, upstreams: Sequence[Tensor | None], divisor: Tensor) -> Pull:
+        each = _times(
+            _upstream(self._step, upstreams[0], self._tokens) / divisor, self._token_weight
+        )
+        return Pull(
+            loss=_times(each, self._label_weight, self._kept),
+            lse=2 * self._z_loss * each * scores.lse if self._z_loss else None,
+            surprise=self._spread * each if self._spread else None,
+        )
+
+    def bound(self, divisor: Tensor) -> Tensor:
+        """On the gradient of each slot's logits, for an upstream of 1 and before any is known."""
+        step, each = self._step, _times(1 / divisor, self._token_weight)
+        weights = (
+            step.call.vocab_size if step.class_weight is None else step.class_weight.abs().sum()
+        )
+        others = 2 * (self._spread * weights + self._z_loss * _LARGEST_LSE)
+        return _times(each, self._label_weight).abs() + each.abs() * others
+
+
+class Stats:
+    """The fields of `TokenStats` that were asked for, in their order."""
+
+    def __init__(self, step: Step, tokens: Tokens) -> None:
+        self._step, self._tokens = step, tokens
+
+    def divisor(self) -> Tensor:
+        return self._step.empty().fill_(1)
+
+    def results(self, scores: Scores, divisor: Tensor) -> list[Tensor]:
+        step, tokens = self._step, self._tokens
+
+        def placed(values: Tensor) -> Tensor:
+            return _by_position(step, _or_blank(values, tokens) / divisor, tokens)
+
+        results = [placed(-scores.loss), placed(scores.lse)]
+        if step.call.entropy:
+            results.append(placed(scores.entropy))
+        if tokens.named is not None:
+            results.append(placed(scores.logprobs(scores.picked, tokens.named, tokens)[:, 1:]))
+        if scores.top_logits is not None and scores.top_ids is not None:
+            ids = torch.where((tokens.labels >= 0)[:, None] & (divisor == 1), scores.top_ids, -1)
+            logprobs = scores.logprobs(scores.top_logits, ids, tokens)
+            # The label's has a rounding of its own, which must not put it out of order.
+            results += [_by_position(step, ids, tokens), placed(logprobs.cummin(1).values)]
+        return results
+
+    def pull(self, scores: Scores, upstreams: Sequence[Tensor | None], divisor: Tensor) -> Pull:
+        step, tokens = self._step, self._tokens
+        each = [None if up is None else step.by_slot(up, tokens) / divisor for up in upstreams[1:]]
+        return Pull(
+            loss=-_upstream(step, upstreams[0], tokens) / divisor,
+            lse=each[0],
+            entropy=each[1] if step.call.entropy else None,
+            candidates=None if tokens.named is None else each[1 + step.call.entropy],
+        )
+
+
+def _upstream(step: Step, upstream: Tensor | None, tokens: Tokens) -> Tensor:
+    if upstream is None:
+        return step.empty().zero_()
+    return step.by_slot(upstream, tokens) if upstream.dim() else upstream
+
+
+def _times(values: Tensor, *factors: Tensor | float | None) -> Tensor:
+    for factor in factors:
+        values = values if factor is None else values * factor
+    return values
+
+
+def _or_blank(values: Tensor, tokens: Tokens) -> Tensor:
+    """Zeros for the blank slots, by selection: theirs may be NaN."""
+    blank = tokens.labels < 0
+    return values.masked_fill(blank if values.dim() == 1 else blank[:, None], 0)
+
+
+def _by_position(step: Step, values: Tensor, tokens: Tokens) -> Tensor:
+    """The inverse of `Step.by_slot`."""
+    placed = values.new_empty(step.operands.target.shape + values.shape[1:])
+    placed.view(values.shape).index_copy_(0, tokens.positions, values)
+    return placed

@@ -1,0 +1,84 @@
+"""How forward starts: the tokens get their slots, and the ranks compare what they were asked."""
+
+import torch
+from torch import Tensor
+
+from vp_xent import agreement, collectives, options
+from vp_xent.agreement import Record
+from vp_xent.call import Call
+from vp_xent.kernels.interface import Tokens
+from vp_xent.marks import Mark
+from vp_xent.schedules.step import Step
+
+# How an error calls those fields of `Call` that are not named after an argument.
+_WORDING = {
+    "dtype": "the dtype after autocast",
+    "trains_hidden": "whether hidden gets a gradient",
+    "trains_weight": "whether weight gets a gradient",
+    "trains_bias": "whether bias gets a gradient",
+    "buffered": "whether there is a weight_grad_buffer",
+    "compiled": "whether torch.compile traced the call",
+    "bounds": "where shard cuts the vocabulary",
+}
+_SETTINGS = [_WORDING.get(name, name) for name in Call._fields]
+
+
+def open_step(step: Step) -> tuple[Tokens, Record]:
+    call = step.call
+    tokens, summary = step.kernels.sort(
+        step.operands.target.reshape(-1).contiguous(), call.ignore_index
+    )
+    tokens = step.furnish(tokens)
+    record = Record(
+        summary,
+        _statement(step),
+        step.group,
+        name="target",
+        slots=step.tokens,
+        vocab_size=call.vocab_size,
+        host_sync=call.host_sync,
+        marks=_marks(step, tokens),
+    )
+    if step.gathers or not step.tokens or not step.kernels.reads_count:
+        record.wait()  # else `chunk.score` waits, later
+    if step.gathers:
+        step.states = collectives.all_gather(step.hidden.to(call.dtype), step.group)
+    return tokens, record
+
+
+def _statement(step: Step) -> agreement.Statement:
+    operands, candidates = step.operands, step.operands.candidates
+    settings = step.call._replace(group="")
+    return dict(zip(_SETTINGS, settings, strict=True)) | {
+        _WORDING["bounds"]: agreement.brief(settings.bounds),
+        "hidden's shape": list(step.hidden.shape),
+        "hidden's dtype": step.hidden.dtype,
+        "weight's dtype": step.weight.dtype,
+        "which tensors are given": [
+            name
+            for name, tensor in zip(operands._fields, operands, strict=True)
+            if tensor is not None
+        ],
+        "the number of candidates": candidates if candidates is None else candidates.shape[-1],
+    }
+
+
+def _marks(step: Step, tokens: Tokens) -> list[Mark]:
+    """For the other tensors that all ranks must pass alike. An ignored token's do not count."""
+    operands, marks = step.operands, []
+
+    def scored(values: Tensor) -> Tensor:
+        return torch.where(tokens.labels >= 0, step.by_slot(values, tokens).to(step.wide), 1)
+
+    if operands.temperatures is not None:
+        marks.append(Mark.of("temperature", scored(operands.temperatures), options.FACTORS))
+    if operands.token_weight is not None:
+        marks.append(Mark.of("token_weight", scored(operands.token_weight)))
+    if step.class_weight is not None:
+        marks.append(Mark.of("class_weight", step.class_weight))
+    if operands.normalizer is not None:
+        marks.append(Mark.of("normalizer", operands.normalizer.to(step.wide), options.COUNTS))
+    if tokens.named is not None:
+        ids = tokens.named[:, 1:].masked_fill(tokens.labels[:, None] < 0, 0)
+        marks.append(Mark.of("candidates", ids, (0, step.call.vocab_size - 1)))
+    return marks

@@ -1,0 +1,120 @@
+"""What forward learns of each slot, once the ranks have pooled their shares."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vp_xent import collectives
+from vp_xent.kernels.algebra import add_up, add_up_moments
+from vp_xent.kernels.interface import (
+    LOSS,
+    MOMENT,
+    PICKED,
+    SCALE_COLUMNS,
+    TOP,
+    TOTAL,
+    Leaders,
+    Tokens,
+    cut,
+)
+from vp_xent.schedules import ranking
+from vp_xent.schedules.step import Step
+
+# Columns of `details`, which goes on with the picks' logits, as `shares` does. The log-sum-exp is
+# PEAK + EXCESS; kept apart, they take no rounding from the size of the logits.
+_PEAK, _EXCESS, _MOMENT = range(PICKED)
+
+
+class Scores(NamedTuple):
+    """By slot. A blank slot's loss is 0, and the rest may be anything."""
+
+    scales: Tensor
+    details: Tensor | None = None  # of a `detailed` call
+    top_logits: Tensor | None = None
+    top_ids: Tensor | None = None
+
+    @classmethod
+    def allocate(cls, step: Step, tokens: Tokens) -> "Scores":
+        n, top_k = step.tokens, step.form.top_k
+        return cls(
+            step.empty(n, SCALE_COLUMNS).zero_(),
+            step.empty(n, PICKED + tokens.picks.shape[1]) if step.call.detailed else None,
+            step.empty(n, top_k) if top_k else None,
+            step.empty(n, top_k, dtype=torch.int64) if top_k else None,
+        )
+
+    def part(self, span: slice) -> "Scores":
+        return Scores(self.scales[span], *(cut(field, span) for field in self[1:]))
+
+    @property
+    def loss(self) -> Tensor:
+        return self.scales[:, LOSS]
+
+    @property
+    def lse(self) -> Tensor:
+        return self._column(_PEAK) + self._column(_EXCESS)
+
+    @property
+    def entropy(self) -> Tensor:
+        return (self._column(_EXCESS) - self._column(_MOMENT)).clamp_(min=0)
+
+    @property
+    def picked(self) -> Tensor:
+        """The picks' logits, [n, picks]."""
+        return self._column(slice(PICKED, None))
+
+    def surprise(self, total_weight: Tensor | float) -> Tensor:
+        """Minus the sum over all classes of class_weight * logprob."""
+        above_peak = self._column(_MOMENT) - total_weight * self._column(_PEAK)
+        return total_weight * self._column(_EXCESS) - above_peak
+
+    def relative(self, logits: Tensor) -> Tensor:
+        """`logits - lse`, for [n, k] of them."""
+        return (logits - self._column(_PEAK)[:, None]).sub_(self._column(_EXCESS)[:, None])
+
+    def logprobs(self, logits: Tensor, ids: Tensor, tokens: Tokens) -> Tensor:
+        """Of the classes `ids`, [n, k]. The label's is as accurate as the loss."""
+        others = self.relative(logits).clamp_(max=0)
+        return torch.where(ids == tokens.labels[:, None], -self.loss[:, None], others)
+
+    def _column(self, index: int | slice) -> Tensor:
+        if self.details is None:
+            raise RuntimeError("only a detailed call keeps more than the loss")
+        return self.details[:, index]
+
+
+def pool(
+    step: Step,
+    tokens: Tokens,
+    shares: Tensor,
+    leaders: Leaders | None,
+    reference: Tensor | None,
+    out: Scores,
+) -> None:
+    """Fill `out` from this rank's findings and the others'. Sends one all-gather."""
+    columns = shares.shape[1]
+    if leaders is not None:
+        shares = torch.cat([shares, ranking.packed(leaders, tokens.size)], 1)
+    shares = collectives.all_gather(shares, step.group)
+    step.kernels.conclude(shares, tokens, step.form, reference, step.lift, out.scales)
+    if out.details is not None:
+        _detail(step, shares[..., :columns], out.loss, out.details)
+    if out.top_logits is not None and out.top_ids is not None:
+        best = ranking.best(ranking.unpacked(shares[..., columns:]), step.plan.scratch)
+        out.top_logits[:], out.top_ids[:] = ranking.logits_of(best)[0], best.ids[0]
+
+
+def _detail(step: Step, shares: Tensor, loss: Tensor, details: Tensor) -> None:
+    details[:, PICKED:] = shares[..., PICKED:].sum(0)
+    # The label joins the ranks' sums as one more, of a single term.
+    tops = torch.cat([shares[..., TOP], details[None, :, PICKED]])
+    totals = F.pad(shares[..., TOTAL], (0, 0, 0, 1), value=1)
+    peak, total = add_up(tops, totals)
+    details[:, _PEAK] = peak
+    details[:, _EXCESS] = torch.where(tops[-1] == peak, loss, total.log())
+    if step.form.moment:
+        moments = F.pad(shares[..., MOMENT], (0, 0, 0, 1))
+        moment = add_up_moments(tops, totals, moments, peak, step.form)
+        details[:, _MOMENT] = moment / total if step.form.moment == "entropy" else moment
