@@ -273,7 +273,10 @@ def errors_of(case, group=None):
         size = wanted[name]
         if "token_weight" in options:  # whose signs make the terms cancel
             size = again(reference.linear_cross_entropy, token_weight=options["token_weight"].abs())
-        errors[name] = share(value, wanted[name], size.norm(), VALUE_ERROR[case.dtype])
+        size = size.norm()
+        if name not in ("loss", "logprob") and wanted["lse"].count_nonzero() < 32:
+            size = max(size, wanted["lse"].norm())  # each is a difference from it
+        errors[name] = share(value, wanted[name], size, VALUE_ERROR[case.dtype])
     for name, value in gradients.items():
         allowed = GRADIENT_ERROR[case.dtype]
         if name == "weight" and "weight_grad_buffer" in options:

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from tests.harness import each
+from tests.harness import DEVICE, each
 
 
 @each("ranks", 1, 2, 3, 4)
@@ -12,6 +12,8 @@ def test_on_ranks(ranks, pytestconfig):
     torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     # A rank that fails exits, and torchrun then ends the others, which would wait for it.
     tests = ["pytest", "tests/ranks", "--exitfirst", "--quiet", "-p", "no:cacheprovider"]
+    if DEVICE == "cpu" and ranks in (1, 4):  # the interpreter is slow, and runs on 2 and 3
+        tests += ["-k", "not triton"]
     result = subprocess.run(
         [sys.executable, "-m", *torchrun, f"--nproc-per-node={ranks}", "-m", *tests],
         cwd=pytestconfig.rootpath,

@@ -81,7 +81,31 @@ def linear_cross_entropy(
     Raises:
         ValueError, TypeError: for a bad argument on any rank, or ranks that disagree.
     """
-    return _run(**locals())[0]
+    (loss,) = _run(
+        hidden,
+        weight,
+        target,
+        bias=bias,
+        shard=shard,
+        hidden_mode=hidden_mode,
+        sequence_dim=sequence_dim,
+        ignore_index=ignore_index,
+        shift=shift,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        temperature=temperature,
+        memory_budget=memory_budget,
+        weight_grad_buffer=weight_grad_buffer,
+        host_sync=host_sync,
+        backend=backend,
+        reduction=reduction,
+        normalizer=normalizer,
+        token_weight=token_weight,
+        class_weight=class_weight,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+    )
+    return loss
 
 
 def linear_token_stats(
@@ -117,24 +141,42 @@ def linear_token_stats(
         candidates: `[..., K]`, global ids whose log-probabilities to give. They may repeat, and
             stay with their position under `shift`. An ignored token's may be anything.
     """
-    results = _run(**locals(), stats=True)
-    return _spread(results, (True, True, entropy, candidates is not None, top_k > 0, top_k > 0))
-
-
-def _spread(results: list[Tensor], asked: tuple[bool, ...]) -> TokenStats:
+    results = _run(
+        hidden,
+        weight,
+        target,
+        bias=bias,
+        shard=shard,
+        hidden_mode=hidden_mode,
+        sequence_dim=sequence_dim,
+        ignore_index=ignore_index,
+        shift=shift,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        temperature=temperature,
+        memory_budget=memory_budget,
+        weight_grad_buffer=weight_grad_buffer,
+        host_sync=host_sync,
+        backend=backend,
+        stats=True,
+        entropy=entropy,
+        top_k=top_k,
+        candidates=candidates,
+    )
+    asked = True, True, entropy, candidates is not None, top_k > 0, top_k > 0
     fields: list[Any] = [results.pop(0) if wanted else None for wanted in asked]
     return TokenStats(*fields)
 
 
-def _run(**given: Any) -> list[Tensor]:
+def _run(hidden: Tensor, weight: Tensor, target: Tensor, **given: Any) -> list[Tensor]:
     shard = given["shard"]
     if shard is not None and not isinstance(shard, VocabShard):
         raise TypeError(f"shard must be a VocabShard or None, got {type(shard).__name__}")
     try:
-        operands, call, positions = arguments.resolve(**given)
+        operands, call, positions = arguments.resolve(hidden, weight, target, **given)
     except (TypeError, ValueError) as error:
         group = None if shard is None else shard.group
-        agreement.refuse(error, group, given["host_sync"], *given.values())
+        agreement.refuse(error, group, given["host_sync"], weight, hidden, target)
     buffer = given["weight_grad_buffer"] if call.buffered else None
     results = schedules.run(operands, buffer, call)
     return [positions.restored(result) if result.dim() else result for result in results]
