@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import vp_xent
 from tests.harness import (
@@ -67,6 +68,20 @@ def test_activation_checkpointing(schedule, reentrant):
     assert_same_bits(run(checkpointed, *inputs)[1:], fused(*inputs)[1:])
 
 
+def test_selective_checkpointing_does_not_replay_the_products_inside(schedule):
+    def contexts():
+        return create_selective_checkpoint_contexts(
+            [torch.ops.aten.addmm.out, torch.ops.aten.mm.out]
+        )
+
+    def checkpointed(*inputs):
+        function = vp_xent.linear_cross_entropy
+        return checkpoint(function, *inputs, use_reentrant=False, context_fn=contexts)
+
+    inputs = draw(150, 64, 600, BF16)
+    assert_same_bits(run(checkpointed, *inputs), fused(*inputs))
+
+
 @each("host_sync", True, False)
 def test_compiles_to_one_graph(schedule, host_sync):
     torch.compiler.reset()
@@ -81,6 +96,7 @@ def test_compiles_to_one_graph(schedule, host_sync):
 def test_the_operators_keep_their_schemas_and_their_static_shapes(schedule, kind):
     hidden, weight, target = draw((3, 50), 64, 600, BF16)
     with (
+        FlopCounterMode(display=False),  # under any mode, a step goes through the operators
         mock.patch.object(operators, "forward", wraps=operators.forward) as forward,
         mock.patch.object(operators, "backward", wraps=operators.backward) as backward,
     ):

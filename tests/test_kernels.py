@@ -77,3 +77,21 @@ def test_nothing_outside_a_buffer_is_written_or_believed(schedule, width, dtype,
     check_case(Case((141,), width, [777], 777, dtype, options, stats, spread=15, ignored=0.05))
     assert len(guarded) > 10
     assert all((memory[:band] == 255).all() and (memory[-band:] == 255).all() for memory in guarded)
+
+
+def test_a_launch_is_reused_only_where_triton_would_reuse_the_kernel():
+    from triton._C.libtriton import native_specialize_impl
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    from vp_xent.kernels.triton.launching import _kind
+
+    numbers = [
+        sign * (2**bits + step) for sign in (1, -1) for bits in range(63) for step in (-1, 0, 1)
+    ]
+    tensors = [
+        torch.empty(64, dtype=dtype)[skip:] for dtype in (BF16, FP16, FP32) for skip in range(33)
+    ]
+    theirs = {}
+    for value in *numbers, *tensors, None, 1.0, 16.0, 0.5:
+        specialised = native_specialize_impl(CUDABackend, value, False, True, True)
+        assert theirs.setdefault(_kind(value), specialised) == specialised, value

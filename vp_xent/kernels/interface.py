@@ -34,7 +34,7 @@ from that. Near a maximum, where the gradient is, this is finer than E itself.
 """
 
 import math
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -49,6 +49,8 @@ FLOOR = -1e4  # stands in for a lower log-probability, so that p * log(p) is 0 a
 TOP, TOTAL, MOMENT, PICKED = range(4)
 # Columns of `scales`, [n, 5]: how to read, or recompute, each row of E. ENTRY is E[t].
 OFFSET, LIFT, ENTRY, FACTOR, LOSS, SCALE_COLUMNS = range(6)
+
+_Rows = TypeVar("_Rows", Tensor, Tensor | None)
 
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:
@@ -66,8 +68,11 @@ def headroom(dtype: torch.dtype) -> int:
     return 14 if dtype == torch.float16 else 0
 
 
-def cut(values: Tensor | None, span: slice) -> Tensor | None:
-    return None if values is None else values[span]
+def cut(values: _Rows, span: slice) -> _Rows:
+    """`values[span]`. Most steps have one chunk and one block, and need not pay for a view."""
+    if values is None or (span.start == 0 and span.stop >= values.shape[0]):
+        return values
+    return values[span]
 
 
 class Tokens(NamedTuple):
@@ -172,7 +177,7 @@ class Rows(NamedTuple):
 
     def part(self, span: slice) -> "Rows":
         overrides = self.overrides and (self.overrides[0][span], self.overrides[1][span])
-        return Rows(self.scales[span], cut(self.mix, span), overrides)
+        return Rows(cut(self.scales, span), cut(self.mix, span), overrides)
 
 
 class Kernels(Protocol):

@@ -37,7 +37,7 @@ def score(
             few = classes._replace(weight=classes.weight[:PROBED], form=Form(step.form.squash))
             reference = kernels.exponentiate(x, few, tokens).offsets[0]
             del few
-        tiles = kernels.exponentiate(x, classes, tokens, reference, e[: tokens.size])
+        tiles = kernels.exponentiate(x, classes, tokens, reference, cut(e, slice(0, tokens.size)))
         stored = Stored(tiles.offsets, reference)
         del classes
     shares = kernels.begin(x, step.classes(slice(0, step.width)), tokens)
@@ -51,7 +51,14 @@ def score(
     tokens = tokens.part(0, max(record.live - tokens.first, 0))
     if tokens.size:
         live = slice(0, tokens.size)
-        pool(step, tokens, shares[live], leaders, cut(reference, live), scores.part(tokens.slots))
+        pool(
+            step,
+            tokens,
+            cut(shares, live),
+            leaders,
+            cut(reference, live),
+            scores.part(tokens.slots),
+        )
     return tokens, stored
 
 
@@ -88,7 +95,7 @@ def differentiate(
         if classes is not None and dx is not None and out.hidden is not None:
             for span in aligned_spans(0, width):
                 add = span.start > 0 or columns is not blocks[0]
-                multiply(block[:, span], classes.weight[span], dx, step.plan.scratch, add=add)
+                multiply(block[:, span], cut(classes.weight, span), dx, step.plan.scratch, add=add)
             if columns is blocks[-1]:
                 out.hidden.send(dx, factor, tokens)
         del classes

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vp_xent.call import Call, Operands
-from vp_xent.kernels.interface import Rows, Stored, Tokens
+from vp_xent.kernels.interface import Rows, Stored, Tokens, cut
 from vp_xent.plan import NARROWEST_TILE
 from vp_xent.schedules import chunk, directions, ranging
 from vp_xent.schedules.hidden_gradient import HiddenGradient
@@ -68,7 +67,8 @@ def forward(step: Step) -> tuple[list[Tensor], Saved]:
         if stored is not None and step.call.detailed:
             _set_aside(stored, saved.origins[:, part.slots])
         else:
-            chunk.finish(step, part, e[: part.size], Rows(scores.scales[part.slots]), stored)
+            rows = Rows(scores.scales).part(part.slots)
+            chunk.finish(step, part, cut(e, slice(0, part.size)), rows, stored)
         del stored
     saved.live.fill_(record.live)
     return goal.results(scores, saved.divisor), saved
@@ -106,7 +106,7 @@ def backward(
             origins = saved.origins[:, span]
             stored = Stored(origins[1:], origins[0] if step.probes else None)
             chunk.finish(step, part, e, rows.part(span), stored)
-        chunk.differentiate(step, part, e, rows.part(span), factor[span], out)
+        chunk.differentiate(step, part, e, rows.part(span), cut(factor, span), out)
         if out.hidden is not None:
             out.hidden.store()
 
@@ -119,7 +119,7 @@ def backward(
     return [out.hidden.finish(everyone, live).view(step.hidden.shape), grad_weight, out.bias]
 
 
-def gradients_in(operands: Operands, call: Call, saved: Saved) -> list[Tensor | None]:
+def gradients_in(step: Step, saved: Saved) -> list[Tensor | None]:
     """Those that backward leaves in what was saved, and does not return."""
     return [None, None, None]
 

@@ -4,8 +4,8 @@ Their outputs' shapes follow from the plan alone, so a compiler sees none of the
 or sending inside. Each ends with the fields of `Operands` and of `Call`.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import ExitStack
 from types import ModuleType
 from typing import Any, get_type_hints
 
@@ -47,20 +47,37 @@ def schedule_of(step: Step) -> ModuleType:
     return streamed if step.plan.streamed else kept
 
 
-@contextmanager
-def _running(arguments: Sequence[Any]) -> Iterator[Step]:
-    """A step, on its tensors' device whichever is current, and with its dtypes left alone."""
-    device = arguments[0].device
-    on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-    with on_device, torch.autocast(device.type, enabled=False):
-        yield Step(*unflatten(arguments))
+def run_forward(step: Step) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    with _setting(step.hidden.device):
+        outputs: tuple[Sequence[Tensor], Sequence[Tensor]] = schedule_of(step).forward(step)
+    return outputs
+
+
+def run_backward(
+    step: Step, upstreams: Sequence[Tensor | None], saved: Sequence[Tensor], buffer: Tensor | None
+) -> Sequence[Tensor | None]:
+    schedule = schedule_of(step)
+    with _setting(step.hidden.device):
+        gradients: Sequence[Tensor | None] = schedule.backward(
+            step, upstreams, schedule.Saved(*saved), buffer
+        )
+    return gradients
+
+
+def _setting(device: torch.device) -> ExitStack:
+    """On `device` whichever is current, and with dtypes left alone."""
+    stack = ExitStack()
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        stack.enter_context(torch.cuda.device(device))
+    if torch.is_autocast_enabled(device.type):
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+    return stack
 
 
 @torch.library.custom_op("vp_xent::forward", mutates_args=(), schema=f"({ARGUMENTS}) -> Tensor[]")
 def forward(*arguments: Any) -> list[Tensor]:
     """The results, followed by the schedule's `Saved`."""
-    with _running(arguments) as step:
-        results, saved = schedule_of(step).forward(step)
+    results, saved = run_forward(Step(*unflatten(arguments)))
     return [*results, *saved]
 
 
@@ -95,9 +112,8 @@ def backward(
     `spent` and `saved` make up `Saved`. A gradient that is not wanted, or is left in `spent` or
     added to `buffer`, comes back empty.
     """
-    with _running(arguments) as step:
-        schedule = schedule_of(step)
-        gradients = schedule.backward(step, upstreams, schedule.Saved(*spent, *saved), buffer)
+    step = Step(*unflatten(arguments))
+    gradients = run_backward(step, upstreams, [*spent, *saved], buffer)
     return tuple(step.empty(0) if gradient is None else gradient for gradient in gradients)
 
 

@@ -46,7 +46,7 @@ class Scores(NamedTuple):
         )
 
     def part(self, span: slice) -> "Scores":
-        return Scores(self.scales[span], *(cut(field, span) for field in self[1:]))
+        return Scores(cut(self.scales, span), *(cut(field, span) for field in self[1:]))
 
     @property
     def loss(self) -> Tensor:

@@ -91,7 +91,7 @@ class Step:
 
     def classes(self, columns: slice) -> Classes:
         """Those of this rank's classes, with their weight as it was passed."""
-        weight, start = self.weight[columns], self.start + columns.start
+        weight, start = cut(self.weight, columns), self.start + columns.start
         ids = slice(start, self.start + columns.stop)
         smoothed = cut(self.class_weight, ids) if self.form.moment else None
         return Classes(weight, start, self.form, cut(self._bias, columns), smoothed)
@@ -111,7 +111,8 @@ class Step:
 
     def matrix(self, rows: int, columns: int) -> Tensor:
         """An uninitialised operand, with its rows padded."""
-        return self.empty(rows, pitch(columns), dtype=self.call.dtype)[:, :columns]
+        padded = self.empty(rows, pitch(columns), dtype=self.call.dtype)
+        return padded if pitch(columns) == columns else padded[:, :columns]
 
     @cached_property
     def class_weight(self) -> Tensor | None:
@@ -142,7 +143,7 @@ def _as_table(states: Tensor) -> tuple[Tensor, Tensor | None]:
     *shape, width = states.shape
     dimensions = [(n, s) for n, s in zip(shape, states.stride(), strict=False) if n > 1]
     if all(outer == n * inner for (_, outer), (n, inner) in itertools.pairwise(dimensions)):
-        return states.view(-1, width), None
+        return states if len(shape) == 1 else states.view(-1, width), None
     unit = math.gcd(*(stride for _, stride in dimensions))
     row_of = torch.zeros((), dtype=torch.int64, device=states.device)
     for n, stride in dimensions:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vp_xent.call import Call, Operands
 from vp_xent.kernels.interface import Tokens
 from vp_xent.schedules import chunk, directions, ranging
 from vp_xent.schedules.hidden_gradient import HiddenGradient
@@ -109,12 +108,13 @@ def backward(
     return [None, None, grad_bias]
 
 
-def gradients_in(operands: Operands, call: Call, saved: Saved) -> list[Tensor | None]:
+def gradients_in(step: Step, saved: Saved) -> list[Tensor | None]:
     """Those that backward leaves in what was saved, and does not return."""
+    call = step.call
     returns_weight = call.trains_weight and not call.buffered
     return [
-        saved.grad_hidden.view(operands.hidden.shape) if call.trains_hidden else None,
-        saved.grad_weight.view(operands.weight.dtype) if returns_weight else None,
+        saved.grad_hidden.view(step.hidden.shape) if call.trains_hidden else None,
+        saved.grad_weight.view(step.weight.dtype) if returns_weight else None,
         None,
     ]
 
@@ -128,5 +128,5 @@ def _weight_unit(step: Step, tokens: Tokens, goal: Loss, divisor: Tensor) -> Ten
 
 
 def _weight_gradient(step: Step, saved: Saved, unit: Tensor | None) -> WeightGradient | None:
-    out = saved.spill if step.call.buffered else gradients_in(step.operands, step.call, saved)[1]
+    out = saved.spill if step.call.buffered else gradients_in(step, saved)[1]
     return None if out is None else WeightGradient(step, out, saved.spill, unit)

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vp_xent.kernels.triton.common import per_program
+from vp_xent.kernels.triton.launching import launch
 from vp_xent.sizes import ceil_div, pitch
 
 
@@ -37,6 +38,15 @@ def _add_columns(
 def add_columns(e: Tensor, factor: Tensor, labels: Tensor, out: Tensor) -> None:
     (n, width), columns = e.shape, per_program(64)
     sizes = e.stride(0), pitch(width), n, width
-    _add_columns[(ceil_div(width, columns),)](
-        e, factor, labels, out, *sizes, SLOTS=256, COLUMNS=columns, num_warps=8
+    launch(
+        _add_columns,
+        ceil_div(width, columns),
+        e,
+        factor,
+        labels,
+        out,
+        *sizes,
+        SLOTS=256,
+        COLUMNS=columns,
+        num_warps=8,
     )

@@ -1,5 +1,7 @@
 """Constants and conversions that the kernels share."""
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
@@ -27,6 +29,7 @@ LOSS = tl.constexpr(interface.LOSS)
 SCALE_COLUMNS = tl.constexpr(interface.SCALE_COLUMNS)
 
 
+@cache
 def triton_type(dtype: torch.dtype) -> tl.dtype:
     return getattr(tl, str(dtype).removeprefix("torch."))
 

@@ -24,6 +24,7 @@ from vp_xent.kernels.triton.common import (
     narrow,
     triton_type,
 )
+from vp_xent.kernels.triton.launching import launch
 from vp_xent.kernels.triton.tiling import card_of, tiling_for
 from vp_xent.sizes import ceil_div, pitch
 
@@ -216,7 +217,7 @@ def exponentiate(
     count = ceil_div(classes.weight.shape[0], tiling_for(x.device, x.dtype).columns)
     tiles = Tiles.allocate(x, count, classes.form)
     top_logits, top_ids = tiles.leaders or (None, None)
-    _launch(
+    _start(
         x,
         classes,
         tokens,
@@ -235,10 +236,10 @@ def exponentiate(
 def recompute(x: Tensor, classes: Classes, tokens: Tokens, rows: Rows, e: Tensor) -> None:
     # Fused into `u * gain - offset`, a huge logit would not round as the offset did, and overflow.
     options = {"FLATTEN": True, "enable_fp_fusion": False}
-    _launch(x, classes, tokens, e, scales_ptr=rows.scales, mix_ptr=rows.mix, **options)
+    _start(x, classes, tokens, e, scales_ptr=rows.scales, mix_ptr=rows.mix, **options)
 
 
-def _launch(x: Tensor, classes: Classes, tokens: Tokens, e: Tensor | None, **task: object) -> None:
+def _start(x: Tensor, classes: Classes, tokens: Tokens, e: Tensor | None, **task: object) -> None:
     weight, form = classes.weight, classes.form
     (width, depth), n = weight.shape, tokens.size
     card, tiling = card_of(x.device), tiling_for(x.device, x.dtype)
@@ -250,7 +251,9 @@ def _launch(x: Tensor, classes: Classes, tokens: Tokens, e: Tensor | None, **tas
         return matrix
 
     tiles = ceil_div(n, tiling.rows) * ceil_div(width, tiling.columns)
-    _exp_product[(min(tiles, card.multiprocessors),)](
+    launch(
+        _exp_product,
+        min(tiles, card.multiprocessors),
         tiled(x, tiling.rows, tiling.depth),
         tiled(weight, tiling.columns, tiling.depth),
         tiled(e, tiling.rows, tiling.columns),

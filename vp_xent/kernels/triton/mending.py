@@ -18,6 +18,7 @@ from vp_xent.kernels.triton.common import (
     per_program,
     triton_type,
 )
+from vp_xent.kernels.triton.launching import launch
 from vp_xent.kernels.triton.tiling import tiling_for
 from vp_xent.sizes import ceil_div, pitch
 
@@ -98,7 +99,9 @@ def mend(
 ) -> None:
     (n, width), slots = e.shape, per_program(8)
     ids, entries = rows.entries(tokens)
-    _mend[(ceil_div(n, slots),)](
+    launch(
+        _mend,
+        ceil_div(n, slots),
         e,
         tokens.labels,
         tokens.gain,

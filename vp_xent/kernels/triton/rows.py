@@ -6,6 +6,7 @@ from torch import Tensor
 
 from vp_xent.kernels.interface import Tokens
 from vp_xent.kernels.triton.common import as_operand, narrow, per_program
+from vp_xent.kernels.triton.launching import launch
 from vp_xent.sizes import ceil_div
 
 _ROWS, _COLUMNS = tl.constexpr(per_program(16)), tl.constexpr(256)
@@ -20,8 +21,8 @@ def _own_block(H: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return rows[:, None], columns[None, :]
 
 
-def _grid(matrix: Tensor) -> tuple[int]:
-    return (ceil_div(matrix.shape[0], _ROWS.value) * ceil_div(matrix.shape[1], _COLUMNS.value),)
+def _programs(matrix: Tensor) -> int:
+    return ceil_div(matrix.shape[0], _ROWS.value) * ceil_div(matrix.shape[1], _COLUMNS.value)
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -49,8 +50,17 @@ def _gather(
 
 
 def gather(table: Tensor, rows: Tensor, labels: Tensor, out: Tensor, factor: Tensor | None) -> None:
-    _gather[_grid(out)](
-        table, rows, labels, out, factor, *table.stride(), out.stride(0), *out.shape
+    launch(
+        _gather,
+        _programs(out),
+        table,
+        rows,
+        labels,
+        out,
+        factor,
+        *table.stride(),
+        out.stride(0),
+        *out.shape,
     )
 
 
@@ -80,4 +90,4 @@ def _scale(
 def scale(source: Tensor, factor: Tensor | None, out: Tensor, tokens: Tokens | None = None) -> None:
     positions, labels = (None, None) if tokens is None else (tokens.positions, tokens.labels)
     step = 0 if factor is None else factor.stride(0)
-    _scale[_grid(source)](source, factor, out, positions, labels, step, *source.shape)
+    launch(_scale, _programs(source), source, factor, out, positions, labels, step, *source.shape)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vp_xent.kernels.interface import Tokens
+from vp_xent.kernels.triton.launching import launch
 from vp_xent.marks import MIXERS
 
 _MIX_A, _MIX_B = map(tl.constexpr, MIXERS)
@@ -54,7 +55,16 @@ def _sort(
 def sort(target: Tensor, ignore_index: int) -> tuple[Tokens, Tensor]:
     positions, labels = torch.empty_like(target), torch.empty_like(target)
     summary = target.new_empty(4)
-    _sort[(1,)](
-        target, positions, labels, summary, len(target), ignore_index, BLOCK=2048, num_warps=16
+    launch(
+        _sort,
+        1,
+        target,
+        positions,
+        labels,
+        summary,
+        len(target),
+        ignore_index,
+        BLOCK=2048,
+        num_warps=16,
     )
     return Tokens(positions, labels, summary[:1]), summary

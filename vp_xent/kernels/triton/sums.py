@@ -28,6 +28,7 @@ from vp_xent.kernels.triton.common import (
     own_slots,
     per_program,
 )
+from vp_xent.kernels.triton.launching import launch
 from vp_xent.sizes import ceil_div
 
 
@@ -78,8 +79,14 @@ def begin(x: Tensor, classes: Classes, tokens: Tokens) -> Tensor:
     shares = x.new_empty(n, PICKED.value + picks, dtype=torch.float32)
     tensors = x, weight, classes.bias, tokens.gain, ids, shares
     sizes = x.stride(0), *weight.stride(), picks, classes.start, n, *weight.shape
-    _begin[(ceil_div(n * picks, pairs),)](
-        *tensors, classes.form.squash, *sizes, PAIRS=pairs, DEPTH=512
+    launch(
+        _begin,
+        ceil_div(n * picks, pairs),
+        *tensors,
+        classes.form.squash,
+        *sizes,
+        PAIRS=pairs,
+        DEPTH=512,
     )
     return shares
 
@@ -138,8 +145,17 @@ def _merge(
 def merge(tiles: Tiles, form: Form, shares: Tensor) -> None:
     (count, n), slots = tiles.sums.shape, per_program(32)
     tensors = tiles.offsets, tiles.sums, tiles.moments, shares
-    _merge[(ceil_div(n, slots),)](
-        *tensors, shares.stride(0), count, n, KIND=form.moment, SLOTS=slots, TILES=128, num_warps=8
+    launch(
+        _merge,
+        ceil_div(n, slots),
+        *tensors,
+        shares.stride(0),
+        count,
+        n,
+        KIND=form.moment,
+        SLOTS=slots,
+        TILES=128,
+        num_warps=8,
     )
 
 
@@ -204,6 +220,13 @@ def conclude(
     shares: Tensor, tokens: Tokens, form: Form, reference: Tensor | None, lift: int, scales: Tensor
 ) -> None:
     tensors, slots = (shares, tokens.labels, tokens.gain, reference, scales), 128
-    _conclude[(ceil_div(tokens.size, slots),)](
-        *tensors, form.squash, *shares.shape, HEADROOM=lift, SLOTS=slots, RANKS=8
+    launch(
+        _conclude,
+        ceil_div(tokens.size, slots),
+        *tensors,
+        form.squash,
+        *shares.shape,
+        HEADROOM=lift,
+        SLOTS=slots,
+        RANKS=8,
     )
