@@ -6,7 +6,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when the kernels are imported
 
-pytest.register_assert_rewrite("tests.harness")
+pytest.register_assert_rewrite("tests.cases", "tests.harness", "tests.recipes")
 
 # `test_torchrun` starts the tests in that folder, on every rank.
 collect_ignore = [] if "TORCHELASTIC_RUN_ID" in os.environ else ["ranks"]

@@ -10,6 +10,7 @@ import vp_xent
 from tests.cases import Case, check_case
 from tests.harness import BF16, FP16, draw, each, fused, leaf, with_logits
 from tests.ranks.test_loss import check_sharded, own_rows, uneven
+from tests.recipes import RECIPES, check_recipe
 from tests.test_memory import measure
 from vp_xent import VocabShard, collectives, reference
 from vp_xent.plan import MIB
@@ -92,3 +93,8 @@ def test_sequence_mode_compiles_to_one_graph(world):
         torch.autograd.grad(each(hidden, weight), (hidden, weight)) for each in (compiled, step)
     )
     assert all(map(torch.equal, got, want))
+
+
+@each("name", *RECIPES)
+def test_recipe(world, name):
+    check_recipe(name, world.group, "auto")

@@ -1,0 +1,95 @@
+"""Runs each recipe in the docs, as written there, against the same thing done on whole logits."""
+
+import re
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+import vp_xent
+from tests.harness import draw, error, leaf
+
+ROOT = Path(__file__).parents[1]
+
+
+def code_of(page):
+    """The names that the page's Python blocks define."""
+    names = {"torch": torch, "vp_xent": vp_xent}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+        exec(block, names)
+    return names
+
+
+def accumulate(recipe, hidden, weight, labels, own, head):
+    batches = [(hidden[:1], labels[:1]), (hidden[1:], labels[1:])]
+    return recipe(lambda states: states, own(weight), batches, **head)
+
+
+def dense_accumulate(z, labels):
+    return F.cross_entropy(z[:, :-1].mT, labels[:, 1:])
+
+
+def rollout(labels):
+    generator = torch.Generator().manual_seed(1)
+    old, advantage = torch.randn(labels.shape, generator=generator), torch.tensor([1.0, -2.0, 0.5])
+    return (old - 4).to(labels.device), advantage.to(labels.device)
+
+
+def grpo_loss(recipe, hidden, weight, labels, own, head):
+    return recipe(hidden, own(weight), labels, *rollout(labels), bonus=0.3, **head)
+
+
+def dense_grpo_loss(z, labels):
+    (old, advantage), scored = rollout(labels), labels[:, 1:] != -100
+    policy = torch.distributions.Categorical(logits=z[:, :-1][scored])
+    ratio = (policy.log_prob(labels[:, 1:][scored]) - old[:, :-1][scored]).exp()
+    advantage = advantage[:, None].expand(scored.shape)[scored]
+    gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+    return -(gain + 0.3 * policy.entropy()).mean()
+
+
+def distillation_loss(recipe, hidden, weight, labels, own, head):
+    return recipe(hidden, own(weight), hidden.detach().flip(0), own(weight), labels, **head)
+
+
+def dense_distillation_loss(z, labels):
+    scored = labels != -100
+    best = z.detach().flip(0)[scored].topk(16)
+    student = z[scored].log_softmax(-1).gather(1, best.indices)
+    return F.kl_div(student, best.values.softmax(-1), reduction="batchmean")
+
+
+def loss_and_accuracy(recipe, hidden, weight, labels, own, head):
+    return sum(recipe(hidden, own(weight), labels, **head))
+
+
+def dense_loss_and_accuracy(z, labels):
+    accuracy = (z.argmax(-1) == labels)[labels != -100].double().mean()
+    assert 0.1 < accuracy < 0.9
+    return F.cross_entropy(z.mT, labels) + accuracy
+
+
+RECIPES = {
+    "accumulate": (accumulate, dense_accumulate),
+    "grpo_loss": (grpo_loss, dense_grpo_loss),
+    "distillation_loss": (distillation_loss, dense_distillation_loss),
+    "loss_and_accuracy": (loss_and_accuracy, dense_loss_and_accuracy),
+}
+
+
+def check_recipe(name, group, backend):
+    hidden, weight, labels = draw((3, 20), 16, 90, spread=1.5, ignored=0.3)
+    labels[:, ::2] = (hidden @ weight.T).argmax(-1)[:, ::2]
+    shard, (ours, dense) = vp_xent.VocabShard.split(90, group), RECIPES[name]
+    rows = slice(shard.start, shard.stop)
+    head = {"shard": shard, "softcap": 20.0, "backend": backend}
+    got = ours(code_of("docs/recipes.md")[name], hidden, weight, labels, lambda w: w[rows], head)
+    if got.requires_grad:
+        got.backward()
+
+    x, w = leaf(hidden.double()), leaf(weight.double())
+    want = dense(20 * torch.tanh(x @ w.T / 20), labels)
+    want.backward()
+    assert error(got, want) < 2e-5
+    assert error(hidden.grad, x.grad) < 2e-5
+    assert error(weight.grad[rows], w.grad[rows]) < 2e-5
