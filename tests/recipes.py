@@ -49,14 +49,21 @@ def dense_grpo_loss(z, labels):
 
 
 def distillation_loss(recipe, hidden, weight, labels, own, head):
-    return recipe(hidden, own(weight), hidden.detach().flip(0), own(weight), labels, **head)
+    bias = weight.new_zeros(90).index_fill(
+        0, torch.arange(12, 90, device=weight.device), -torch.inf
+    )
+    teacher = head | {"softcap": None, "bias": own(bias)}  # it allows fewer classes than k
+    targets = code_of("docs/recipes.md")["teacher_targets"](
+        hidden.flip(0), own(weight), labels, **teacher
+    )
+    return recipe(hidden, own(weight), labels, *targets, **head)
 
 
 def dense_distillation_loss(z, labels):
     scored = labels != -100
-    best = z.detach().flip(0)[scored].topk(16)
-    student = z[scored].log_softmax(-1).gather(1, best.indices)
-    return F.kl_div(student, best.values.softmax(-1), reduction="batchmean")
+    uncapped = 20 * torch.atanh(z.detach() / 20)
+    teacher = uncapped.flip(0)[scored][:, :12].softmax(-1)
+    return F.kl_div(z[scored].log_softmax(-1)[:, :12], teacher, reduction="batchmean")
 
 
 def loss_and_accuracy(recipe, hidden, weight, labels, own, head):

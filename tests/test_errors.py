@@ -74,6 +74,8 @@ BAD_ARGUMENTS = [
     ("token_weight", ones(6).cfloat(), TypeError, "token_weight must hold real numbers"),
     ("token_weight", ones(6).requires_grad_(), ValueError, "token_weight gets no gradient"),
     ("class_weight", ones(3), ValueError, r"class_weight must be \[4\], the whole vocabulary"),
+    ("class_weight", -ones(4), ValueError, "class_weight holds -1: it must lie from 0"),
+    ("class_weight", math.nan * ones(4), ValueError, "class_weight holds nan"),
     ("class_weight", ones(4).requires_grad_(), ValueError, "class_weight gets no gradient"),
     ("weight_grad_buffer", ones((8, 4)), ValueError, r"weight_grad_buffer must be \[4, 8\]"),
     ("weight_grad_buffer", ones((4, 8)).half(), TypeError, "weight_grad_buffer must be float32"),

@@ -182,7 +182,11 @@ def test_a_shifted_uint8_sequence_still_ignores_its_last_position():
 @each("shape", (0, 3), (3, 0), (3, 1))
 def test_nothing_to_score_with_every_option(backend, schedule, shape):
     hidden, weight, target = draw(shape, 64, 40, FP16)
-    options = {"bias": leaf(weight[:, 0]), "class_weight": weight[:, 1].detach(), "shift": True}
+    options = {
+        "bias": leaf(weight[:, 0]),
+        "class_weight": weight[:, 1].detach().abs(),
+        "shift": True,
+    }
     options |= {
         "token_weight": target,
         "temperature": target.abs() + 1,

@@ -8,7 +8,7 @@ import torch
 
 import vp_xent
 from tests.cases import Case, check_case
-from tests.harness import BF16, FP16, draw, each, fused, leaf, with_logits
+from tests.harness import BF16, FP16, draw, each, error, exact, fused, leaf, with_logits
 from tests.ranks.test_loss import check_sharded, own_rows, uneven
 from tests.recipes import RECIPES, check_recipe
 from tests.test_memory import measure
@@ -59,6 +59,18 @@ def test_a_sequence_is_gathered_once_and_scattered_once(world, schedule, ignored
         not ignored
     )
     assert grad_hidden.any() == (not ignored)
+
+
+@each("options", {}, {"z_loss": 0.01})
+def test_a_second_backward_beside_an_empty_shard(world, schedule, options):
+    shard = VocabShard.gather(600 * (world.rank == 0), world.group)
+    hidden, weight, target = draw(20, 64, 600)
+    loss = vp_xent.linear_cross_entropy(
+        hidden, own_rows(weight, shard), target, shard=shard, **options
+    )
+    for upstream in 1.0, -3.0:
+        (got,) = torch.autograd.grad(upstream * loss, hidden, retain_graph=True)
+        assert error(got, exact(hidden, weight, target, upstream, **options)[1]) < 2e-5
 
 
 def test_ties_in_the_top_k_go_to_the_lower_rank(world, backend):

@@ -10,6 +10,8 @@ The first two lines are a `mix` of E. The picks' entries come whole from their o
 where the terms cancel, as for a confident label or a student near its teacher, they do in float32.
 """
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -28,7 +30,7 @@ def rows_for(step: Step, tokens: Tokens, scores: Scores, pull: Pull) -> tuple[Ro
     if all(other is None for other in pull[1:]):
         rows, factor = Rows(scores.scales), scores.scales[:, FACTOR] * pull.loss
     else:
-        rows, factor = _mixed(step, tokens, scores, pull)
+        rows, factor = _factored(step, scores, _gradient(step, tokens, scores, pull))
     return rows, chained(step, tokens, factor)
 
 
@@ -37,42 +39,63 @@ def chained(step: Step, tokens: Tokens, gradient: Tensor) -> Tensor:
     return gradient if tokens.gain is None else gradient * tokens.gain * (step.form.squash or 1)
 
 
-def _mixed(step: Step, tokens: Tokens, scores: Scores, pull: Pull) -> tuple[Rows, Tensor]:
+class _Gradient(NamedTuple):
+    """Of each token's logits, at its true size."""
+
+    mix: Tensor  # [n, 3]
+    reach: Tensor  # [n]: a bound on what that mix gives
+    ids: Tensor  # [n, picks]
+    entries: Tensor  # at those ids
+
+
+def _gradient(step: Step, tokens: Tokens, scores: Scores, pull: Pull) -> _Gradient:
     zeros = torch.zeros_like(scores.loss)
     unit, miss = scores.scales[:, FACTOR], -torch.expm1(-scores.loss)  # p is unit * E
-    loss, lse = pull.loss + zeros, zeros if pull.lse is None else pull.lse
-    ids = tokens.picks if pull.candidates is not None else tokens.labels[:, None]
+    ids = tokens.labels[:, None] if pull.candidates is None else tokens.picks
     z = scores.picked[:, : ids.shape[1]]
     logprobs = scores.logprobs(z, ids, tokens)
-    p, entries = logprobs.exp(), torch.zeros_like(z)
+    p = logprobs.exp()
 
+    # The loss is the lse less the label's logit, and a candidate's log-probability is its logit
+    # less the lse. A candidate that is the label joins the loss, whose entry there is exact.
+    on_picks = torch.zeros_like(z)
     if pull.candidates is not None:
-        ids, entries = _merge_repeats(ids, F.pad(pull.candidates, (1, 0)))
-        loss, lse = loss - entries[:, 0], lse - entries[:, 1:].sum(1)
-        entries[:, 1:] += p[:, 1:] * loss[:, None]
-    entries[:, 0] = -loss * miss
-    b = c = reach = zeros  # `reach` bounds the entries that are no picks
+        ids, on_picks = _merge_repeats(ids, F.pad(pull.candidates, (1, 0)))
+    on_loss, on_lse = pull.loss - on_picks[:, 0], -on_picks[:, 1:].sum(1)
+    if pull.lse is not None:
+        on_lse += pull.lse
     if pull.surprise is not None:
-        weights, heaviest = label_weights(step, tokens), step.class_weight
-        c, lse = zeros - pull.surprise, lse + pull.surprise * total_class_weight(step)
+        on_lse += pull.surprise * total_class_weight(step)
+    entries = on_picks.addcmul_(p, on_loss[:, None])
+    entries[:, 0] = -on_loss * miss
+    entries.addcmul_(p, on_lse[:, None])
+    a, b, c, reach = unit * (on_loss + on_lse), zeros, zeros, miss * (on_loss + on_lse).abs()
+
+    if pull.surprise is not None:
+        c, weights = zeros - pull.surprise, label_weights(step, tokens)
         entries[:, 0] += c if weights is None else c * weights
-        reach = c.abs() * (1 if heaviest is None else heaviest.abs().max())
-    entries += p * lse[:, None]
-    a, reach = unit * (loss + lse), reach + (loss + lse).abs() * miss
+        reach += c.abs() * (1 if step.class_weight is None else step.class_weight.max())
     if pull.entropy is not None:
         entropy, b = scores.entropy, -unit * pull.entropy
+        at_offset = scores.relative(scores.scales[:, OFFSET, None])[:, 0]  # log p there
+        a += b * (at_offset.clamp(min=FLOOR) + entropy)
         entries -= p * pull.entropy[:, None] * (logprobs.clamp(min=FLOOR) + entropy[:, None])
-        at_offset = scores.relative(scores.scales[:, OFFSET, None])[:, 0].clamp(min=FLOOR)
-        a, reach = a + b * (at_offset + entropy), reach + pull.entropy.abs() * (2 * entropy + miss)
+        reach += pull.entropy.abs() * (2 * entropy + miss)
 
-    entries = sloped(entries, z, None if tokens.gain is None else tokens.gain[:, None], step.form)
-    largest = entries.abs().amax(1)
+    gain = None if tokens.gain is None else tokens.gain[:, None]
+    return _Gradient(torch.stack([a, b, c], 1), reach, ids, sloped(entries, z, gain, step.form))
+
+
+def _factored(step: Step, scores: Scores, gradient: _Gradient) -> tuple[Rows, Tensor]:
+    """Take out of each row a factor that leaves it within the range of E's dtype."""
+    mix, reach, ids, entries = gradient
+    largest, a = entries.abs().amax(1), mix[:, 0]
     factor = torch.maximum(largest, reach) / 2**step.lift
     if step.probes:  # with `a` for its factor, a row needs no mending
         factor = torch.where(largest <= a.abs() * _LARGEST_ENTRY, a, factor)
+    a.masked_fill_(factor == 0, 1)  # nor does one that counts for nothing
     divisor = factor.masked_fill(factor == 0, 1)[:, None]
-    mix = torch.stack([a.masked_fill(factor == 0, 1), b, c], 1) / divisor
-    return Rows(scores.scales, mix, (ids, (entries / divisor).contiguous())), factor
+    return Rows(scores.scales, mix / divisor, (ids, (entries / divisor).contiguous())), factor
 
 
 def _merge_repeats(ids: Tensor, pulls: Tensor) -> tuple[Tensor, Tensor]:

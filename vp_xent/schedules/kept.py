@@ -53,8 +53,11 @@ class Saved(NamedTuple):
 
 
 def overwritten(step: Step) -> int:
-    """How many of the first fields of `Saved` backward writes to."""
-    return int(step.call.detailed and step.kept.stop > 0)
+    """How many of the first fields of `Saved` backward writes to.
+
+    An empty shard answers as the others do: it must join them if they repeat the forward.
+    """
+    return int(step.call.detailed and step.plan.kept > 0)
 
 
 def forward(step: Step) -> tuple[list[Tensor], Saved]:
@@ -102,7 +105,7 @@ def backward(
     )
     for span in spans(0, live, step.plan.chunk):
         part, e = tokens.part(span.start, span.stop), saved.e[span, step.kept]
-        if overwritten(step):
+        if call.detailed and step.kept.stop:
             origins = saved.origins[:, span]
             stored = Stored(origins[1:], origins[0] if step.probes else None)
             chunk.finish(step, part, e, rows.part(span), stored)

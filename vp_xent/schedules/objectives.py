@@ -35,8 +35,9 @@ def total_class_weight(step: Step) -> Tensor | float:
 
 
 def label_weights(step: Step, tokens: Tokens) -> Tensor | None:
-    known = None if step.class_weight is None else tokens.labels.clamp(0, step.call.vocab_size - 1)
-    return None if step.class_weight is None else step.class_weight[known]
+    if step.class_weight is None:
+        return None
+    return step.class_weight[tokens.labels.clamp(0, step.call.vocab_size - 1)]
 
 
 class Loss:
@@ -45,9 +46,9 @@ class Loss:
     def __init__(self, step: Step, tokens: Tokens) -> None:
         self._step, self._tokens, call = step, tokens, step.call
         given = step.operands.token_weight
-        self._token_weight = None if given is None else step.by_slot(given, tokens).to(step.wide)
+        self._token_weight = None if given is None else step.by_slot(given.to(step.wide), tokens)
         self._label_weight = label_weights(step, tokens)
-        self._kept = 1 - call.label_smoothing if call.label_smoothing else None
+        self._on_label = 1 - call.label_smoothing if call.label_smoothing else None
         self._spread, self._z_loss = call.label_smoothing / call.vocab_size, call.z_loss
 
     def divisor(self) -> Tensor:
@@ -67,7 +68,7 @@ class Loss:
 
     def results(self, scores: Scores, divisor: Tensor) -> list[Tensor]:
         losses = bare = scores.loss
-        losses = _times(losses, self._label_weight, self._kept)
+        losses = _times(losses, self._label_weight, self._on_label)
         if self._spread:
             losses = losses + self._spread * scores.surprise(total_class_weight(self._step))
         if self._z_loss:
@@ -84,7 +85,7 @@ class Loss:
             _upstream(self._step, upstreams[0], self._tokens) / divisor, self._token_weight
         )
         return Pull(
-            loss=_times(each, self._label_weight, self._kept),
+            loss=_times(each, self._label_weight, self._on_label),
             lse=2 * self._z_loss * each * scores.lse if self._z_loss else None,
             surprise=self._spread * each if self._spread else None,
         )
@@ -92,10 +93,7 @@ class Loss:
     def bound(self, divisor: Tensor) -> Tensor:
         """On the gradient of each slot's logits, for an upstream of 1 and before any is known."""
         step, each = self._step, _times(1 / divisor, self._token_weight)
-        weights = (
-            step.call.vocab_size if step.class_weight is None else step.class_weight.abs().sum()
-        )
-        others = 2 * (self._spread * weights + self._z_loss * _LARGEST_LSE)
+        others = 2 * (self._spread * total_class_weight(step) + self._z_loss * _LARGEST_LSE)
         return _times(each, self._label_weight).abs() + each.abs() * others
 
 

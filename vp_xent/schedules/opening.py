@@ -68,14 +68,14 @@ def _marks(step: Step, tokens: Tokens) -> list[Mark]:
     operands, marks = step.operands, []
 
     def scored(values: Tensor) -> Tensor:
-        return torch.where(tokens.labels >= 0, step.by_slot(values, tokens).to(step.wide), 1)
+        return torch.where(tokens.labels >= 0, step.by_slot(values.to(step.wide), tokens), 1)
 
     if operands.temperatures is not None:
         marks.append(Mark.of("temperature", scored(operands.temperatures), options.FACTORS))
     if operands.token_weight is not None:
         marks.append(Mark.of("token_weight", scored(operands.token_weight)))
     if step.class_weight is not None:
-        marks.append(Mark.of("class_weight", step.class_weight))
+        marks.append(Mark.of("class_weight", step.class_weight, options.COUNTS))
     if operands.normalizer is not None:
         marks.append(Mark.of("normalizer", operands.normalizer.to(step.wide), options.COUNTS))
     if tokens.named is not None:

@@ -59,7 +59,7 @@ class Step:
         call, operands = self.call, self.operands
         size = (call.softcap or call.logit_scale) / call.temperature
         if operands.temperatures is not None:
-            temperatures = self.by_slot(operands.temperatures, tokens).to(self.wide)
+            temperatures = self.by_slot(operands.temperatures.to(self.wide), tokens)
             tokens = tokens._replace(gain=size / temperatures)
         elif call.softcap or size != 1:
             tokens = tokens._replace(gain=self.empty(tokens.size).fill_(size))
