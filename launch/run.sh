@@ -27,6 +27,8 @@ if [[ ! ${ranks-1} =~ ^[1-9][0-9]*$ ]]; then
 fi
 
 use_environment
+check='import sys, vp_xent.cli; sys.exit(vp_xent.cli.main(only_check=True))'
+"$python" -c "$check" train ${arguments[@]+"${arguments[@]}"}
 : "${ranks:=$("$python" -c 'import torch; print(torch.cuda.device_count() or 2)')}"
 cores=$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cores > ranks ? cores / ranks : 1))}

@@ -61,3 +61,15 @@ def test_an_unfit_text_gets_one_line(content, message, tmp_path, capsys):
     assert main(["train", "--text", str(tmp_path / "text")]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_the_launcher_names_a_mistake_once_and_spares_the_text(pytestconfig, tmp_path):
+    (tmp_path / "text").write_text(PROSE)
+    command = ["launch/run.sh", f"--text={tmp_path}/text", f"--losses={tmp_path}/text"]
+    environment = os.environ | {"PYTHON": sys.executable}
+    result = subprocess.run(
+        command, cwd=pytestconfig.rootpath, env=environment, text=True, capture_output=True
+    )
+    assert result.returncode == 1
+    assert result.stderr == f"vp_xent train: --losses would overwrite the text, {tmp_path}/text\n"
+    assert (tmp_path / "text").read_text() == PROSE

@@ -105,7 +105,8 @@ def refuse(
     error: Exception, group: ProcessGroup | None, host_sync: object, *hints: object
 ) -> NoReturn:
     """Raise `error` here and, unless the call may not wait, on every other rank of `group`."""
-    if group is None or host_sync is False:
+    # torch.compile falls back to an eager call at an exception, if it may, and that call sends.
+    if group is None or host_sync is False or torch.compiler.is_compiling():
         raise error
     device = collectives.device_for(group, *hints)
     if _capturing(device):

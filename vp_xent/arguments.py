@@ -87,6 +87,7 @@ def resolve(
         compiled=torch.compiler.is_compiling(),
         bounds=list(shard._bounds),
         vocab_size=shard.vocab_size,
+        rank=shard._rank,
         group=shard._group_name,
     )
 

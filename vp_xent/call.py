@@ -50,7 +50,9 @@ class Call(NamedTuple):
     compiled: bool  # whether torch.compile traced the call
     bounds: list[int]  # rank r holds rows bounds[r]:bounds[r + 1], padding included
     vocab_size: int
-    group: str  # a name from `collectives.register`; each process has its own
+    # The last two are each process's own.
+    rank: int  # the outputs' shapes depend on it, and ranks share torch.compile's caches
+    group: str  # a name from `collectives.register`
 
     @property
     def detailed(self) -> bool:

@@ -34,7 +34,7 @@ def linear_cross_entropy(
     host_sync: bool = True,
     backend: str = "auto",
 ) -> Tensor:
-    """The cross-entropy of a linear head's logits against `target`, without ever holding them.
+    """The cross-entropy of a linear head's logits against `target`, within a memory budget.
 
         z    = cap(logit_scale * (hidden @ weight.T + bias)) / temperature
         loss = token_weight * (cross_entropy(z, target) + z_loss * logsumexp(z)**2)

@@ -26,6 +26,7 @@ class VocabShard:
     group: ProcessGroup | None
     _bounds: tuple[int, ...] = field(repr=False)
     # What the group knows, noted here because torch.compile cannot ask it.
+    _rank: int = field(repr=False)
     _group_name: str = field(repr=False, compare=False)
     _device_types: tuple[str, ...] | None = field(repr=False, compare=False)
 
@@ -74,7 +75,7 @@ class VocabShard:
 
     @classmethod
     def _whole(cls, vocab_size: int) -> Self:
-        return cls(0, vocab_size, vocab_size, None, (0, vocab_size), "", None)
+        return cls(0, vocab_size, vocab_size, None, (0, vocab_size), 0, "", None)
 
     @classmethod
     def _from_bounds(
@@ -83,7 +84,7 @@ class VocabShard:
         bounds, rank = tuple(bounds), collectives.rank(group)
         served = None if group is None else collectives.device_types(group)
         name = collectives.register(group)
-        return cls(bounds[rank], bounds[rank + 1], vocab_size, group, bounds, name, served)
+        return cls(bounds[rank], bounds[rank + 1], vocab_size, group, bounds, rank, name, served)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self  # immutable, and a process group cannot be copied

@@ -41,7 +41,13 @@ def own_rows(key: str, saved: Tensor, shard: VocabShard) -> Tensor:
             and saved.placements == (Shard(0),)
             and saved.device_mesh.mesh.tolist() == get_process_group_ranks(shard.group)
         )
+        if same_cut and list(saved.device_mesh.get_coordinate() or ()) != [shard._rank]:
+            raise ValueError(
+                f"{key} holds another rank's rows: load the file that this rank saved, "
+                "or use torch.distributed.checkpoint"
+            )
         if same_cut:
             return saved.to_local()
         saved = saved.full_tensor()
-    return saved[shard.start : shard.stop]
+    own = saved[shard.start : shard.stop]
+    return own if len(own) == len(saved) else own.clone()  # `assign=True` would keep the whole

@@ -12,6 +12,7 @@ from vp_xent import (
     VocabParallelHead,
     VocabShard,
     collectives,
+    linear_cross_entropy,
     linear_token_stats,
 )
 
@@ -59,6 +60,14 @@ def test_one_rank_has_a_bad_argument(world, backend, message):
     kind, change = REFUSALS[message]
     with raises_everywhere(world, kind, message):
         fused(**on_last_rank(world, arguments(world, backend=backend), change))
+
+
+def test_one_rank_has_a_bad_argument_under_compile(world):
+    torch.compiler.reset()
+    compiled = torch.compile(linear_cross_entropy, backend="aot_eager")
+    with raises_everywhere(world, TypeError, "target must hold class ids"):
+        compiled(**on_last_rank(world, arguments(world), REFUSALS["target must hold class ids"][1]))
+    torch.compiler.reset()
 
 
 DIFFERENCES = {

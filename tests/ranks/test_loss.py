@@ -2,6 +2,7 @@
 
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ from tests.harness import (
     run,
     with_logits,
 )
-from vp_xent import VocabShard, collectives
+from vp_xent import VocabShard, collectives, schedules
 from vp_xent.plan import MIB
 from vp_xent.schedules.weight_gradient import WeightGradient
 
@@ -156,6 +157,16 @@ def test_a_group_of_some_of_the_ranks(world):
 
 def test_no_shard_is_one_device_even_among_ranks(world):
     check(*draw(10 + world.rank, 64, 50, seed=world.rank))
+
+
+def test_ranks_that_save_unalike_do_not_share_a_compiled_graph(several):
+    """Equal rows, of which the last rank's are mostly padding. The caches go by the arguments."""
+    shard = VocabShard.gather(200, several.group, vocab_size=200 * several.size - 150)
+    hidden, weight, target = draw(9, 64, shard.vocab_size)
+    with mock.patch.object(schedules, "run", wraps=schedules.run) as spy:
+        check_sharded(shard, hidden, weight, target)
+    calls = collectives.all_gather_text(str(spy.call_args.args[2]), several.group, several.device)
+    assert calls[0] != calls[-1]
 
 
 def test_compiles_to_one_graph(world):

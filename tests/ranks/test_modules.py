@@ -1,7 +1,9 @@
 """The sharded modules against the same modules on one device."""
 
 import copy
+import io
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -87,6 +89,17 @@ def test_state_dicts_hold_dtensors_and_load_those_or_whole_tensors(world, classe
         model = Model(classes, world.group, world.device, tied=False, seed=1)
         model.load_state_dict(saved)
         assert_is_shard_of(model, whole, torch.Tensor.detach, 0)
+
+
+def test_one_ranks_file_is_not_anothers(several):
+    model, file = Model(300, several.group, several.device), io.BytesIO()
+    torch.save(model.state_dict(), file)
+    files = [file.getvalue()]
+    dist.broadcast_object_list(files, group=several.group, device=several.device)
+    model.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    if several.rank:
+        with pytest.raises(ValueError, match="holds another rank's rows"):
+            model.load_state_dict(torch.load(io.BytesIO(files[0])))
 
 
 def test_a_head_as_its_own_fsdp_unit_where_one_rank_scores_nothing(world, backend):

@@ -9,7 +9,8 @@ from vp_xent.cli import train
 from vp_xent.cli.errors import CommandError
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str] | None = None, *, only_check: bool = False) -> int:
+    """`only_check` lets a launcher find a mistake once, before it starts the ranks."""
     parser = argparse.ArgumentParser(
         prog="python -m vp_xent", description="A fused, vocabulary-parallel head and loss."
     )
@@ -17,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     train.configure(commands.add_parser("train", help=train.__doc__, description=train.__doc__))
     parsed = parser.parse_args(arguments)
     try:
-        parsed.run(parsed)
+        (parsed.check if only_check else parsed.run)(parsed)
     except CommandError as error:
         if os.environ.get("LOCAL_RANK", "0") == "0":
             print(f"vp_xent {parsed.command}: {error}", file=sys.stderr)

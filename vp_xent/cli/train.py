@@ -27,13 +27,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--losses", type=Path, metavar="FILE", help="write each step's loss there, one to a line"
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(check=_prepare, run=run)
+
+
+def _prepare(arguments: argparse.Namespace) -> text.Corpus:
+    corpus = text.load(arguments.text, least=CONTEXT + 1)
+    if losses := arguments.losses:
+        if arguments.text and losses.exists() and losses.samefile(arguments.text):
+            raise CommandError(f"--losses would overwrite the text, {losses}")
+        _write(losses, [])  # to fail now, if at all
+    return corpus
 
 
 def run(arguments: argparse.Namespace) -> None:
-    corpus = text.load(arguments.text, least=CONTEXT + 1)
-    if arguments.losses:
-        _write(arguments.losses, [])  # to fail now, if at all
+    corpus = _prepare(arguments)
     with ranks.joined() as world:
         losses = _train(corpus, arguments.steps, world)
     if arguments.losses and world.rank == 0:

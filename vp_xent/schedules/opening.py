@@ -48,7 +48,7 @@ def open_step(step: Step) -> tuple[Tokens, Record]:
 
 def _statement(step: Step) -> agreement.Statement:
     operands, candidates = step.operands, step.operands.candidates
-    settings = step.call._replace(group="")
+    settings = step.call._replace(rank=0, group="")
     return dict(zip(_SETTINGS, settings, strict=True)) | {
         _WORDING["bounds"]: agreement.brief(settings.bounds),
         "hidden's shape": list(step.hidden.shape),

@@ -31,10 +31,9 @@ class Step:
 
         real = [min(bound, call.vocab_size) for bound in call.bounds]
         widths = [stop - start for start, stop in itertools.pairwise(real)]
-        rank = collectives.rank(self.group)
-        self.start, self.width = real[rank], widths[rank]  # padding rows are never read
+        self.start, self.width = real[call.rank], widths[call.rank]  # padding rows are never read
         self.own_tokens = math.prod(self.hidden.shape[:-1])
-        first = rank * self.own_tokens if self.gathers else 0
+        first = call.rank * self.own_tokens if self.gathers else 0
         self.own = slice(first, first + self.own_tokens)
         """The positions of the tokens in `hidden`."""
 
