@@ -105,8 +105,11 @@ def refuse(
     error: Exception, group: ProcessGroup | None, host_sync: object, *hints: object
 ) -> NoReturn:
     """Raise `error` here and, unless the call may not wait, on every other rank of `group`."""
-    # torch.compile falls back to an eager call at an exception, if it may, and that call sends.
-    if group is None or host_sync is False or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
+        # It falls back to an eager call, if it may, and that call sends. It can only trace the
+        # raising of a new exception.
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(*error.args)
+    if group is None or host_sync is False:
         raise error
     device = collectives.device_for(group, *hints)
     if _capturing(device):
