@@ -47,6 +47,7 @@ def describe(kernel):
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
+        "tensor memory": kernel.metadata.tmem_size or 0,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "tma": "cp.async.bulk.tensor" in ptx,

@@ -29,6 +29,7 @@ def test_kernels_compile_without_a_gpu(capability, pytestconfig):
     names = {"_sort", "_gather", "_begin", "_exp_product", "_merge", "_conclude", "_mend", "_scale"}
     assert {kernel["name"] for kernel in kernels} == names | {"_add_columns"}
     assert all(kernel["shared"] <= SHARED_MEMORY[capability] for kernel in kernels)
+    assert all(kernel["tensor memory"] <= 512 for kernel in kernels)
     assert not [kernel for kernel in kernels if kernel["case"] == "other token counts"]
     for kernel in kernels:
         if kernel["name"] == "_exp_product":

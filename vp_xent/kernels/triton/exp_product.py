@@ -25,7 +25,7 @@ from vp_xent.kernels.triton.common import (
     triton_type,
 )
 from vp_xent.kernels.triton.launching import launch
-from vp_xent.kernels.triton.tiling import card_of, tiling_for
+from vp_xent.kernels.triton.tiling import Card, card_of, tiling_for
 from vp_xent.sizes import ceil_div, pitch
 
 _BAND = tl.constexpr(16)  # row tiles walked side by side, whose part of x then stays in L2
@@ -276,7 +276,7 @@ def _start(x: Tensor, classes: Classes, tokens: Tokens, e: Tensor | None, **task
         KIND=form.moment,
         STORED=triton_type((x if e is None else e).dtype),
         HEADROOM=headroom(x.dtype),
-        PRECISION=_precision(x.dtype),
+        PRECISION=_precision(x.dtype, card),
         TMA=tma,
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,
@@ -287,14 +287,17 @@ def _start(x: Tensor, classes: Classes, tokens: Tokens, e: Tensor | None, **task
     )
 
 
-def _precision(dtype: torch.dtype) -> str:
+def _precision(dtype: torch.dtype, card: Card) -> str:
     """How to multiply. Six products of bfloat16 parts keep all of float32's bits.
 
-    On tensor cores they are six times as fast as Triton's own float32 product.
+    On tensor cores they are six times as fast as Triton's own float32 product. Three of TF32 parts
+    come as close to float64.
     """
     if dtype != torch.float32 or INTERPRETED:
         return "ieee"
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "bf16x6"
+    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return "tf32"
+    return "tf32x3" if card.has_tensor_memory else "bf16x6"  # that memory cannot hold six sums
 
 
 def _suits_tma(matrix: Tensor) -> bool:

@@ -16,6 +16,10 @@ class Card(NamedTuple):
     def has_tma(self) -> bool:
         return self.major >= 9
 
+    @property
+    def has_tensor_memory(self) -> bool:
+        return self.major in (10, 11)
+
 
 class Tiling(NamedTuple):
     rows: int
