@@ -15,6 +15,18 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_collection_modifyitems(items):
+    """In the interpreter, most tests would learn nothing from a second schedule that recomputes."""
+    if torch.cuda.is_available():
+        return
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        triton = given.get("backend") == "triton" or item.path.name == "test_kernels.py"
+        slow = triton and given.get("schedule") == "chunked"
+        if slow and item.originalname != "test_matches_float64":
+            item.add_marker(pytest.mark.skip("slow in the interpreter; runs on a GPU"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

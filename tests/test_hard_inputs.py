@@ -104,6 +104,8 @@ def test_nothing_to_score(backend, schedule, tokens, reduction, host_sync):
 
 @each("name", "chunked", "streamed")
 def test_running_sums_are_not_16_bit(backend, name):
+    if interpreted(backend) and name == "chunked":
+        pytest.skip("slow in the interpreter; runs on a GPU")
     tokens = 8192 if interpreted(backend) else 32768
     inputs = draw(tokens, 16, 256, BF16, ignored=0)
     bias = leaf(inputs[1][:, 0])

@@ -19,6 +19,7 @@ from tests.harness import (
     error,
     exact,
     fused,
+    interpreted,
     leaf,
 )
 from vp_xent.schedules import chunk, weight_gradient
@@ -35,6 +36,8 @@ def test_reference_is_pytorchs_cross_entropy(reduction):
 @each("dtype", BF16, FP16, FP32)
 @each("reduction", "mean", "sum", "none")
 def test_matches_float64(backend, schedule, dtype, reduction):
+    if interpreted(backend) and reduction == "sum":
+        pytest.skip("the kernels see no difference from the mean")
     hidden, weight, target = draw((2, 101), 72, 1101, dtype)
     upstream = torch.randn(2, 101) if reduction == "none" else 23.7
     check(hidden, weight, target, upstream, backend=backend, reduction=reduction)

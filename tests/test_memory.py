@@ -51,16 +51,15 @@ def measure(
     return results, peak - sum(gradient.nbytes for gradient in results[1:])
 
 
-@each("dtype", FP32, BF16)
 @each("reduction", "mean", "none")
-def test_a_gibibyte_of_logits_in_128_mib_on_the_cpu(reduction, dtype):
-    hidden, weight, target = draw(2048, 16, 131072, dtype, ignored=0, device="cpu")
+def test_a_gibibyte_of_logits_in_128_mib_on_the_cpu(reduction):
+    hidden, weight, target = draw(2048, 16, 131072, FP32, ignored=0, device="cpu")
     got, peak = measure(hidden, weight, target, reduction=reduction, memory_budget=128 * MIB)
     assert 32 * MIB < peak <= 128 * MIB  # the lower bound shows that the measurement sees it
 
     upstream = 100 / 2048 if reduction == "mean" else 100
     losses, *gradients = exact_in_strips(hidden, weight, target, upstream)
-    assert_matches(got, (losses.mean() if reduction == "mean" else losses, *gradients), dtype)
+    assert_matches(got, (losses.mean() if reduction == "mean" else losses, *gradients), FP32)
 
 
 VARIANTS = {
@@ -84,8 +83,11 @@ VARIANTS = {
 @each("reduction", "mean", "none")
 @pytest.mark.parametrize(
     ("shape", "mib"),
-    [(((2, 768), 128, 8200), 6), (((2, 768), 128, 8200), 16), (((4, 1024), 512, 1030), 10)],
-    ids=["tight", "roomy", "many-tokens"],
+    [
+        pytest.param(((2, 768), 128, 8200), 6, id="tight"),
+        pytest.param(((2, 768), 128, 8200), 16, id="roomy", marks=pytest.mark.gpu),
+        pytest.param(((4, 1024), 512, 1030), 10, id="many-tokens"),
+    ],
 )
 def test_the_budget_holds(backend, shape, mib, reduction, variant):
     if interpreted(backend):

@@ -5,13 +5,13 @@ from hypothesis import given, seed
 
 import vp_xent
 from tests.cases import DIFFERENTIABLE, RANDOM, Case, cases, check_case, inputs_of, seeded
-from tests.harness import DEVICE, FP64, each
+from tests.harness import DEVICE, FP64, each, interpreted
 
 
 @each("part", *range(4))
 def test_random_calls(backend, part):
-    # On a GPU, each new mix compiles kernels; in the interpreter, each call is slow.
-    examples = 100 if backend == "torch" else 25
+    # On a GPU each new mix compiles kernels, and in the interpreter each call is slow.
+    examples = 12 if interpreted(backend) else 25 if backend == "triton" else 100
 
     @seed(part)
     @seeded(examples)

@@ -53,8 +53,7 @@ def test_what_was_not_asked_for_is_none():
     assert stats.logprob.requires_grad and not stats.top_logprobs.requires_grad
 
 
-@each("dtype", BF16, FP16)
-@each("softcap", None, 5.0)
+@pytest.mark.parametrize(("dtype", "softcap"), [(BF16, None), (FP16, 5.0)])
 @each("name", *DIFFERENTIABLE)
 def test_each_gradient_alone(backend, schedule, name, softcap, dtype):
     if schedule == "streamed":

@@ -12,12 +12,12 @@ def test_on_ranks(ranks, pytestconfig):
     torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     # A rank that fails exits, and torchrun then ends the others, which would wait for it.
     tests = ["pytest", "tests/ranks", "--exitfirst", "--quiet", "-p", "no:cacheprovider"]
-    if DEVICE == "cpu" and ranks in (1, 4):  # the interpreter is slow, and runs on 2 and 3
-        tests += ["-k", "not triton"]
+    if DEVICE == "cpu" and ranks != 2:  # the interpreter is slow
+        tests += ["-k", "not triton" + " or random_calls or uneven" * (ranks == 3)]
     result = subprocess.run(
         [sys.executable, "-m", *torchrun, f"--nproc-per-node={ranks}", "-m", *tests],
         cwd=pytestconfig.rootpath,
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        env=os.environ | {"OMP_NUM_THREADS": "1", "PYTEST_ADDOPTS": ""},
         capture_output=True,
         text=True,
         check=False,
