@@ -165,30 +165,34 @@ def evaluate(case, library, hidden, weight, target, options):
     return results, [term for term in terms if term.requires_grad]
 
 
+def own_rows(whole, shard):
+    """This rank's rows, with NaN for padding."""
+    padded = torch.cat([whole, whole.new_full((shard.stop, *whole.shape[1:]), math.nan)])
+    return leaf(padded[shard.start : shard.stop].clone(), whole.requires_grad)
+
+
+def all_rows(own, shard):
+    """The whole gradient, in float64, from each rank's rows."""
+    whole = own.new_zeros(shard._bounds[-1], *own.shape[1:], dtype=FP64)
+    whole[shard.start : shard.stop] = own
+    if shard.group is not None:
+        dist.all_reduce(whole, group=shard.group)
+    assert not whole[shard.vocab_size :].any(), "padding has a gradient"
+    return whole[: shard.vocab_size]
+
+
 def run_sharded(case, group, hidden, weight, target, options):
     """Our results and gradients, the latter put together again from the ranks' parts."""
     rank, ranks, options = collectives.rank(group), collectives.size(group), dict(options)
     shard = options["shard"] = VocabShard.gather(case.rows[rank], group, case.classes)
     mode, dim = options.get("hidden_mode"), options.get("sequence_dim", -1) % target.dim()
 
-    def own_rows(whole):
-        padded = torch.cat([whole, whole.new_full((sum(case.rows), *whole.shape[1:]), math.nan)])
-        return leaf(padded[shard.start : shard.stop].clone(), whole.requires_grad)
-
-    def all_rows(own):
-        whole = own.new_zeros(sum(case.rows), *own.shape[1:], dtype=FP64)
-        whole[shard.start : shard.stop] = own
-        if group is not None:
-            dist.all_reduce(whole, group=group)
-        assert not whole[case.classes :].any(), "padding has a gradient"
-        return whole[: case.classes]
-
     own = hidden.chunk(ranks, dim)[rank] if mode == "sequence" else hidden
-    leaves = {"hidden": leaf(own, hidden.requires_grad), "weight": own_rows(weight)}
+    leaves = {"hidden": leaf(own, hidden.requires_grad), "weight": own_rows(weight, shard)}
     if "bias" in options:
-        leaves["bias"] = options["bias"] = own_rows(options["bias"])
+        leaves["bias"] = options["bias"] = own_rows(options["bias"], shard)
     if "weight_grad_buffer" in options:
-        before = own_rows(options["weight_grad_buffer"]).nan_to_num(0) / 1024
+        before = own_rows(options["weight_grad_buffer"], shard).nan_to_num(0) / 1024
         options["weight_grad_buffer"] = before.clone()
     with nullcontext() if case.schedule is None else scheduled(case.schedule):
         results, terms = evaluate(
@@ -207,7 +211,7 @@ def run_sharded(case, group, hidden, weight, target, options):
         assert (collectives.all_gather(value.detach(), group) == value).all(), name
     for name, value in gradients.items():
         if name != "hidden":
-            gradients[name] = all_rows(value)
+            gradients[name] = all_rows(value, shard)
             continue
         parts = collectives.all_gather(value, group).double()
         assert mode in ("sequence", "partial") or (parts == parts[0]).all()

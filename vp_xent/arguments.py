@@ -1,7 +1,5 @@
 """From a public call's arguments to its `Operands` and its `Call`: all that one rank can check."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -47,7 +45,8 @@ def resolve(
     dtype = checks.hidden_for(hidden, weight)
     checks.bias_for(bias, weight)
     checks.buffer_for(weight_grad_buffer, weight)
-    shard = VocabShard._whole(weight.shape[0]) if shard is None else shard
+    if shard is None:
+        shard = VocabShard._from_bounds((0, weight.shape[0]), weight.shape[0], None)
 
     options.one_of("hidden_mode", hidden_mode, ("replicated", "sequence", "partial"))
     positions = Positions.of(hidden, target, sequence_dim, hidden_mode, shard, shift)
@@ -96,29 +95,28 @@ def resolve(
         temperatures = _on_device(temperature, weight)
         temperatures = temperatures if temperatures.dim() else temperatures.expand(target.shape)
         checks.constant("temperature", temperatures, weight, target.shape, "like target")
+        temperatures = positions.by_rank(temperatures)
     if token_weight is not None:
         checks.constant("token_weight", token_weight, weight, target.shape, "like target")
+        token_weight = positions.by_rank(positions.shifted(token_weight, 0))
     if class_weight is not None:
         whole = "the whole vocabulary on every rank"
         checks.constant("class_weight", class_weight, weight, (shard.vocab_size,), whole)
     if candidates is not None:
         checks.candidates_for(candidates, target)
+        candidates = positions.by_rank(candidates.long())
     operands = Operands(
         hidden=hidden,
         weight=weight,
         bias=bias,
         target=positions.by_rank(positions.shifted(target.long(), call.ignore_index)),
-        temperatures=_optional(positions.by_rank, temperatures),
-        token_weight=_optional(lambda w: positions.by_rank(positions.shifted(w, 0)), token_weight),
+        temperatures=temperatures,
+        token_weight=token_weight,
         class_weight=class_weight,
-        normalizer=_optional(lambda value: _normalizer(value, call, weight), normalizer),
-        candidates=_optional(lambda ids: positions.by_rank(ids.long()), candidates),
+        normalizer=None if normalizer is None else _normalizer(normalizer, call, weight),
+        candidates=candidates,
     )
     return operands, call, positions
-
-
-def _optional(function: Any, value: object) -> Tensor | None:
-    return None if value is None else function(value)
 
 
 def _normalizer(value: float | Tensor, call: Call, weight: Tensor) -> Tensor:

@@ -74,10 +74,6 @@ class VocabShard:
         return cls._from_bounds(bounds, vocab_size, group)
 
     @classmethod
-    def _whole(cls, vocab_size: int) -> Self:
-        return cls(0, vocab_size, vocab_size, None, (0, vocab_size), 0, "", None)
-
-    @classmethod
     def _from_bounds(
         cls, bounds: Iterable[int], vocab_size: int, group: ProcessGroup | None
     ) -> Self:

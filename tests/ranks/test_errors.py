@@ -5,8 +5,9 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from tests.cases import own_rows
 from tests.harness import draw, each, fused, leaf
-from tests.ranks.test_loss import check_sharded, own_rows
+from tests.ranks.test_loss import check_sharded
 from vp_xent import (
     VocabParallelEmbedding,
     VocabParallelHead,

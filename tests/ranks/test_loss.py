@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 
 import vp_xent
+from tests.cases import all_rows, own_rows
 from tests.harness import (
     BF16,
     FP16,
@@ -31,21 +31,12 @@ from vp_xent.plan import MIB
 from vp_xent.schedules.weight_gradient import WeightGradient
 
 
-def own_rows(weight, shard):
-    """This rank's rows, with NaN for padding."""
-    padded = torch.cat([weight, weight.new_full((shard.stop, *weight.shape[1:]), math.nan)])
-    return leaf(padded[shard.start : shard.stop].clone(), weight.requires_grad)
-
-
 def check_sharded(shard, hidden, weight, target, upstream=None, *, slack=1, **options):
     loss, dx, dw = fused(hidden, own_rows(weight, shard), target, upstream, shard=shard, **options)
     for replicated in (loss,) if dx is None else (loss, dx):
         assert (collectives.all_gather(replicated, shard.group) == replicated).all()
     if dw is not None:
-        dw = F.pad(dw.double(), (0, 0, shard.start, shard._bounds[-1] - shard.stop))
-        dist.all_reduce(dw, group=shard.group)
-        assert not dw[len(weight) :].any(), "padding has a gradient"
-        dw = dw[: len(weight)]
+        dw = all_rows(dw, shard)
     want = exact(hidden, weight, target, upstream, **options)
     assert_matches((loss, dx, dw), want, hidden.dtype, slack)
     return loss

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import vp_xent
-from tests.cases import Case, check_case
+from tests.cases import Case, check_case, own_rows
 from tests.harness import BF16, FP16, draw, each, error, exact, fused, leaf, with_logits
-from tests.ranks.test_loss import check_sharded, own_rows, uneven
+from tests.ranks.test_loss import check_sharded, uneven
 from tests.recipes import RECIPES, check_recipe
 from tests.test_memory import measure
 from vp_xent import VocabShard, collectives, reference
