@@ -235,18 +235,14 @@ def run_exact(case, hidden, weight, target, options):
         flat = du.flatten(0, -2)
         return du @ w, flat.T @ x.flatten(0, -2), flat.sum(0)
 
-    # Where terms cancel by chance, their typical sum stands in for the actual one. A tiny draw
-    # has too few roundings to average out, and gets the sum of their sizes.
+    # In a tiny draw terms cancel by chance, so it is judged against the sum of their sizes.
     du = sum(pulls)
-    gradients = chain(du, x, w)
-    sizes = [each.sqrt() for each in chain(du.square(), x.square(), w.square())]
+    sizes = gradients = chain(du, x, w)
     if min(du.any(-1).sum(), case.classes, case.width) < 32:
         sizes = chain(sum(map(abs, pulls)), x.abs(), w.abs())
     trains = *case.trains[:2], case.trains[2] and bias is not None
     named = zip(("hidden", "weight", "bias"), trains, gradients, sizes, strict=True)
-    return results, {
-        name: (want, max(want.norm(), size.norm())) for name, on, want, size in named if on
-    }
+    return results, {name: (want, size.norm()) for name, on, want, size in named if on}
 
 
 def errors_of(case, group=None):
@@ -271,14 +267,14 @@ def errors_of(case, group=None):
         worth = again(reference.linear_token_stats, candidates=ids).candidate_logprobs
         results["top_ids"], wanted["top_ids"] = worth.to(results["lse"]), wanted["top_logprobs"]
 
-    errors = {}
+    errors, few = {}, hidden[..., 0].isfinite().sum() < 32  # only scored tokens are finite
     for name, value in results.items():
         assert value.dtype == (FP64 if case.dtype == FP64 else FP32)
         size = wanted[name]
-        if "token_weight" in options:  # whose signs make the terms cancel
+        if "token_weight" in options and few:  # whose signs make the terms cancel
             size = again(reference.linear_cross_entropy, token_weight=options["token_weight"].abs())
         size = size.norm()
-        if name not in ("loss", "logprob") and wanted["lse"].count_nonzero() < 32:
+        if name not in ("loss", "logprob") and few:
             size = max(size, wanted["lse"].norm())  # each is a difference from it
         errors[name] = share(value, wanted[name], size, VALUE_ERROR[case.dtype])
     for name, value in gradients.items():
