@@ -1,0 +1,251 @@
+"""All that a step sends, to the byte, and that the sum of dX travels during the dW product."""
+
+import json
+import re
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.profiler import ProfilerActivity, profile, record_function
+
+import vp_xent
+from tests.cases import own_rows
+from tests.harness import BF16, FP32, FP64, draw, each, fused, leaf, scheduled
+from vp_xent import VocabShard, traffic
+from vp_xent.schedules import step
+
+N, H = 300, 64  # 1 to 4 ranks divide N
+GATHER, REDUCE, SCATTER = "all-gather", "all-reduce", "reduce-scatter"
+RECORD = GATHER, 128
+MODES = "replicated", "sequence", "partial"
+
+# The group's own methods, under torch 2.11's names and 2.13's. Every function ends in these,
+# however it was imported.
+METHODS = {
+    "allreduce": REDUCE,
+    "_allgather_base": GATHER,
+    "all_gather_single": GATHER,
+    "_reduce_scatter_base": SCATTER,
+    "reduce_scatter_single": SCATTER,
+}
+
+
+@pytest.fixture(params=["kept", "chunked", "streamed"])
+def schedule(request):
+    """Without "recomputed", which sends as "kept" does, and cuts its columns as "chunked" does."""
+    with scheduled(request.param):
+        yield request.param
+
+
+@contextmanager
+def recorded(group):
+    """Lists each collective, with the bytes that this rank puts in."""
+    sent, before = [], group._get_sequence_number_for_group()
+
+    def watched(method, collective):
+        def send(self, *arguments):
+            inputs = arguments[0] if collective == REDUCE else [arguments[1]]
+            sent.append((collective, sum(tensor.nbytes for tensor in inputs)))
+            return method(self, *arguments)
+
+        return send
+
+    with ExitStack() as stack:
+        for name, collective in METHODS.items():
+            if method := getattr(dist.ProcessGroup, name, None):
+                wrapper = watched(method, collective)
+                stack.enter_context(mock.patch.object(dist.ProcessGroup, name, wrapper))
+        yield sent
+    # The backend numbers its collectives, of whatever kind and from whatever caller.
+    assert group._get_sequence_number_for_group() - before == len(sent), "one went unrecorded"
+
+
+def sharded(world, mode, dtype=BF16, rows=72, ignored=0.0):
+    shard = VocabShard.split(rows * world.size, world.group)
+    hidden, weight, target = draw(N, H, shard.vocab_size, dtype, ignored=ignored)
+    if mode == "sequence":
+        hidden = leaf(hidden.chunk(world.size)[world.rank])
+    return hidden, own_rows(weight, shard), target, shard
+
+
+def statistics(*inputs, **options):
+    stats = vp_xent.linear_token_stats(*inputs, **options)
+    return (stats.logprob + stats.lse).sum()
+
+
+def observe(world, mode, function=None, *, trains=(True, True), drawn=None, **options):
+    """What one step sends, which must be what was predicted; and its plan and scored tokens."""
+    hidden, weight, target, shard = sharded(world, mode, **drawn or {})
+    inputs = leaf(hidden, trains[0]), leaf(weight, trains[1]), target
+    function = function or vp_xent.linear_cross_entropy
+    planning = mock.patch.object(step, "make_plan", wraps=step.make_plan)
+    with planning as planner, recorded(world.group) as sent:
+        result = function(*inputs, shard=shard, hidden_mode=mode, **options)
+        if result.requires_grad:
+            result.sum().backward()
+
+    problem, plan = planner.call_args.args[0], step.make_plan(*planner.call_args.args)
+    live = int((target >= 0).sum()) if options.get("host_sync", True) else N
+    predicted = traffic.predict(problem, plan, mode, live)
+    assert sent == [(message.collective, message.size) for message in predicted]
+    return sent, plan, live
+
+
+def chunks(plan, live):
+    return [min(plan.chunk, live - first) for first in range(0, live, plan.chunk)]
+
+
+@each("ignored", 0.0, 0.4)
+def test_replicated_sends_sums_and_dx_for_each_chunk(world, schedule, ignored):
+    sent, plan, live = observe(world, "replicated", drawn={"ignored": ignored})
+    assert (live < N) == (ignored > 0)
+    assert plan.streamed == (schedule == "streamed")
+    sums = [(GATHER, n * 4 * 4) for n in chunks(plan, live)]
+    dx = [(REDUCE, n * H * 4) for n in chunks(plan, live)]
+    in_turn = [message for pair in zip(sums, dx, strict=True) for message in pair]
+    assert sent == [RECORD, *(in_turn if plan.streamed else sums + dx)]
+
+
+@each("ignored", 0.0, 0.4)
+def test_sequence_gathers_and_scatters_all_tokens_once(world, schedule, ignored):
+    sent, plan, live = observe(world, "sequence", drawn={"ignored": ignored})
+    sums = [(GATHER, n * 4 * 4) for n in chunks(plan, live)]
+    assert sent == [RECORD, (GATHER, N // world.size * H * 2), *sums, (SCATTER, N * H * 4)]
+
+
+@each("ignored", 0.0, 0.4)
+def test_partial_sends_only_sums(world, schedule, ignored):
+    sent, plan, live = observe(world, "partial", drawn={"ignored": ignored})
+    assert sent == [RECORD, *[(GATHER, n * 4 * 4) for n in chunks(plan, live)]]
+
+
+@each("mode", *MODES)
+def test_nothing_to_score_sends_neither_sums_nor_dx(world, schedule, mode):
+    sent, _, _ = observe(world, mode, drawn={"ignored": 1.1})
+    assert sent == [RECORD] + [(GATHER, N // world.size * H * 2)] * (mode == "sequence")
+
+
+def test_without_the_wait_ignored_tokens_are_sent_too(world, schedule):
+    sent, _, _ = observe(world, "replicated", drawn={"ignored": 0.4}, host_sync=False)
+    assert sent == observe(world, "replicated")[0]
+
+
+@each("mode", "replicated", "sequence")
+def test_only_a_frozen_hidden_saves_traffic(world, schedule, mode):
+    everything, _, _ = observe(world, mode)
+    gathers = [message for message in everything if message[0] == GATHER]
+    assert observe(world, mode, trains=(True, False))[0] == everything
+    assert observe(world, mode, trains=(False, True))[0] == gathers
+    assert observe(world, mode, trains=(False, False))[0] == gathers
+
+
+@pytest.mark.parametrize(("top_k", "picks"), [(0, 0), (5, 0), (2, 3)])
+def test_statistics_widen_the_sums_and_add_no_collective(world, schedule, top_k, picks):
+    candidates = torch.arange(picks, device=world.device).expand(N, -1) if picks else None
+    options = {"entropy": True, "top_k": top_k, "candidates": candidates}
+    sent, plan, live = observe(world, "replicated", statistics, drawn={"ignored": 0.4}, **options)
+    sums = [(GATHER, n * (4 + picks + 2 * top_k) * 4) for n in chunks(plan, live)]
+    assert sent == [RECORD, *sums, *[(REDUCE, n * H * 4) for n in chunks(plan, live)]]
+
+
+def test_float64_doubles_all_but_the_record(world, schedule):
+    narrow, wide = (observe(world, "sequence", drawn={"dtype": t})[0] for t in (FP32, FP64))
+    assert wide == [RECORD, *[(collective, 2 * size) for collective, size in narrow[1:]]]
+
+
+@each("mode", *MODES)
+def test_the_planners_own_choice_is_predicted(world, mode):
+    observe(world, mode, memory_budget=0)
+    observe(world, mode, reduction="none")
+
+
+@each("mode", *MODES)
+def test_no_message_grows_with_the_vocabulary(world, schedule, mode):
+    small, large = (observe(world, mode, drawn={"rows": rows})[0] for rows in (72, 8 * 72))
+    assert small == large
+
+
+def test_the_recording_notices_any_other_collective(world):
+    with pytest.raises(AssertionError, match="unrecorded"), recorded(world.group):
+        dist.broadcast(torch.zeros(1, device=world.device), 0)
+
+
+@each("mode", "replicated", "sequence")
+def test_dw_is_issued_between_the_start_of_the_sum_and_the_wait(world, schedule, mode):
+    """Read from the profiler, which unlike a dispatch mode sees inside the library's operators."""
+    *inputs, shard = sharded(world, mode, FP32, rows=600)  # two blocks of columns, if "chunked"
+    _, plan, _ = observe(world, mode, drawn={"dtype": FP32, "rows": 600}, backend="torch")
+    wait = dist.Work.wait
+
+    def marked(*arguments):
+        with record_function("a wait"):
+            return wait(*arguments)
+
+    profiler = profile(activities=[ProfilerActivity.CPU], record_shapes=True)
+    with mock.patch.object(dist.Work, "wait", marked), profiler:
+        fused(*inputs, shard=shard, hidden_mode=mode, backend="torch")
+
+    def word(event):
+        if event.name() in ("aten::mm", "aten::addmm"):  # only dW's terms run over the tokens
+            terms = event.shapes()[1 + (event.name() == "aten::addmm")][0]
+            return "dW " * (terms in chunks(plan, N))
+        if event.name().startswith("c10d::"):
+            return "sum " if "reduce" in event.name() else "gather "
+        return "wait " * (event.name() == "a wait")
+
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    order = re.sub("gather (wait )?", "", "".join(map(word, events)))
+    # dX is whole only with the last block of columns, and in sequence mode the last chunk.
+    earlier = "(dW )*" * (schedule == "chunked" or mode == "sequence")
+    sums = len(chunks(plan, N)) if mode == "replicated" else 1
+    assert re.fullmatch(f"({earlier}sum (dW )+wait ){{{sums}}}", order), order
+
+
+class Kernel(NamedTuple):
+    start: float  # microseconds
+    stop: float
+    stream: int
+    name: str
+
+
+def last_kernel(trace, family, at_least=0):
+    """In a Chrome trace, whose other categories repeat the kernels' names and spans."""
+    kernels = [
+        Kernel(event["ts"], event["ts"] + event["dur"], event["args"]["stream"], event["name"])
+        for event in trace["traceEvents"]
+        if event.get("cat") == "kernel"
+    ]
+    named = [kernel for kernel in kernels if re.search(family, kernel.name, re.IGNORECASE)]
+    found = [kernel for kernel in named if kernel.stop - kernel.start >= at_least]
+    assert found, f"no {family} of {at_least} us or more among {kernels}"
+    return max(found)
+
+
+@pytest.mark.gpu
+def test_the_all_reduce_overlaps_dw_on_the_device(several, tmp_path, capsys):
+    shard = VocabShard.split(16032 * several.size, several.group)
+    hidden, weight, target = draw(8192, 4096, 16032, BF16, ignored=0)
+    for _ in range(2):  # loading a kernel, or a first allocation, may stall the other streams
+        fused(hidden, weight, target, shard=shard)
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
+        fused(hidden, weight, target, shard=shard)
+        torch.cuda.synchronize()
+    path = tmp_path / f"rank{several.rank}.json"
+    profiler.export_chrome_trace(str(path))
+    trace = json.loads(path.read_bytes())
+
+    # No card makes dW's 1.1e12 operations in 200 us. Length alone would not tell it, since on a
+    # shared card any kernel's span may include another rank's turn.
+    dw = last_kernel(trace, "gemm|nvjet|cutlass|matmul|product", at_least=200)
+    total = last_kernel(trace, "nccl.*AllReduce")
+    origin = min(dw.start, total.start)
+    with capsys.disabled():
+        for start, stop, stream, name in total, dw:
+            span = f"{start - origin:.0f} to {stop - origin:.0f} us"
+            print(f"\nrank {several.rank}: {span} on stream {stream}: {name[:60]}")
+    assert total.stream != dw.stream
+    assert max(total.start, dw.start) < min(total.stop, dw.stop)
