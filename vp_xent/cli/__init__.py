@@ -1,21 +1,29 @@
-"""`python -m vp_xent`. The commands use the library's public names only."""
+"""`python -m vp_xent`. The trainer uses the library's public names only."""
 
 import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
-from vp_xent.cli import train
+from vp_xent.cli import plan, train
 from vp_xent.cli.errors import CommandError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Without the usage, which would bury the one line that matters."""
+        self.exit(2, f"{self.prog.removeprefix('python -m ')}: {message} (see --help)\n")
 
 
 def main(arguments: Sequence[str] | None = None, *, only_check: bool = False) -> int:
     """`only_check` lets a launcher find a mistake once, before it starts the ranks."""
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="python -m vp_xent", description="A fused, vocabulary-parallel head and loss."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    train.configure(commands.add_parser("train", help=train.__doc__, description=train.__doc__))
+    for name, module in ("train", train), ("plan", plan):
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     parsed = parser.parse_args(arguments)
     try:
         (parsed.check if only_check else parsed.run)(parsed)
