@@ -1,0 +1,130 @@
+"""Time against the floor, peak memory, and error against float64."""
+
+import gc
+import math
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from benchmarking.peers import Peer
+from benchmarking.problem import Problem, Results
+from benchmarking.team import Team
+
+Figures = dict[str, Any]
+
+_FLOOR_TOKENS = 16384  # enough to fill the card, so a longer batch need not hold all its logits
+
+
+class Bench:
+    """Measures steps on one problem. All ranks call each method together, and get one answer."""
+
+    def __init__(self, problem: Problem, team: Team, rounds: int, burst: float) -> None:
+        self._problem, self._team, self._rounds, self._burst = problem, team, rounds, burst
+        self._exact = problem.exact()
+        self._floor = _floor(problem)
+        self._floor()  # cuBLAS picks its kernels
+        self._floor_seconds = self._seconds(self._floor, 2)
+
+    def floor(self) -> Figures:
+        self._floor_burst()
+        return {"ms": 1e3 * self._floor_burst(), "time": 1.0}
+
+    def peer(self, peer: Peer) -> Figures:
+        with warnings.catch_warnings(action="ignore"):  # some list all that they do not find
+            loss = peer.loss(self._problem, self._team.group)
+        self._team.gather(None)  # no rank starts a step unless all can
+        step = partial(self._problem.step, loss)
+        on_gpu = self._problem.hidden.is_cuda
+        gc.collect()
+        torch.cuda.empty_cache()
+        # Read before the first step, so that a workspace which is kept between steps counts.
+        before = torch.cuda.memory_allocated() if on_gpu else 0
+        with peer.context():
+            results = step()
+            errors = {name: self._error(results, name) for name in self._exact}
+            before += self._problem.returned_bytes(results)
+            del results
+            if on_gpu:
+                torch.cuda.reset_peak_memory_stats()
+            seconds = self._seconds(step, 1)
+            gib = None
+            if on_gpu:
+                gib = max(self._team.gather(torch.cuda.max_memory_allocated() - before)) / 2**30
+            return self._times(step, seconds) | {"gib": gib, "errors": errors}
+
+    def _times(self, step: Callable[[], object], seconds: float) -> Figures:
+        """A card's clock follows its power draw, so only neighbouring bursts are compared."""
+        self._floor_burst()  # the card has cooled while the step was compiled
+        steps, floors = [], []
+        for _ in range(self._rounds):
+            seconds = self._seconds(step, math.ceil(self._burst / seconds))
+            steps.append(seconds)
+            floors.append(self._floor_burst())
+        ratios = [ours / floor for ours, floor in zip(steps, floors, strict=True)]
+        return {
+            "ms": 1e3 * statistics.median(steps),
+            "floor_ms": 1e3 * statistics.median(floors),
+            "time": statistics.median(ratios),
+            "spread": max(ratios) - min(ratios),
+            "ratios": ratios,
+        }
+
+    def _floor_burst(self) -> float:
+        repeats = math.ceil(self._burst / self._floor_seconds)
+        self._floor_seconds = self._seconds(self._floor, repeats)
+        return self._floor_seconds
+
+    def _seconds(self, run: Callable[[], object], repeats: int) -> float:
+        """For one call on the slowest rank. So all ranks derive the same counts from it."""
+        self._team.gather(None)
+        start = time.perf_counter()
+        for _ in range(repeats):
+            run()
+        self._team.synchronize()
+        return max(self._team.gather(time.perf_counter() - start)) / repeats
+
+    def _error(self, results: Results, name: str) -> float | None:
+        """Relative, in the 2-norm over all ranks. JSON has no NaN, so `None` is not finite."""
+        exact = self._exact[name]
+        norms = self._team.gather([(results[name] - exact).norm().item(), exact.norm().item()])
+        wrong, size = (math.hypot(*each) for each in zip(*norms, strict=True))
+        return wrong / (size or 1) if math.isfinite(wrong) else None
+
+
+def trace(problem: Problem, team: Team, file: Path) -> None:
+    """Save the first rank's profile of three of our steps."""
+    problem.step(problem.ours)
+    team.gather(None)
+    with torch.profiler.profile(acc_events=True) as profile:
+        for _ in range(3):
+            with torch.profiler.record_function("step"):
+                problem.step(problem.ours)
+        team.synchronize()
+    if team.world.rank == 0:
+        profile.export_chrome_trace(str(file))
+
+
+def _floor(problem: Problem) -> Callable[[], None]:
+    """This rank's bare products. They get real probabilities, as power depends on the data."""
+    blocks = problem.hidden.detach().split(_FLOOR_TOKENS)
+    # cuBLAS is slow unless the rows of the logits are a multiple of 16 bytes.
+    weight = F.pad(problem.weight.detach(), (0, 0, 0, -len(problem.weight) % 8))
+    logits = blocks[0] @ weight.T
+    probabilities = logits.softmax(1)
+
+    def floor() -> None:
+        for block in blocks:
+            torch.mm(block, weight.T, out=logits[: len(block)])
+            if problem.settings.products > 1:
+                torch.mm(probabilities[: len(block)], weight)
+            if problem.settings.products > 2:
+                torch.mm(probabilities[: len(block)].T, block)
+
+    return floor

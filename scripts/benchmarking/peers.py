@@ -1,0 +1,154 @@
+"""Each library's call. All are imported late, since any may be missing."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import loss_parallel
+
+from benchmarking.problem import Loss, Problem
+
+OURS = "vp_xent"
+PACKAGES = "torch", "triton", "liger-kernel", "cut-cross-entropy", "megatron-core", "quack-kernels"
+
+MeanLoss = Callable[[Tensor, Tensor, Tensor], Tensor]  # of hidden, weight and target
+
+
+class Peer(NamedTuple):
+    load: Callable[[Problem, ProcessGroup], MeanLoss] | None  # None for ours
+    alone: bool = True  # runs by default in one process
+    shards: bool = False
+    needs_gpu: bool = False
+    exact: bool = True  # up to rounding: it leaves no term out
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext  # round both passes
+
+    def loss(self, problem: Problem, group: ProcessGroup) -> Loss:
+        if self.load is None:
+            return problem.ours
+        _require(problem.settings.plain, "it is run on the plain loss only")
+        _require(self.shards or group.size() == 1, "it cannot shard the vocabulary")
+        mean = self.load(problem, group)
+        _require(problem.hidden.is_cuda or not self.needs_gpu, "it needs a GPU")
+        return lambda: mean(problem.hidden, problem.weight, problem.target).float() * problem.scale
+
+
+def _dense(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(hidden, weight).float(), target)
+
+
+def _eager(*_: object) -> MeanLoss:
+    return _dense
+
+
+def _compiled(*_: object) -> MeanLoss:
+    return torch.compile(_dense, fullgraph=True, dynamic=False)
+
+
+def _chunked(*_: object) -> MeanLoss:
+    if not hasattr(F, "linear_cross_entropy"):
+        raise ModuleNotFoundError("F.linear_cross_entropy came with torch 2.13")
+    return partial(F.linear_cross_entropy, options=vars(torch.nn)["LinearCrossEntropyOptions"]())
+
+
+def _dtensor(problem: Problem, group: ProcessGroup) -> MeanLoss:
+    _require_even(problem, group)
+    mesh = DeviceMesh.from_group(group, problem.hidden.device.type)
+
+    def mean(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        hidden = DTensor.from_local(hidden, mesh, [Replicate()])
+        loss = _dense(hidden, DTensor.from_local(weight, mesh, [Shard(0)]), target)
+        assert isinstance(loss, DTensor)
+        return loss.to_local()
+
+    return mean
+
+
+def _liger(*_: object, **options: Any) -> MeanLoss:
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+    return partial(liger_fused_linear_cross_entropy, **options)
+
+
+def _liger_sharded(problem: Problem, group: ProcessGroup) -> MeanLoss:
+    from liger_kernel.transformers.functional import liger_fused_linear_scaled_cross_entropy_tp
+
+    _require_even(problem, group)
+    return _averaged(partial(liger_fused_linear_scaled_cross_entropy_tp, tp_group=group), problem)
+
+
+def _megatron(problem: Problem, group: ProcessGroup) -> MeanLoss:
+    from megatron.core.fusions.fused_cross_entropy import fused_vocab_parallel_cross_entropy
+    from megatron.core.tensor_parallel import layers
+
+    _require_even(problem, group)
+    # The product of its column-parallel layer, which sums dX over the ranks while it computes dW.
+    linear = layers.linear_with_grad_accumulation_and_async_allreduce
+    if not problem.weight.requires_grad:
+        linear = layers.linear_with_frozen_weight
+
+    def losses(hidden: Tensor, weight: Tensor, target: Tensor) -> Any:
+        logits = linear(
+            hidden,
+            weight,
+            bias=None,
+            gradient_accumulation_fusion=False,
+            allreduce_dgrad=group.size() > 1,
+            sequence_parallel=False,
+            tp_group=group,
+        )
+        logits, target = logits.unsqueeze(1), target.unsqueeze(1)  # [sequence, batch]
+        return fused_vocab_parallel_cross_entropy(logits, target, group).squeeze(1)
+
+    return _averaged(losses, problem)
+
+
+def _cce(*_: object, **options: Any) -> MeanLoss:
+    from cut_cross_entropy import linear_cross_entropy
+
+    return partial(linear_cross_entropy, **options)
+
+
+def _quack(*_: object) -> MeanLoss:
+    from quack.linear_cross_entropy import chunked_linear_cross_entropy
+
+    return partial(chunked_linear_cross_entropy)
+
+
+def _averaged(losses: Callable[..., Tensor], problem: Problem) -> MeanLoss:
+    weights = problem.scored / problem.scored.sum()
+    return lambda *inputs: losses(*inputs).float() @ weights
+
+
+def _require_even(problem: Problem, group: ProcessGroup) -> None:
+    _require(problem.shard.vocab_size % group.size() == 0, "it needs shards of one size")
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise NotImplementedError(otherwise)
+
+
+PEERS = {
+    OURS: Peer(None, shards=True),
+    "eager": Peer(_eager),
+    "compile": Peer(_compiled),
+    "torch-chunked": Peer(_chunked),
+    "dtensor": Peer(_dtensor, alone=False, shards=True, context=loss_parallel),
+    "liger": Peer(_liger, needs_gpu=True),
+    "liger-tuned": Peer(
+        partial(_liger, accum_dtype=torch.float32, chunk_mem_const=8), needs_gpu=True
+    ),
+    "liger-tp": Peer(_liger_sharded, alone=False, shards=True, needs_gpu=True),
+    "megatron": Peer(_megatron, shards=True),
+    # By default it skips each block of the softmax whose entries are all small.
+    "cce": Peer(_cce, needs_gpu=True, exact=False),
+    "cce-exact": Peer(partial(_cce, filter_eps=None), needs_gpu=True),
+    "quack": Peer(_quack, needs_gpu=True),
+}

@@ -1,0 +1,191 @@
+"""What is computed: the shapes, the data, and the answer in float64."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, NamedTuple, cast
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+import vp_xent
+
+Results = dict[str, Tensor]  # "loss", and those of "dX", "dW" and "dbias" that are wanted
+Loss = Callable[[], Tensor]  # a scalar, which a step differentiates
+
+IGNORED = -100
+VALUE_OPTIONS = "softcap", "label_smoothing", "z_loss", "logit_scale", "temperature"
+OPTIONS = *VALUE_OPTIONS, "reduction", "top_k", "memory_budget", "host_sync", "backend"
+_REFERENCE_TOKENS = 1024
+
+
+class Shape(NamedTuple):
+    name: str
+    tokens: int
+    width: int
+    vocab: int
+    is_shard: bool = False  # `vocab` is one rank's rows: each rank of the run holds that many
+
+
+SHAPES = {
+    shape.name: shape
+    for shape in (
+        Shape("llama-8b", 16384, 4096, 128256),
+        Shape("gemma-2b", 8192, 2304, 256000),
+        Shape("qwen-0.6b", 16384, 1024, 151936),
+        Shape("llama-70b/tp8", 8192, 8192, 16032, is_shard=True),
+        Shape("llama-8b/tp8", 8192, 4096, 16032, is_shard=True),
+        Shape("gpt2", 16384, 768, 50257),
+        Shape("mistral-7b", 8192, 4096, 32768),
+        Shape("qwen-7b", 12288, 3584, 152064),
+        Shape("gemma-1b", 10000, 1152, 262144),
+    )
+}
+DEFAULT_SHAPES = list(SHAPES.values())[:5]
+
+
+@dataclass(frozen=True)
+class Settings:
+    dtype: str
+    ignored: float
+    products: int  # 3 to train the head, 2 with it frozen, 1 without gradients
+    bias: bool
+    grad_buffer: bool
+    logprob: bool
+    entropy: bool
+    candidates: int
+    options: dict[str, Any]
+
+    @property
+    def stats(self) -> bool:
+        return bool(self.logprob or self.entropy or self.candidates or "top_k" in self.options)
+
+    @property
+    def plain(self) -> bool:
+        """Whether every peer can compute this."""
+        return not (self.bias or self.grad_buffer or self.stats or self.options)
+
+
+class Problem:
+    """One shape's inputs. Every rank draws all of them alike, and keeps its rows of the head."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        settings: Settings,
+        device: torch.device,
+        group: dist.ProcessGroup | None,
+    ) -> None:
+        self.settings = settings
+        self.shard = vp_xent.VocabShard.split(shape.vocab, group)
+        self._rows = slice(self.shard.start, self.shard.stop)
+        torch.manual_seed(0)
+        with device:
+            hidden, weight, self.target = _trained_like(shape)
+            # The first token is always scored, so that there is a gradient to compare.
+            self.target[1:][torch.rand(shape.tokens - 1) < settings.ignored] = IGNORED
+            whole = {"dX": hidden, "dW": weight}
+            if settings.bias:
+                whole["dbias"] = torch.randn(shape.vocab)
+            self._candidates = torch.randint(shape.vocab, (shape.tokens, settings.candidates))
+            spread = 0.5 + torch.rand(shape.tokens)
+        self._whole = {name: t.to(getattr(torch, settings.dtype)) for name, t in whole.items()}
+        self._leaves = self._as_leaves(self._local(self._whole))
+        self.hidden, self.weight = self._leaves["dX"], self._leaves["dW"]
+        self._buffer = torch.zeros_like(weight[self._rows]) if settings.grad_buffer else None
+
+        # An upstream gradient of 1 lets some libraries skip a pass. This one is exact in 16 bits,
+        # and float16 has the loss scale that it would have in training.
+        self.scale = 0.375 * (4096 if settings.dtype == "float16" else 1)
+        self.scored = self.target != IGNORED
+        self._count = int(self.scored.sum())
+        self._per_token = settings.stats or settings.options.get("reduction") == "none"
+        self._upstream = (
+            self.scale / self._count * (spread if self._per_token else torch.ones_like(spread))
+        )
+
+    def ours(self) -> Tensor:
+        options = self.settings.options | {"shard": self.shard, "weight_grad_buffer": self._buffer}
+        loss = self._call(vp_xent, self._leaves, self.target, self._candidates, options)
+        if self._per_token:
+            return loss @ self._upstream
+        return loss * (self.scale / (self._count if options.get("reduction") == "sum" else 1))
+
+    def step(self, loss: Loss) -> Results:
+        """Forward and backward. A buffer holds dW after the first step, and sums from then on."""
+        value = loss()
+        trained = {name: leaf for name, leaf in self._leaves.items() if leaf.requires_grad}
+        results = {"loss": value.detach()}
+        if trained:
+            gradients = torch.autograd.grad(value, list(trained.values()), allow_unused=True)
+            results |= zip(trained, gradients, strict=True)
+        return results if self._buffer is None else results | {"dW": self._buffer}
+
+    def returned_bytes(self, results: Results) -> int:
+        return sum(t.nbytes for t in results.values() if t is not self._buffer)
+
+    def exact(self) -> Results:
+        """What `step` should give, from float64 and a block of tokens at a time."""
+        leaves = self._as_leaves({name: t.double() for name, t in self._whole.items()})
+        options = {name: v for name, v in self.settings.options.items() if name in VALUE_OPTIONS}
+        if not self.settings.stats:
+            options["reduction"] = "none"
+        total = leaves["dX"].new_zeros(())
+        for start in range(0, len(self.target), _REFERENCE_TOKENS):
+            tokens = slice(start, start + _REFERENCE_TOKENS)
+            block = leaves | {"dX": leaves["dX"][tokens]}
+            labels = self.target[tokens], self._candidates[tokens]
+            losses = self._call(vp_xent.reference, block, *labels, options)
+            part = losses @ self._upstream[tokens].double()
+            if part.requires_grad:
+                part.backward()
+            total += part.detach()
+        gradients = {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+        return {"loss": total, **self._local(gradients)}
+
+    def _call(
+        self,
+        library: ModuleType,
+        leaves: Results,
+        target: Tensor,
+        ids: Tensor,
+        options: dict[str, Any],
+    ) -> Tensor:
+        inputs = leaves["dX"], leaves["dW"], target
+        options = options | {"bias": leaves.get("dbias")}
+        if not self.settings.stats:
+            return cast(Tensor, library.linear_cross_entropy(*inputs, **options))
+        if self.settings.candidates:
+            options["candidates"] = ids
+        stats = library.linear_token_stats(*inputs, entropy=self.settings.entropy, **options)
+        loss: Tensor = -stats.logprob
+        if self.settings.entropy:
+            loss = loss - 0.1 * stats.entropy
+        if self.settings.candidates:
+            loss = loss - 0.1 * stats.candidate_logprobs.mean(1)
+        return loss
+
+    def _local(self, whole: Results) -> Results:
+        return {name: t if name == "dX" else t[self._rows].clone() for name, t in whole.items()}
+
+    def _as_leaves(self, tensors: Results) -> Results:
+        return {
+            name: t.detach().requires_grad_(self.settings.products > (1 if name == "dX" else 2))
+            for name, t in tensors.items()
+        }
+
+
+def _trained_like(shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
+    """Hidden states, a head and labels, like those of a model that has learnt something.
+
+    Logits spread by 3 about a mean of 8, labels follow Zipf's law, and two tokens in three are
+    predicted well. Flat logits would hide both rounding errors and what a filter drops.
+    """
+    weight = torch.randn(shape.vocab, shape.width) * shape.width**-0.5
+    target = (shape.vocab ** torch.rand(shape.tokens)).long().clamp(max=shape.vocab - 1)
+    margin = 6 + 12 * (torch.rand(shape.tokens, 1) < 2 / 3)
+    hidden = 3 * torch.randn(shape.tokens, shape.width) + margin * weight[target]
+    offset = F.normalize(torch.randn(shape.width), dim=0)
+    return hidden + 16 * offset, weight + offset / 2, target
