@@ -1,0 +1,153 @@
+"""The benchmark, at shapes so small that only its errors and its bookkeeping mean anything."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import benchmark
+from benchmarking.peers import PEERS, Peer
+from tests.harness import DEVICE, each
+
+QUICK = "--burst=0.001", "--rounds=2"
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs the benchmark in this process, and gives the rows that it saved, by peer."""
+
+    def run(*flags, shape="40,16,101"):
+        assert benchmark.main([shape, *QUICK, f"--json={tmp_path}/saved.json", *flags]) == 0
+        return {row["peer"]: row for row in saved(tmp_path)["rows"]}
+
+    return run
+
+
+def saved(folder):
+    return json.loads((folder / "saved.json").read_text())
+
+
+def test_prints_and_saves_a_row_for_each_peer(run, tmp_path, capsys):
+    rows = run("--peers=vp_xent,eager", "--ignored=0.5", f"--trace={tmp_path}/trace.json")
+    assert list(rows) == ["floor", "vp_xent", "eager"]
+    ours, eager = rows["vp_xent"], rows["eager"]
+    assert 1e-3 < ours["errors"]["dX"] < 4.5e-3 < eager["errors"]["dX"] < 5e-2
+    assert ours["time"] == pytest.approx(sum(ours["ratios"]) / 2)
+    assert (ours["gib"] is None) == (DEVICE == "cpu")
+    assert f"dW {ours['errors']['dW']:.1e}" in capsys.readouterr().out
+    assert saved(tmp_path)["versions"]["torch"].startswith(torch.__version__.split("+")[0])
+    assert "--ignored=0.5" in saved(tmp_path)["command"]
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert sum(e["name"] == "step" and e["cat"] == "user_annotation" for e in events) == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "results"),
+    [
+        ("--frozen --option reduction=sum", "loss dX"),
+        ("--no-grad --option top_k=2", "loss"),
+        ("--bias --option z_loss=0.01 --option label_smoothing=0.1", "loss dX dW dbias"),
+        ("--option reduction=none --option softcap=9 --option memory_budget=1GiB", "loss dX dW"),
+        ("--entropy --candidates=3 --ignored=0.3 --option logit_scale=0.5", "loss dX dW"),
+        ("--logprob --grad-buffer", "loss dX dW"),
+    ],
+)
+def test_the_step_and_its_reference_take_the_same_options(run, flags, results):
+    rows = run("--dtype=float32", *flags.split(), shape="1030,8,21")  # two blocks of reference
+    assert list(rows) == ["floor", "vp_xent"]
+    assert list(rows["vp_xent"]["errors"]) == results.split()
+    assert max(rows["vp_xent"]["errors"].values()) < 2e-5
+
+
+def test_a_peer_that_fails_gets_a_row_and_the_run_goes_on(run, monkeypatch, tmp_path):
+    saved_by_then = []
+
+    def raising(error):
+        def mean(*_):
+            saved_by_then.append(len(saved(tmp_path)["rows"]))
+            raise error
+
+        return Peer(lambda *_: mean)
+
+    def doubled(hidden, weight, target):
+        return 2 * torch.nn.functional.cross_entropy(hidden @ weight.T, target)
+
+    monkeypatch.setitem(sys.modules, "quack.linear_cross_entropy", None)
+    monkeypatch.setitem(PEERS, "greedy", raising(torch.OutOfMemoryError()))
+    monkeypatch.setitem(PEERS, "broken", raising(RuntimeError("two\nlines")))
+    monkeypatch.setitem(PEERS, "wrong", Peer(lambda *_: doubled))
+    rows = run("--dtype=float32", "--peers=quack,greedy,broken,wrong")
+    assert rows["quack"]["failure"].startswith("missing")
+    assert rows["greedy"]["failure"] == "out of memory"
+    assert rows["broken"]["failure"] == "failed: RuntimeError: two lines"
+    assert list(rows["wrong"]["errors"].values()) == pytest.approx([1, 1, 1], abs=1e-4)
+    assert saved_by_then == [2, 3]
+
+
+ON_RANKS = """
+import os, sys
+import benchmark
+from benchmarking.peers import PEERS, Peer
+
+def mean(hidden, weight, target):
+    assert os.environ["RANK"] == "0", "only here"
+    return hidden.sum() + weight.sum()
+
+PEERS["lopsided"] = Peer(lambda *_: mean, shards=True)
+sys.exit(benchmark.main(sys.argv[1:]))
+"""
+
+
+def test_two_ranks_stay_in_step_when_one_fails(pytestconfig, tmp_path):
+    (tmp_path / "ranks.py").write_text(ON_RANKS)
+    torchrun = "torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+    flags = "40,16,102", "--dtype=float32", "--peers=lopsided,vp_xent,dtensor,eager", *QUICK
+    output = subprocess.check_output(
+        [sys.executable, "-m", *torchrun.split(), "ranks.py", *flags, "--json=saved.json"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(pytestconfig.rootpath / "scripts")},
+        text=True,
+    )
+    _, lopsided, ours, dtensor, eager = saved(tmp_path)["rows"]
+    assert lopsided["failure"] == "failed: AssertionError: only here"
+    assert max(*ours["errors"].values(), *dtensor["errors"].values()) < 2e-5
+    assert "cannot shard" in eager["failure"]
+    assert output.count("2 ranks on") == 1
+    assert ("MEAN NOTHING" in output) == (torch.cuda.device_count() == 1)
+
+
+def test_draws_saved_results(run, tmp_path):
+    pytest.importorskip("matplotlib")
+    run("--peers=vp_xent,eager", f"--plot={tmp_path}/plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    record = saved(tmp_path)
+    record["rows"][1] |= {"gib": 0.0}
+    record["rows"][2] |= {"gib": 4.0, "peer": "cce", "exact": False}
+    (tmp_path / "saved.json").write_text(json.dumps(record))
+    assert benchmark.main(["--load", f"{tmp_path}/saved.json", f"--plot={tmp_path}/plot.svg"]) == 0
+    for label in "N=40, H=16, V=101", "vp_xent", "cce (approximate)":
+        assert f">{label}<" in (tmp_path / "plot.svg").read_text()
+
+
+@each(
+    "mistake",
+    "llama-9b",
+    "8,0,8",
+    "--peers=ligre",
+    "--rounds=0",
+    "--ignored=1",
+    "--option=softcap",
+    "--option=softcap=-1",
+    "--option=z_loss=1 --entropy",
+    "--frozen --no-grad",
+    "--plot=plot.gif",
+    "--json=/no/such/folder/saved.json",
+)
+def test_a_mistake_gets_one_line(mistake, capsys):
+    assert benchmark.main(["8,8,8", *mistake.split()]) == 2
+    output, errors = capsys.readouterr()
+    assert (output, errors.count("\n")) == ("", 1)
+    assert mistake.split()[0].split("=")[0] in errors
