@@ -10,6 +10,8 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -18,9 +20,10 @@ from triton.runtime.jit import JITFunction
 
 import vp_xent
 from tests import harness
+from tests.harness import BF16, FP16, FP32
 from vp_xent import kernels
 from vp_xent.kernels.plain import PlainKernels
-from vp_xent.kernels.triton import TritonKernels, exp_product, sorting, tiling
+from vp_xent.kernels.triton import TritonKernels, sorting
 
 
 class NoDriver:
@@ -43,6 +46,7 @@ def describe(kernel):
         cubin.flush()
         tool = triton.knobs.nvidia.cuobjdump.path
         usage = subprocess.check_output([tool, "-res-usage", cubin.name], text=True)
+        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, cubin.name], text=True)
     ptx = kernel.asm["ptx"]
     return {
         "name": kernel.name,
@@ -50,6 +54,8 @@ def describe(kernel):
         "tensor memory": kernel.metadata.tmem_size or 0,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        # Where ptxas doubts who owns the sums, it waits after each instruction of the product.
+        "serialised": len(re.findall(r"HGMMA.*gsb0", code)) == code.count("HGMMA") > 0,
         "tma": "cp.async.bulk.tensor" in ptx,
         "mma": next((op for op in ("tcgen05.mma", "wgmma", "mma.sync") if op in ptx), None),
     }
@@ -71,41 +77,38 @@ def main(capability):
     TritonKernels.sort = sort
     triton.runtime.driver.set_active(NoDriver(capability))
     JITFunction.run = compile_only
-    tiling.card_of = exp_product.card_of = lambda device: tiling.Card(capability // 10, 132)
-    kernels.choose = lambda *_: "triton"
+    torch.cuda.get_device_properties = lambda _: SimpleNamespace(
+        major=capability // 10, multi_processor_count=132
+    )
+    harness.HOPPER = capability == 90
+    kernels.choose = lambda *_: "gluon" if capability == 90 else "triton"
 
-    def step(dtype, schedule, tokens=300, width=64, classes=1301, stats=False, **options):
-        inputs = harness.draw(tokens, width, classes, dtype, device="cpu")
-        options["host_sync"] = (
-            False  # nothing is computed, so there is nothing for the host to read
-        )
+    def step(tokens, dtype, schedule, width=64, candidates=0, **options):
+        inputs = harness.draw(tokens, width, 1301, dtype, device="cpu")
+        options["host_sync"] = False  # nothing is computed, so the host has nothing to read
         with harness.scheduled(schedule):
-            if stats:
-                vp_xent.linear_token_stats(
-                    *inputs, entropy=True, **options
-                ).entropy.sum().backward()
+            if candidates:
+                options["candidates"] = torch.zeros(tokens, candidates).long()
+                result = vp_xent.linear_token_stats(*inputs, entropy=True, **options).entropy
             else:
-                vp_xent.linear_cross_entropy(*inputs, **options).backward()
+                result = vp_xent.linear_cross_entropy(*inputs, **options)
+            result.sum().backward()
 
-    case = "bfloat16"
-    step(torch.bfloat16, "recomputed")
-    step(torch.bfloat16, "streamed")
-    case = "other token counts"
-    for tokens in (1, 16, 129, 1024):
-        step(torch.bfloat16, "recomputed", tokens)
-        step(torch.bfloat16, "streamed", tokens)
-    case = "float16"
-    step(torch.float16, "kept")
-    case = "float32"
-    step(torch.float32, "kept")
-    case = "odd width"
-    step(torch.bfloat16, "kept", width=77)
-    case = "every option of the loss"
-    bias, weights = harness.leaf(torch.zeros(1301, dtype=torch.bfloat16)), torch.ones(1301)
+    bias, weights = harness.leaf(torch.zeros(1301, dtype=BF16)), torch.ones(1301)
     options = {"bias": bias, "class_weight": weights, "softcap": 30, "label_smoothing": 0.1}
-    step(torch.bfloat16, "recomputed", **options)
-    case = "every statistic"
-    step(torch.bfloat16, "recomputed", stats=True, top_k=5, candidates=torch.zeros(300, 3).long())
+    cases = {
+        "recomputed": partial(step, dtype=BF16, schedule="recomputed"),
+        "streamed": partial(step, dtype=BF16, schedule="streamed"),
+        "float16": partial(step, dtype=FP16, schedule="kept"),
+        "float32": partial(step, dtype=FP32, schedule="kept"),
+        "odd width": partial(step, dtype=BF16, schedule="kept", width=77),
+        "every option": partial(step, dtype=BF16, schedule="recomputed", **options),
+        "every statistic": partial(step, dtype=BF16, schedule="recomputed", top_k=5, candidates=3),
+    }
+    for name, run in cases.items():
+        for tokens in 64, 1, 16, 129, 300, 1023:
+            case = name if tokens == 64 else "other token counts"
+            run(tokens)
 
 
 if __name__ == "__main__":

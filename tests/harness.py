@@ -1,6 +1,6 @@
 """Inputs, forced plans, and the comparison with float64 that most tests end in."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import pytest
@@ -8,11 +8,14 @@ import torch
 import torch.nn.functional as F
 
 import vp_xent
-from vp_xent.plan import MIB, Plan
+from vp_xent import kernels
+from vp_xent.plan import MIB, MOST_PACKED_CHUNKS, Plan
 from vp_xent.schedules import step
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
+HOPPER = kernels.choose("auto", torch.device(DEVICE), BF16) == "gluon"
+BACK_PRODUCT = "vp_xent.kernels.hopper.back_product"
 
 # Relative, in the 2-norm. One rounding to bfloat16 is 1.7e-3, and a gradient sees three at most.
 LOSS_ERROR = {BF16: 2e-5, FP16: 2e-5, FP32: 2e-5, FP64: 1e-12}
@@ -41,15 +44,23 @@ def scheduled(name, chunk=128):
         some = 512 if classes > 512 else 0
         stores = problem.trains and problem.can_store
         if name == "streamed" and stores and problem.can_stream:
-            return Plan(True, min(chunk, tokens), classes, 512, MIB)
+            packed = problem.can_pack and tokens <= MOST_PACKED_CHUNKS * chunk
+            return Plan(True, min(chunk, tokens), classes, 512, MIB, packed=packed)
         if name == "kept":
             return Plan(False, tokens, classes * stores, 1024, MIB)
         if name == "recomputed":
             return Plan(False, tokens, some * stores, 512, MIB)
         return Plan(False, min(chunk, tokens), some * stores, 512, MIB)
 
-    with mock.patch.object(step, "make_plan", plan):
+    with mock.patch.object(step, "make_plan", plan), ExitStack() as stack:
+        if HOPPER:  # likewise the fused dX, for all but a short last chunk
+            stack.enter_context(mock.patch(f"{BACK_PRODUCT}.WIDTHS", range(1, 2**31)))
+            stack.enter_context(mock.patch(f"{BACK_PRODUCT}._fills_its_waves", _is_not_short))
         yield
+
+
+def _is_not_short(e, weight):
+    return len(e) > 40
 
 
 def draw(tokens, width, classes, dtype=FP32, *, spread=3.0, ignored=0.2, seed=0, device=DEVICE):

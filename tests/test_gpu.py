@@ -40,9 +40,8 @@ def needs(gib):
 def test_auto_is_triton_but_for_float64(dtype):
     with mock.patch.object(kernels, "load", wraps=kernels.load) as load:
         check(*draw(300, 64, 1101, dtype), 100.0)
-    assert {call.args[0] for call in load.call_args_list} == {
-        "torch" if dtype == FP64 else "triton"
-    }
+    (backend,) = {call.args[0] for call in load.call_args_list}
+    assert (backend == "torch") == (dtype == FP64)
 
 
 @each("dtype", BF16, FP16, FP32)
@@ -68,9 +67,37 @@ def test_options_in_programs_that_walk_many_tiles(name, mix):
         check_case(Case((3001,), 512, [9001], 9001, BF16, MIXES[mix], stats))
 
 
+@each("mix", "cap", "stats")
+def test_the_portable_kernel_on_hopper(mix, monkeypatch):
+    monkeypatch.setattr(kernels, "_suits_gluon", lambda device: False)
+    stats = DIFFERENTIABLE if "top_k" in MIXES[mix] else None
+    with scheduled("streamed", chunk=1152):
+        check_case(Case((3001,), 512, [9001], 9001, BF16, MIXES[mix], stats))
+
+
+@each("budget", None, 96 * 2**20)
+def test_a_new_count_of_tokens_compiles_nothing(budget, monkeypatch):
+    """The planner's own plans, with counts that fill the last wave of tiles and that do not."""
+    import triton
+
+    hidden, weight, target = draw(8448, 512, 8200, BF16, ignored=0)
+    check(hidden, weight, target, memory_budget=budget)
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k["repr"])
+    )
+    for tokens, ignored in (8448, 1), (8448, 4100), (8448, 8447), (8191, 0), (9 * 769, 16):
+        labels = target[:tokens].index_fill(0, torch.arange(ignored, device="cuda"), -100)
+        check(
+            leaf(hidden[:tokens]), weight, labels, memory_budget=budget, slack=1 + (ignored > 8000)
+        )
+    assert not compiled
+
+
 def test_the_tiles_and_loads_of_a_card_without_tma(schedule, monkeypatch):
     from vp_xent.kernels.triton import exp_product, tiling
 
+    monkeypatch.setattr(kernels, "_suits_gluon", lambda device: False)
     for module in exp_product, tiling:
         monkeypatch.setattr(module, "card_of", lambda device: tiling.Card(8, 20))
     check(*draw(700, 256, 3001, BF16, spread=15))
@@ -137,7 +164,7 @@ def test_the_wait_ends_while_the_first_product_runs():
         return original(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TritonKernels, "exponentiate", staticmethod(slow))
+        patch.setattr(TritonKernels, "exponentiate", slow)
         vp_xent.linear_cross_entropy(*inputs).backward()
     assert not torch.cuda.current_stream().query()
 

@@ -10,6 +10,7 @@ from tests.harness import (
     BF16,
     DEVICE,
     FP16,
+    FP32,
     assert_matches,
     check,
     draw,
@@ -149,3 +150,13 @@ def test_upstream_gradient_for_each_token(backend, schedule, given, labels):
     losses.sum().backward()  # an upstream of stride 0
     got = losses.detach(), hidden.grad, weight.grad
     assert_matches(got, exact(*inputs, 1.0, reduction="none"), hidden.dtype, slack=3)
+
+
+@each("classes", 2, 3, 70)
+@each("dtype", BF16, FP32)
+def test_rounding_cannot_lift_a_reference_above_huge_logits(backend, dtype, classes):
+    """It comes from a product of its own. If it stood 90 too high, all of E would underflow."""
+    inputs = draw(200, 520, classes, dtype, ignored=0)
+    options = {"logit_scale": 1e9, "reduction": "none"}
+    got, want = fused(*inputs, backend=backend, **options)[0], exact(*inputs, **options)[0]
+    assert (got - want).abs().max() < 1e-4 * want.max()

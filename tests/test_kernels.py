@@ -27,12 +27,16 @@ def test_kernels_compile_without_a_gpu(capability, pytestconfig):
     kernels = [json.loads(line) for line in output.splitlines()]
 
     names = {"_sort", "_gather", "_begin", "_exp_product", "_merge", "_conclude", "_mend", "_scale"}
+    if capability == 90:
+        names |= {"_hopper_exp_product", "_packed_product", "_back_product"}
     assert {kernel["name"] for kernel in kernels} == names | {"_add_columns"}
     assert all(kernel["shared"] <= SHARED_MEMORY[capability] for kernel in kernels)
     assert all(kernel["tensor memory"] <= 512 for kernel in kernels)
     assert not [kernel for kernel in kernels if kernel["case"] == "other token counts"]
     for kernel in kernels:
-        if kernel["name"] == "_exp_product":
+        if kernel["name"].endswith("_product"):
+            assert not kernel["serialised"]
+            assert not kernel["spilled"] or kernel["case"] != "streamed"
             assert kernel["mma"] == TENSOR_CORES[capability]
             assert kernel["tma"] == (capability >= 90 and kernel["case"] != "odd width")
 
@@ -40,9 +44,9 @@ def test_kernels_compile_without_a_gpu(capability, pytestconfig):
 @each("tokens", 0, 1, 2048, 4100)
 def test_both_backends_sort_alike(tokens):
     target = draw(tokens, 1, 1000, ignored=0.4)[2]
-    (plain, plain_summary), (ours, summary) = (
-        load(backend, 2**20).sort(target, -100) for backend in ("torch", "triton")
-    )
+    plain_summary, summary = target.new_zeros(2, 4)
+    plain = load("torch", 2**20).sort(target, -100, plain_summary)
+    ours = load("triton", 2**20).sort(target, -100, summary)
     assert torch.equal(summary, plain_summary)
     assert torch.equal(ours.labels, plain.labels)
     assert torch.equal(target[ours.positions].clamp(min=-1), ours.labels)
@@ -84,7 +88,7 @@ def test_a_launch_is_reused_only_where_triton_would_reuse_the_kernel():
     from triton._C.libtriton import native_specialize_impl
     from triton.backends.nvidia.compiler import CUDABackend
 
-    from vp_xent.kernels.triton.launching import _kind
+    from vp_xent.kernels.triton.launching import kind_of
 
     numbers = [
         sign * (2**bits + step) for sign in (1, -1) for bits in range(63) for step in (-1, 0, 1)
@@ -95,4 +99,4 @@ def test_a_launch_is_reused_only_where_triton_would_reuse_the_kernel():
     theirs = {}
     for value in *numbers, *tensors, None, 1.0, 16.0, 0.5:
         specialised = native_specialize_impl(CUDABackend, value, False, True, True)
-        assert theirs.setdefault(_kind(value), specialised) == specialised, value
+        assert theirs.setdefault(kind_of(value), specialised) == specialised, value

@@ -11,6 +11,7 @@ from tests.harness import (
     FP16,
     FP32,
     FP64,
+    HOPPER,
     assert_matches,
     assert_same_bits,
     check,
@@ -21,7 +22,10 @@ from tests.harness import (
     fused,
     interpreted,
     leaf,
+    scheduled,
 )
+from vp_xent import kernels
+from vp_xent.kernels.plain import PlainKernels
 from vp_xent.schedules import chunk, weight_gradient
 
 
@@ -149,18 +153,22 @@ def products(monkeypatch):
     """The number of terms in each of backward's two products."""
     counts = {"dx": 0, "dw": 0}
 
-    def count(module, name, product):
-        original = getattr(module, name)
+    def count(owner, name, product, first=0):
+        original = getattr(owner, name)
 
-        def counted(a, b, *args, **kwargs):
-            counts[product] += a.numel() * b.shape[1]
-            original(a, b, *args, **kwargs)
+        def counted(*args, **kwargs):
+            counts[product] += args[first].numel() * args[first + 1].shape[1]
+            original(*args, **kwargs)
 
-        monkeypatch.setattr(module, name, counted)
+        monkeypatch.setattr(owner, name, counted)
 
-    count(chunk, "multiply", "dx")
+    count(chunk, "multiply_columns", "dx")
+    if HOPPER:
+        count(hopper := kernels.load("gluon", 0), "multiply_back", "dx")
+        monkeypatch.setattr(type(hopper), "multiply_back", staticmethod(hopper.multiply_back))
     count(weight_gradient, "multiply", "dw")
     count(weight_gradient, "multiply_and_round", "dw")
+    count(weight_gradient.PackedGradient, "add", "dw", first=2)
     return counts
 
 
@@ -207,3 +215,20 @@ def test_same_bits_twice_and_inputs_untouched(backend, schedule):
     before = [tensor.clone() for tensor in inputs]
     assert_same_bits(fused(*inputs, backend=backend), fused(*inputs, backend=backend))
     assert_same_bits(inputs, before)
+
+
+@each("name", "kept", "streamed")
+@each("dtype", BF16, FP16)
+def test_a_backend_that_writes_dx_straight_to_its_place(name, dtype, monkeypatch):
+    """Hopper's does. This stand-in lets the schedule's side of that run without one."""
+    calls = []
+
+    def multiply_back(self, e, weight, factor, meanwhile, out, tokens):
+        calls.append(self.scale(e.float() @ weight.float(), factor, out, tokens))
+        self.gather(meanwhile)
+
+    monkeypatch.setattr(PlainKernels, "multiplies_back", lambda *_: True)
+    monkeypatch.setattr(PlainKernels, "multiply_back", multiply_back)
+    with scheduled(name):
+        check(*draw(300, 64, 600, dtype), 100.0, backend="torch")
+    assert calls

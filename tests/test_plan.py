@@ -27,6 +27,7 @@ LARGE = Problem(
     buffered=False,
     can_store=True,
     can_stream=True,
+    can_pack=True,
     mends_late=False,
     copies_saved=False,
     tile_values=2,
@@ -40,7 +41,7 @@ def problems(count):
     for _ in range(count):
         operand, passed = rng.choice([(2, 2), (2, 4), (4, 4), (8, 8)])
         tokens, *sizes = (int(2 ** rng.uniform(0, bits)) for bits in (18, 14, 19, 6))
-        hidden, weight, bias, buffered, *flags = (rng.random() < 0.7 for _ in range(8))
+        hidden, weight, bias, buffered, *flags = (rng.random() < 0.7 for _ in range(9))
         yield Problem(
             *(tokens, tokens, *sizes, operand, passed, passed, operand != passed),
             *(hidden, weight, bias, buffered and weight, *flags),
@@ -59,6 +60,15 @@ def test_a_whole_vocabulary_streams_at_any_length():
         plan = make_plan(problem, None)
         assert plan.streamed
         assert memory(problem, plan) <= 2.5 * GIB
+
+
+def test_only_a_few_chunks_are_summed_in_16_bits():
+    for tokens, budget in itertools.product((16384, 131072, 131073, 10**6), (GIB // 2, None)):
+        problem = LARGE._replace(tokens=tokens, own_tokens=tokens)
+        plan = make_plan(problem, budget)
+        assert plan.packed == (tokens <= (16384 if budget else 131072))
+        assert tokens <= 16 * plan.chunk or not plan.packed
+        assert not make_plan(problem._replace(can_pack=False), budget).packed
 
 
 def test_a_large_weight_streams_in_half_again_its_size():

@@ -18,6 +18,7 @@ from torch.distributed import ProcessGroup
 
 from vp_xent import collectives
 from vp_xent.marks import Mark
+from vp_xent.reading import start_reading
 
 Statement = dict[str, Any]  # what to call each thing in an error, and its value
 
@@ -32,41 +33,37 @@ class Record:
 
     def __init__(
         self,
-        summary: Tensor,
+        ids: Tensor,
         statement: Statement,
         group: ProcessGroup | None,
         *,
         name: str,
-        slots: int,
         vocab_size: int,
         host_sync: bool,
-        marks: Sequence[Mark] = (),
     ) -> None:
-        """Send `summary`, which is of the `slots` ids in the argument called `name`."""
-        self.live = slots
+        """Begin the record of `ids`, the int64 argument called `name`."""
+        self.live = ids.numel()
         """How many slots may hold a scored token: all until `wait` has learnt better."""
-        self.waits = host_sync and not _capturing(summary.device)
+        self.waits = host_sync and not _capturing(ids.device)
+        self.fields = _blank(statement, self.waits, ids.device)
+        """For `Kernels.sort` to write its summary into, before `send`."""
         self._statement, self._group = statement, group
-        self._name, self._vocab_size, self._marks = name, vocab_size, marks
-        fields = [summary, *(mark.fields for mark in marks)]
-        self._records = _send(fields, statement, group, self.waits)
-        self._copy: Tensor | None = None
-        self._copied: torch.cuda.Event | None = None
-        if self.waits:
-            self._copy = self._records.to("cpu", non_blocking=summary.is_cuda)
-            if summary.is_cuda:
-                self._copied = torch.cuda.current_stream(summary.device).record_event()
+        self._name, self._vocab_size = name, vocab_size
+
+    def send(self, marks: Sequence[Mark] = ()) -> None:
+        if marks:
+            self.fields[_MARKS : _MARKS + 2 * len(marks)] = torch.cat([m.fields for m in marks])
+        self._marks, self._records = marks, collectives.all_gather(self.fields, self._group)
+        self._arrival = start_reading(self._records) if self.waits else None
 
     def wait(self) -> None:
         """The one wait: raise if anything is amiss on any rank, else narrow `live`.
 
         Waits for the records alone, not for work queued since. Does nothing a second time.
         """
-        if self._copy is None:
+        if self._arrival is None:
             return
-        if self._copied is not None:
-            self._copied.synchronize()
-        records, self._copy = self._copy.tolist(), None
+        records, self._arrival = self._arrival(), None
         if len({record[_DIGEST] for record in records}) > 1:
             _explain(records, self._statement, self._group, self._records.device)
         for rank, record in enumerate(records):
@@ -115,8 +112,8 @@ def refuse(
     if _capturing(device):
         raise error
     statement = refusal(error)
-    summary = torch.zeros(_MARKS, dtype=torch.int64, device=device)
-    _explain(_send([summary], statement, group, waits=True).tolist(), statement, group, device)
+    records = collectives.all_gather(_blank(statement, True, device), group)
+    _explain(records.tolist(), statement, group, device)
 
 
 def refusal(error: Exception) -> Statement:
@@ -156,12 +153,11 @@ def brief(values: Sequence[int]) -> str:
     return str(values) if len(values) <= 65 else f"{len(values)} values, digest {_hash(values):x}"
 
 
-def _send(
-    fields: list[Tensor], statement: Statement, group: ProcessGroup | None, waits: bool
-) -> Tensor:
-    digest = 0 if group is None else 2 * _hash(statement) + waits
-    rest = fields[0].new_full((_SIZE - sum(each.numel() for each in fields),), digest)
-    return collectives.all_gather(torch.cat([*fields, rest]), group)
+def _blank(statement: Statement, waits: bool, device: torch.device) -> Tensor:
+    """A record with the digest in every field. One device has no statement, and needs none."""
+    if not statement:
+        return torch.empty(_SIZE, dtype=torch.int64, device=device)
+    return torch.full((_SIZE,), 2 * _hash(statement) + waits, dtype=torch.int64, device=device)
 
 
 def _require_sound(mark: Mark, fields: list[tuple[int, int]]) -> None:

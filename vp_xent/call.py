@@ -41,7 +41,7 @@ class Call(NamedTuple):
     top_k: int
     memory_budget: int | None
     host_sync: bool
-    backend: str  # "torch" or "triton"
+    backend: str  # from `kernels.choose`
     dtype: torch.dtype  # of the products' operands, after autocast
     trains_hidden: bool
     trains_weight: bool
@@ -58,3 +58,8 @@ class Call(NamedTuple):
     def detailed(self) -> bool:
         """Whether the result takes more from the logits than each token's cross-entropy."""
         return self.reduction == STATS or self.label_smoothing > 0 or self.z_loss > 0
+
+    @property
+    def returns_weight(self) -> bool:
+        """Whether autograd gets a gradient for the weight."""
+        return self.trains_weight and not self.buffered

@@ -4,6 +4,7 @@ import struct
 from typing import NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 MIXERS = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D  # odd multipliers
@@ -27,6 +28,12 @@ class Mark(NamedTuple):
     def complaint(self, bits: int, where: str) -> str:
         (value,), (least, most) = struct.unpack("d", struct.pack("q", bits)), self.limits or (0, 0)
         return f"{self.name} holds {value:.9g}{where}: it must lie from {least:.9g} to {most:.9g}"
+
+
+def summarise(ids: Tensor, scored: Tensor) -> Tensor:
+    """Of flat int64 `ids`: the count, min(ids, 0) and max(ids, 0) of the `scored`; a checksum."""
+    lowest, highest = F.pad(ids * scored, (0, 1)).aminmax()
+    return torch.stack([scored.sum(), lowest, highest, checksum(ids)])
 
 
 def checksum(values: Tensor) -> Tensor:

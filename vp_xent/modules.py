@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from vp_xent import agreement, checks, exchanges, kernels, options, state
+from vp_xent import agreement, checks, exchanges, options, state
 from vp_xent.linear import linear_cross_entropy
+from vp_xent.marks import summarise
 from vp_xent.shard import VocabShard
 from vp_xent.sizes import spans
 
@@ -64,22 +65,23 @@ class _ShardedRows(nn.Module):
         """Raise on every rank if `ids` leave the vocabulary, or if the ranks were asked unalike."""
         if not host_sync or torch.compiler.is_compiling() or ids.is_meta:
             return
-        unused = torch.iinfo(torch.int64).min  # no id is ignored here
-        _, summary = kernels.load("torch", 0).sort(ids.flatten().clamp(min=unused + 1), unused)
         shared = {
             "vocab_size": self.vocab_size,
             "hidden_size": self.hidden_size,
             "weight's dtype": str(self.weight.dtype),
         }
-        agreement.Record(
-            summary,
+        record = agreement.Record(
+            ids,
             shared | statement,
             self.shard.group,
             name="ids",
-            slots=ids.numel(),
             vocab_size=self.vocab_size,
             host_sync=True,
-        ).wait()
+        )
+        summary = summarise(ids.flatten(), torch.ones_like(ids, dtype=torch.bool).flatten())
+        record.fields[: len(summary)] = summary
+        record.send()
+        record.wait()
 
 
 def _save_as_shard(module: _ShardedRows, tensors: dict[str, Any], prefix: str, *_: object) -> None:

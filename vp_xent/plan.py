@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import NamedTuple
 
-from vp_xent.sizes import ceil_div, pitch, round_up
+from vp_xent.sizes import PACKED_RUN, ceil_div, pitch, round_up
 
 MIB, GIB = 2**20, 2**30
 
@@ -18,6 +18,8 @@ NARROWEST_TILE = 128  # decides how many offsets and sums a block of columns lea
 _BYTES_PER_TOKEN = 192  # labels, positions, scales, losses and the temporaries that make them
 _AMPLE = 8192  # tokens or columns from which a larger block gains less than its memory is worth
 _AMPLE_BYTES = GIB  # the same for a chunk of E, where no accumulator is read again for each chunk
+# Each chunk rounds packed sums to 11 bits. These add up to a third of one rounding to bfloat16.
+MOST_PACKED_CHUNKS = 16
 
 
 class Problem(NamedTuple):
@@ -36,6 +38,7 @@ class Problem(NamedTuple):
     buffered: bool  # dW is added to a buffer of the caller's
     can_store: bool  # backward can use what forward would store
     can_stream: bool  # the upstream gradient can be applied after the products
+    can_pack: bool  # a streamed dW may be summed in 16 bits
     mends_late: bool  # a kept E is finished by backward, in place
     copies_saved: bool  # backward gets copies of what it overwrites, as under torch.compile
     tile_values: int  # that each tile of columns leaves for each token
@@ -53,6 +56,7 @@ class Plan(NamedTuple):
     kept: int  # leading columns of E that forward stores
     block: int  # columns handled at a time beyond those
     scratch: int  # bytes that a block operation may take for temporaries
+    packed: bool = False  # dW is summed in float16, in the gradient's own memory
 
 
 def default_budget(problem: Problem) -> int:
@@ -112,6 +116,9 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
     if problem.can_store and problem.can_stream:
         ample = _AMPLE_BYTES // (whole.kept * problem.operand_bytes)
         plans.append(grow(stream, _TOKEN_STEP, whole.chunk if problem.trains_weight else ample))
+        if problem.can_pack:
+            packed = grow(lambda size: stream(size)._replace(packed=True), _TOKEN_STEP, whole.chunk)
+            plans += [packed] * (whole.chunk <= MOST_PACKED_CHUNKS * packed.chunk)
     return min(plans, key=lambda plan: (not fits(plan), cost(problem, plan)))
 
 
@@ -149,14 +156,14 @@ def memory(problem: Problem, plan: Plan) -> int:
     spill = 0  # the float32 sums that the gradient's own memory cannot hold
     if p.buffered:
         spill = p.classes * p.hidden_size * wide * plan.streamed
+    elif plan.packed:  # the units, and their product with the upstream gradient
+        spill = 2 * p.classes * ceil_div(p.hidden_size, PACKED_RUN) * wide
     elif p.trains_weight and p.weight_bytes < wide and (chunked or plan.streamed):
         spill = min(p.classes, p.classes // 2 + _TOKEN_STEP) * p.hidden_size * wide
 
     peak = e + cast + plan.chunk * max(forward, backward)
     if plan.streamed:
         peak = max(peak, (grad_hidden + grad_weight) * p.copies_saved)
-    elif not chunked:  # the hidden gradient is allocated last, when only E and dX are left
-        peak = max(peak - grad_hidden, e + plan.chunk * dx)
     return peak + spill + plan.scratch + p.tokens * _BYTES_PER_TOKEN + p.besides
 
 
@@ -166,5 +173,5 @@ def cost(problem: Problem, plan: Plan) -> float:
     traffic = 512 if problem.operand_bytes == 2 else 64
     recomputed = 1 - plan.kept / problem.classes
     products = 1 + problem.trains_hidden + problem.trains_weight + recomputed
-    revisits_dw = traffic / plan.chunk if plan.chunk < problem.tokens else 0
+    revisits_dw = traffic / (1 + plan.packed) / plan.chunk if plan.chunk < problem.tokens else 0
     return products + revisits_dw + recomputed * traffic / plan.block

@@ -1,6 +1,7 @@
 """Integer arithmetic on sizes, shared by the planner and by the code whose memory it predicts."""
 
 ROW_ALIGNMENT = 64  # elements; rows that start on a cache line suit both TMA and cuBLAS
+PACKED_RUN = 256  # the columns of a row of packed sums that share a unit
 
 
 def ceil_div(size: int, step: int) -> int:

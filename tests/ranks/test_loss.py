@@ -28,7 +28,7 @@ from tests.harness import (
 )
 from vp_xent import VocabShard, collectives, schedules
 from vp_xent.plan import MIB
-from vp_xent.schedules.weight_gradient import WeightGradient
+from vp_xent.schedules.weight_gradient import PackedGradient, WeightGradient
 
 
 def check_sharded(shard, hidden, weight, target, upstream=None, *, slack=1, **options):
@@ -125,15 +125,19 @@ def test_narrow_shards_follow_the_plan_of_the_widest(world, budget, reduction):
 
 
 def test_the_sum_of_dx_is_float32_and_under_way_during_dw(world, schedule, monkeypatch):
-    events, start_sum, add = [], collectives.start_sum, WeightGradient.add
+    events, start_sum = [], collectives.start_sum
 
     def watched_sum(term, group):
         events.append(term.dtype)
         wait = start_sum(term, group)
         return lambda: (events.append("wait"), wait())
 
+    def watched(add):
+        return lambda *a, **k: (events.append("dw"), add(*a, **k))
+
     monkeypatch.setattr(collectives, "start_sum", watched_sum)
-    monkeypatch.setattr(WeightGradient, "add", lambda *a, **k: (events.append("dw"), add(*a, **k)))
+    for kind in WeightGradient, PackedGradient:
+        monkeypatch.setattr(kind, "add", watched(kind.add))
     check_sharded(uneven(world, 700), *draw(100, 64, 700, BF16))
     assert events[-3:] == [FP32, "dw", "wait"]
 

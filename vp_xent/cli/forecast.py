@@ -62,7 +62,7 @@ def forecast(
             reduction=reduction,
         )
     # `resolve` saw neither a GPU nor a group.
-    call = call._replace(backend="triton", hidden_mode=hidden_mode if ranks > 1 else "partial")
+    call = call._replace(backend="gluon", hidden_mode=hidden_mode if ranks > 1 else "partial")
     problem = problem_of(operands, call, Form(), classes)
     plan = make_plan(problem, call.memory_budget)
     recomputed = 1 - plan.kept / classes

@@ -9,11 +9,13 @@ from vp_xent.kernels.interface import Kernels
 from vp_xent.kernels.plain import PlainKernels
 from vp_xent.kernels.products import has_tensor_cores
 
+PACKING = "torch", "gluon"  # the backends that have `add_packed`
+
 _HAS_TRITON = find_spec("triton") is not None
 
 
 def choose(backend: str, device: torch.device, dtype: torch.dtype) -> str:
-    """Resolve `backend` to "torch" or "triton"."""
+    """Resolve `backend` to "torch" or "triton", or to "gluon", which is Triton's form on Hopper."""
     if backend == "torch":
         return backend
     if dtype == torch.float64:
@@ -21,7 +23,7 @@ def choose(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     elif not _HAS_TRITON:
         obstacle = "needs the triton package"
     elif has_tensor_cores(device):
-        return "triton"
+        return "gluon" if _suits_gluon(device) else "triton"
     elif backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
         return backend
     else:
@@ -36,6 +38,18 @@ def choose(backend: str, device: torch.device, dtype: torch.dtype) -> str:
 def load(backend: str, scratch: int) -> Kernels:
     if backend == "torch":
         return PlainKernels(scratch)
-    from vp_xent.kernels.triton import TritonKernels  # Triton is optional, and slow to import
+    # Triton is optional, and slow to import.
+    if backend == "gluon":
+        from vp_xent.kernels.hopper import HopperKernels
+
+        return HopperKernels()
+    from vp_xent.kernels.triton import TritonKernels
 
     return TritonKernels()
+
+
+def _suits_gluon(device: torch.device) -> bool:
+    import triton
+
+    tested = triton.__version__.startswith("3.6.") and os.environ.get("TRITON_INTERPRET") != "1"
+    return tested and torch.cuda.get_device_capability(device)[0] == 9

@@ -37,3 +37,8 @@ def add_up_moments(
         return moments.sum(0)
     drops = (tops - top).clamp_(min=FLOOR)
     return torch.addcmul(moments, totals, drops).mul_(drops.exp_()).sum(0)
+
+
+def row_peaks(matrix: Tensor) -> Tensor:
+    """The largest magnitude in each row, found without a temporary of the matrix's size."""
+    return torch.maximum(matrix.amax(-1), -matrix.amin(-1)).float()

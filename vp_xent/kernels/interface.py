@@ -41,7 +41,7 @@ from torch import Tensor
 
 LOG2E = math.log2(math.e)
 WINDOW = 50 / LOG2E  # 50 bits
-PROBED = 128  # the classes from which a reference is taken; at most one tile
+PROBED = 64  # the classes from which a reference is taken
 FLOOR = -1e4  # stands in for a lower log-probability, so that p * log(p) is 0 at p = 0
 
 # Columns of `shares`, [n, 3 + picks]: what a rank knows of each token, and tells the others.
@@ -66,6 +66,15 @@ def drop_type(dtype: torch.dtype) -> torch.dtype:
 def headroom(dtype: torch.dtype) -> int:
     """The lift that puts 1 near the top of `dtype`'s range; 0 where the range is no concern."""
     return 14 if dtype == torch.float16 else 0
+
+
+def slack(dtype: torch.dtype) -> float:
+    """A bound, with room to spare, on how far two products differ, over the size of their terms.
+
+    A reference is lowered by it. Else, among huge logits, rounding alone could lift it so far above
+    the tiles' own that all of E underflows.
+    """
+    return 2**-8 if dtype == torch.float32 else 2**-14  # float32 may be multiplied as TF32
 
 
 def cut(values: _Rows, span: slice) -> _Rows:
@@ -172,38 +181,48 @@ class Rows(NamedTuple):
     # [n, picks]: distinct global ids, or -1, and what to write there. The label is among them.
     overrides: tuple[Tensor, Tensor] | None = None
 
-    def entries(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        return self.overrides or (tokens.labels[:, None], self.scales[:, ENTRY, None])
-
     def part(self, span: slice) -> "Rows":
         overrides = self.overrides and (self.overrides[0][span], self.overrides[1][span])
         return Rows(cut(self.scales, span), cut(self.mix, span), overrides)
 
 
+class Gathering(NamedTuple):
+    """`out = table[rows].to(out.dtype) * factor[:, None]`, with zeros where a label is -1."""
+
+    table: Tensor
+    rows: Tensor
+    labels: Tensor
+    out: Tensor
+    factor: Tensor | None = None
+
+
 class Kernels(Protocol):
     """Block operations. None waits for the device, and each gives the same bits every time.
 
-    `x` is [n, H], from `gather`. `e` is [n, columns of `classes`], at `sizes.pitch` or wider.
+    `x` is [n, H], and `e` is [n, columns of `classes`]. Their rows are at `sizes.pitch` or wider.
     A blank slot's intermediate values may be anything, NaN too; its results are exact zeros.
     """
 
     reads_count: bool
     """Whether `exponentiate` skips blank slots by itself, before the host knows how many."""
 
-    def sort(self, target: Tensor, ignore_index: int) -> tuple[Tokens, Tensor]:
+    def sort(self, target: Tensor, ignore_index: int, summary: Tensor) -> Tokens:
         """Give slots to the flat int64 `target`, keeping the order of the scored tokens.
 
-        Also returns four int64: their count, min(labels, 0), max(labels, 0), and `marks.checksum`
-        of all of `target`. A bad label stays a scored token.
+        `summary` starts with what `marks.summarise` gives. A bad label stays a scored token.
         """
 
-    def gather(
-        self, table: Tensor, rows: Tensor, labels: Tensor, out: Tensor, factor: Tensor | None
-    ) -> None:
-        """`out = table[rows].to(out.dtype) * factor[:, None]`."""
+    def gather(self, job: Gathering) -> None:
+        """Do that `job`."""
 
-    def begin(self, x: Tensor, classes: Classes, tokens: Tokens) -> Tensor:
-        """New `shares`: empty sums, and the picks' logits. The weight is yet to be cast."""
+    def begin(
+        self, job: Gathering, classes: Classes, tokens: Tokens, reference: Tensor | None
+    ) -> Tensor:
+        """Gather `x`, with no factor, and return new `shares`: empty sums, and the picks' logits.
+
+        A `reference` is filled with the largest finite logit among the first `PROBED` or more
+        classes but the label, or a little less. The weight is yet to be cast.
+        """
 
     def exponentiate(
         self,
@@ -244,6 +263,33 @@ class Kernels(Protocol):
         With `stored`, `e` comes from `exponentiate`, and is first made what the rows are to be.
         """
 
+    def add_packed(
+        self, e: Tensor, x: Tensor, sums: Tensor, units: Tensor, *, add: bool, yields: bool
+    ) -> None:
+        """`sums = e.T @ x`, or `sums += e.T @ x`, for `sums` that are *packed* into float16.
+
+        Each run of `PACKED_RUN` columns in a row counts in its own power of two, in `units`, in
+        which the run's largest measures 2**14 to 2**15. Only a backend in `PACKING` has this.
+        It `yields` multiprocessors to a collective that runs beside it.
+        """
+        raise RuntimeError("this backend lacks the operation")
+
+    def multiplies_back(self, e: Tensor, weight: Tensor) -> bool:
+        """Whether `multiply_back` serves these, and is faster than BLAS and two more passes."""
+        return False
+
+    def multiply_back(
+        self,
+        e: Tensor,
+        weight: Tensor,
+        factor: Tensor,
+        meanwhile: Gathering | None,
+        out: Tensor,
+        tokens: Tokens | None,
+    ) -> None:
+        """`scale(e @ weight, factor, out, tokens)` and `gather(meanwhile)`, as one."""
+        raise RuntimeError("this backend lacks the operation")
+
     def add_columns(self, e: Tensor, factor: Tensor, labels: Tensor, out: Tensor) -> None:
         """`out += factor @ e`, where `out` and `factor` are wide and contiguous."""
 
@@ -252,5 +298,6 @@ class Kernels(Protocol):
     ) -> None:
         """`out[tokens.positions] = source * factor[:, None]`, or row for row without `tokens`.
 
-        Both matrices are contiguous, and may be the same one.
+        Both matrices are contiguous, and may share their bytes. A `factor` with two dimensions is
+        contiguous, and has one number for each `PACKED_RUN` columns.
         """

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vp_xent.kernels.algebra import activate_, add_up, add_up_moments, sloped
+from vp_xent.kernels.algebra import activate_, add_up, add_up_moments, row_peaks, sloped
 from vp_xent.kernels.interface import (
+    ENTRY,
     FLOOR,
     LIFT,
     LOG2E,
@@ -19,6 +20,8 @@ from vp_xent.kernels.interface import (
     WINDOW,
     Classes,
     Form,
+    Gathering,
+    Kernels,
     Rows,
     Stored,
     Tiles,
@@ -27,14 +30,14 @@ from vp_xent.kernels.interface import (
     headroom,
     wide_type,
 )
-from vp_xent.kernels.products import multiply
-from vp_xent.marks import checksum
-from vp_xent.sizes import ceil_div, spans
+from vp_xent.kernels.products import in_strips, multiply
+from vp_xent.marks import summarise
+from vp_xent.sizes import PACKED_RUN, ceil_div, spans
 
 _TILE = 512
 
 
-class PlainKernels:
+class PlainKernels(Kernels):
     """Works in strips of rows, so that its temporaries stay within `scratch` bytes."""
 
     reads_count = False
@@ -42,24 +45,29 @@ class PlainKernels:
     def __init__(self, scratch: int) -> None:
         self._scratch = scratch
 
-    def sort(self, target: Tensor, ignore_index: int) -> tuple[Tokens, Tensor]:
+    def sort(self, target: Tensor, ignore_index: int, summary: Tensor) -> Tokens:
         scored = target != ignore_index
         positions = torch.argsort(~scored, stable=True)
         labels = torch.where(scored, target.clamp(min=0), -1)[positions]
-        lowest, highest = F.pad(target * scored, (0, 1)).aminmax()
-        summary = torch.stack([scored.sum(), lowest, highest, checksum(target)])
-        return Tokens(positions, labels, summary[:1]), summary
+        summary[:4] = summarise(target, scored)
+        return Tokens(positions, labels, summary[:1])
 
-    def gather(
-        self, table: Tensor, rows: Tensor, labels: Tensor, out: Tensor, factor: Tensor | None
-    ) -> None:
+    def gather(self, job: Gathering) -> None:
+        table, rows, labels, out, factor = job
         for strip in self._strips(out):
             values = table[rows[strip]].to(out.dtype)
             if factor is not None:
                 values = values * factor[strip, None]
             out[strip] = values.masked_fill_(labels[strip, None] < 0, 0)
 
-    def begin(self, x: Tensor, classes: Classes, tokens: Tokens) -> Tensor:
+    def begin(
+        self, job: Gathering, classes: Classes, tokens: Tokens, reference: Tensor | None
+    ) -> Tensor:
+        self.gather(job)
+        x = job.out
+        if reference is not None:  # from a whole tile, which then rounds as it will later
+            few = classes._replace(weight=classes.weight[:_TILE], form=Form(classes.form.squash))
+            reference[:] = self.exponentiate(x, few, tokens).offsets[0]
         wide, weight, picks = wide_type(x.dtype), classes.weight, tokens.picks
         shares = x.new_zeros(len(x), PICKED + picks.shape[1], dtype=wide)
         shares[:, TOP] = torch.finfo(wide).min
@@ -156,10 +164,22 @@ class PlainKernels:
             for strip in spans(0, len(e), self._tile_height(e.dtype)):
                 offsets, gain = stored.offsets[:, strip], _gain(tokens, strip)
                 _restate(e[strip], offsets, classes, gain, rows.part(strip))
-        ids, entries = rows.entries(tokens)
+        ids, entries = rows.overrides or (tokens.labels[:, None], rows.scales[:, ENTRY, None])
         for pick in range(ids.shape[1]):
             _put(e, ids[:, pick, None], classes.start, entries[:, pick, None].to(e.dtype))
         e.masked_fill_(tokens.labels[:, None] < 0, 0)
+
+    def add_packed(
+        self, e: Tensor, x: Tensor, sums: Tensor, units: Tensor, *, add: bool, yields: bool
+    ) -> None:
+        for strip, totals in in_strips(e.T, x, self._scratch):
+            for run, columns in enumerate(spans(0, x.shape[1], PACKED_RUN)):
+                total, unit = totals[:, columns], units[strip, run, None]
+                if add:
+                    total.addcmul_(sums[strip, columns], unit)
+                exponent = (row_peaks(total).abs_().view(torch.int32) >> 23) - 14
+                unit[:, 0] = (exponent.clamp(min=1) << 23).view(torch.float32)
+                sums[strip, columns] = total.div_(unit)
 
     def add_columns(self, e: Tensor, factor: Tensor, labels: Tensor, out: Tensor) -> None:
         factor = factor.masked_fill(labels < 0, 0)[:, None]
@@ -171,7 +191,11 @@ class PlainKernels:
         self, source: Tensor, factor: Tensor | None, out: Tensor, tokens: Tokens | None = None
     ) -> None:
         for strip in self._strips(source):
-            values = source[strip] if factor is None else source[strip] * factor[strip, None]
+            values = source[strip]
+            if factor is not None and factor.dim() == 2:
+                values = values * factor[strip].repeat_interleave(PACKED_RUN, 1)[:, : out.shape[1]]
+            elif factor is not None:
+                values = values * factor[strip, None]
             if tokens is None:
                 out[strip] = values
             else:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from vp_xent.kernels.interface import wide_type
+from vp_xent.kernels.interface import cut, wide_type
 from vp_xent.sizes import spans
 
 # An output smaller than this leaves multiprocessors idle, so cuBLAS may split the sum. For a
@@ -43,6 +43,12 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, scratch: int, *, add: bool = Fal
                 del right
 
 
+def multiply_columns(e: Tensor, b: Tensor, out: Tensor, scratch: int, *, add: bool = False) -> None:
+    """`multiply`, for a block of E, which may have an odd width."""
+    for span in aligned_spans(0, e.shape[1]):
+        multiply(e[:, span], cut(b, span), out, scratch, add=add or span.start > 0)
+
+
 def multiply_and_round(
     a: Tensor, b: Tensor, out: Tensor, scratch: int, unit: Tensor | None
 ) -> None:
@@ -51,7 +57,7 @@ def multiply_and_round(
     if native and unit is None and out.numel() >= _FILLS_THE_GPU:
         torch.mm(a, b, out=out)
         return
-    for rows, total in _in_strips(a, b, scratch, unit):
+    for rows, total in in_strips(a, b, scratch, unit):
         out[rows] = total
 
 
@@ -60,7 +66,7 @@ def multiply_and_add(a: Tensor, b: Tensor, out: Tensor, scratch: int, unit: Tens
     if unit is None and out.stride(1) == 1 and _suits_blas(out, wide_type(a.dtype)):
         multiply(a, b, out, scratch, add=True)
         return
-    for rows, total in _in_strips(a, b, scratch, unit):
+    for rows, total in in_strips(a, b, scratch, unit):
         out[rows] += total.to(out.dtype)
 
 
@@ -69,12 +75,12 @@ def aligned_spans(start: int, stop: int) -> list[slice]:
 
     An odd width puts cuBLAS on kernels of less than half the speed, however the rows are padded.
     """
-    cut = stop - (stop - start) % 8
-    return [slice(start, cut), slice(cut, stop)] if start < cut < stop else [slice(start, stop)]
+    even = stop - (stop - start) % 8
+    return [slice(start, even), slice(even, stop)] if start < even < stop else [slice(start, stop)]
 
 
-def _in_strips(
-    a: Tensor, b: Tensor, scratch: int, unit: Tensor | None
+def in_strips(
+    a: Tensor, b: Tensor, scratch: int, unit: Tensor | None = None
 ) -> Iterator[tuple[slice, Tensor]]:
     """Each strip of rows of `a @ b * unit` in turn, wide, and all in one buffer."""
     wide, height, width = wide_type(a.dtype), a.shape[0], b.shape[1]

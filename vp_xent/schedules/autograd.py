@@ -31,10 +31,11 @@ def run(operands: Operands, buffer: Tensor | None, call: Call) -> Sequence[Tenso
 class _Step(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, buffer: Tensor | None, call: Call, *operands: Any) -> tuple[Tensor, ...]:
-        results, saved = _forward(Step(Operands(*operands), call))
+        step = Step(Operands(*operands), call)
+        results, saved = _forward(step)
         ctx.save_for_backward(*operands, *saved)
         # The buffer is no saved tensor: other micro-batches may add to it in the meantime.
-        ctx.buffer, ctx.call, ctx.used_up = buffer, call, False
+        ctx.buffer, ctx.call, ctx.plan, ctx.used_up = buffer, call, step.plan, False
         if call.top_k:
             ctx.mark_non_differentiable(*results[-2:])
         ctx.set_materialize_grads(False)  # a statistic that goes unused then costs nothing
@@ -47,8 +48,8 @@ class _Step(torch.autograd.Function):
         tensors = ctx.saved_tensors
         operands, saved = Operands(*tensors[:_OPERANDS]), tensors[_OPERANDS:]
         if ctx.used_up:  # by an earlier backward on a retained graph
-            saved = _forward(Step(operands, ctx.call))[1]
-        step = Step(operands, ctx.call)
+            saved = _forward(Step(operands, ctx.call, ctx.plan))[1]
+        step = Step(operands, ctx.call, ctx.plan)
         ctx.used_up = operators.schedule_of(step).overwritten(step) > 0
         hidden, weight, bias = _backward(step, upstreams, saved, ctx.buffer)
         if bias is not None and operands.bias is not None:
@@ -78,7 +79,7 @@ def _backward(
     else:
         returned = operators.run_backward(step, upstreams, [*spent, *others], buffer)
     left = schedule.gradients_in(step, schedule.Saved(*spent, *others))
-    wanted = call.trains_hidden, call.trains_weight and not call.buffered, call.trains_bias
+    wanted = call.trains_hidden, call.returns_weight, call.trains_bias
     return [
         (b if a is None else a) if on else None
         for a, b, on in zip(left, returned, wanted, strict=True)

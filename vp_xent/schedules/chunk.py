@@ -1,24 +1,25 @@
 """One chunk of tokens against all of this rank's classes: its scores, and then its gradients."""
 
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
 from vp_xent.agreement import Record
-from vp_xent.kernels.interface import PROBED, Form, Rows, Stored, Tokens, cut
-from vp_xent.kernels.products import aligned_spans, multiply
+from vp_xent.kernels.interface import Rows, Stored, Tokens, cut
+from vp_xent.kernels.products import multiply_columns
 from vp_xent.schedules import ranking
 from vp_xent.schedules.hidden_gradient import HiddenGradient
 from vp_xent.schedules.scores import Scores, pool
 from vp_xent.schedules.step import Step
-from vp_xent.schedules.weight_gradient import BufferedGradient, WeightGradient
+from vp_xent.schedules.weight_gradient import BufferedGradient, PackedGradient, WeightGradient
 
 
 class Gradients(NamedTuple):
     """Where the chunks' terms go. A frozen input has None."""
 
     hidden: HiddenGradient | None
-    weight: WeightGradient | BufferedGradient | None
+    weight: WeightGradient | PackedGradient | BufferedGradient | None
     bias: Tensor | None  # wide sums
 
 
@@ -29,18 +30,14 @@ def score(
 
     Sends one all-gather. Returns `tokens` less the blank slots that the host now knows of.
     """
-    kernels, x = step.kernels, step.x(tokens)
-    reference = tiles = stored = None
+    kernels, job = step.kernels, step.gathering(tokens)
+    reference = step.empty(tokens.size) if step.probes and step.kept.stop else None
+    everything, tiles, stored = step.classes(slice(0, step.width)), None, None
+    shares, x = kernels.begin(job, everything, tokens, reference), job.out
     if step.kept.stop:
-        classes = step.operand(step.kept)
-        if step.probes:
-            few = classes._replace(weight=classes.weight[:PROBED], form=Form(step.form.squash))
-            reference = kernels.exponentiate(x, few, tokens).offsets[0]
-            del few
-        tiles = kernels.exponentiate(x, classes, tokens, reference, cut(e, slice(0, tokens.size)))
+        e = cut(e, slice(0, tokens.size))
+        tiles = kernels.exponentiate(x, step.operand(step.kept), tokens, reference, e)
         stored = Stored(tiles.offsets, reference)
-        del classes
-    shares = kernels.begin(x, step.classes(slice(0, step.width)), tokens)
     leaders = ranking.nobody(step, tokens.size)
     for block in [step.kept] * (tiles is not None) + step.blocks:
         tiles = tiles or kernels.exponentiate(x, step.operand(block), tokens)
@@ -75,8 +72,15 @@ def differentiate(
 
     The sum of dX over the ranks runs beside the last and largest dW product.
     """
-    kernels, dx, scaled_x = step.kernels, None, None
-    if out.hidden is not None:
+    kernels, dx, scaled_x, lifted = step.kernels, None, None, factor
+    if out.weight is not None and out.weight.unit is not None:
+        lifted = factor / out.weight.unit
+    if out.hidden is not None and _fuses(step, e):
+        job = None if out.weight is None else step.gathering(tokens, lifted)
+        weight, scaled_x = step.operand(step.kept).weight, job and job.out
+        out.hidden.fill(partial(kernels.multiply_back, e, weight, factor, job), tokens)
+        del weight
+    elif out.hidden is not None:
         dx = step.empty(tokens.size, step.hidden_size)
     if step.blocks:
         x, first = step.x(tokens), step.blocks[0]
@@ -93,14 +97,18 @@ def differentiate(
             kernels.recompute(x, classes, tokens, rows, block)
             kernels.mend(block, classes, tokens, rows)
         if classes is not None and dx is not None and out.hidden is not None:
-            for span in aligned_spans(0, width):
-                add = span.start > 0 or columns is not blocks[0]
-                multiply(block[:, span], cut(classes.weight, span), dx, step.plan.scratch, add=add)
+            add = columns is not blocks[0]
+            multiply_columns(block, classes.weight, dx, step.plan.scratch, add=add)
             if columns is blocks[-1]:
                 out.hidden.send(dx, factor, tokens)
         del classes
         if out.weight is not None:
-            scaled_x = step.x(tokens, out.weight.lifted(factor)) if scaled_x is None else scaled_x
+            scaled_x = step.x(tokens, lifted) if scaled_x is None else scaled_x
             out.weight.add(columns, block, scaled_x, first=tokens.first == 0)
         if out.bias is not None and width:
             kernels.add_columns(block, factor, tokens.labels, out.bias[columns])
+
+
+def _fuses(step: Step, e: Tensor) -> bool:
+    """Whether one kernel gives the chunk's dX, and the operand of its dW."""
+    return not step.blocks and step.kernels.multiplies_back(e, step.weight)

@@ -1,6 +1,9 @@
 """A call in the planner's terms, which are sizes and know no option by name."""
 
+import torch
+
 from vp_xent.call import STATS, Call, Operands
+from vp_xent.kernels import PACKING
 from vp_xent.kernels.interface import PICKED, Form, wide_type
 from vp_xent.plan import Problem
 
@@ -32,6 +35,8 @@ def problem_of(operands: Operands, call: Call, form: Form, widest: int) -> Probl
     # Smoothing gives weight to classes near the lower cap, where 16 bits do not tell the slope.
     loses_slope = form.moment == "weighted" and form.squash is not None and call.dtype.itemsize == 2
     sums_over_tokens = call.trains_weight or call.trains_bias
+    # Packed sums are finer than a bfloat16 gradient, but no finer than a float16 one.
+    packs = call.backend in PACKING and weight.dtype == call.dtype == torch.bfloat16
     return Problem(
         tokens=tokens,
         own_tokens=own_tokens,
@@ -48,6 +53,7 @@ def problem_of(operands: Operands, call: Call, form: Form, widest: int) -> Probl
         buffered=call.buffered,
         can_store=not loses_slope,
         can_stream=call.reduction != STATS and not (call.reduction == "none" and sums_over_tokens),
+        can_pack=call.returns_weight and packs and hidden_size % 8 == 0,
         mends_late=call.detailed,
         copies_saved=call.compiled,
         tile_values=2 + bool(form.moment) + 2 * form.top_k,

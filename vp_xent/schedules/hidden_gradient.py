@@ -1,18 +1,20 @@
 """dX, from each rank's term for a chunk to the gradient of `hidden`, in each `hidden_mode`."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from vp_xent import collectives
+from vp_xent.kernels.algebra import row_peaks
 from vp_xent.kernels.interface import Tokens
 from vp_xent.schedules import ranging
 from vp_xent.schedules.step import Step
 
 
 class HiddenGradient:
-    """For each chunk, call `send` once its term is known and `store` once dW is queued.
+    """For each chunk, call `send` or `fill` for its term, and `store` once dW is queued.
 
     Sums over ranks are wide. The replicated mode all-reduces each chunk. The sequence mode puts
     the chunks back in the order of the tokens, and reduce-scatters once.
@@ -32,22 +34,37 @@ class HiddenGradient:
 
     def send(self, dx: Tensor, factor: Tensor, tokens: Tokens) -> None:
         """Take `factor * dx`. That product comes before any sum: each rank has its own factor."""
-        step = self._step
-        if step.group is None or step.call.hidden_mode == "partial":
-            self._pending = dx, factor, tokens
-        elif not step.gathers:
-            step.kernels.scale(dx, factor, dx)
-            self._wait, self._pending = collectives.start_sum(dx, step.group), (dx, None, tokens)
+        if self._step.sums_hidden:
+            self.fill(partial(self._step.kernels.scale, dx, factor), tokens, dx)
         else:
+            self._pending = dx, factor, tokens
+
+    def fill(
+        self,
+        write: Callable[[Tensor, Tokens | None], None],
+        tokens: Tokens,
+        room: Tensor | None = None,
+    ) -> None:
+        """Take what `write(out, tokens)` gives, which places its rows as `Kernels.scale` does."""
+        step = self._step
+        if step.gathers and step.group is not None:
             if self._all_tokens is None:
                 self._all_tokens = step.empty(step.tokens, step.hidden_size)
                 if self._live < step.tokens:
                     self._all_tokens.zero_()
-            step.kernels.scale(dx, factor, self._all_tokens, tokens)
+            write(self._all_tokens, tokens)
             if tokens.slots.stop == self._live:
                 own = step.empty(step.own_tokens, step.hidden_size)
                 self._wait = collectives.start_scattered_sum(self._all_tokens, own, step.group)
                 self._pending = own, None, None
+        elif step.sums_hidden or self._units is not None:
+            dx = step.empty(tokens.size, step.hidden_size) if room is None else room
+            write(dx, None)
+            self._pending = dx, None, tokens
+            if step.sums_hidden and step.group is not None:
+                self._wait = collectives.start_sum(dx, step.group)
+        else:
+            write(self._matrix(), tokens)
 
     def store(self) -> None:
         if self._pending is None:
@@ -58,7 +75,7 @@ class HiddenGradient:
         self._pending = self._wait = self._all_tokens = None
         if self._units is not None:
             factor = torch.ones_like(dx[:, 0]) if factor is None else factor
-            units = ranging.unit_for(ranging.row_peaks(dx) * factor)
+            units = ranging.unit_for(row_peaks(dx) * factor)
             self._units[self._step.own if tokens is None else tokens.positions] *= units
             factor = factor / units
         self._step.kernels.scale(dx, factor, self._matrix(), tokens)

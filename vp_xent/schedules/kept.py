@@ -70,10 +70,11 @@ def forward(step: Step) -> tuple[list[Tensor], Saved]:
         if stored is not None and step.call.detailed:
             _set_aside(stored, saved.origins[:, part.slots])
         else:
-            rows = Rows(scores.scales).part(part.slots)
+            rows = Rows(cut(scores.scales, part.slots))
             chunk.finish(step, part, cut(e, slice(0, part.size)), rows, stored)
         del stored
     saved.live.fill_(record.live)
+    scores.blank_from(record.live)
     return goal.results(scores, saved.divisor), saved
 
 

@@ -24,21 +24,18 @@ _SETTINGS = [_WORDING.get(name, name) for name in Call._fields]
 
 
 def open_step(step: Step) -> tuple[Tokens, Record]:
-    call = step.call
-    tokens, summary = step.kernels.sort(
-        step.operands.target.reshape(-1).contiguous(), call.ignore_index
-    )
-    tokens = step.furnish(tokens)
+    call, target = step.call, step.operands.target.contiguous()
     record = Record(
-        summary,
-        _statement(step),
+        target,
+        {} if step.group is None else _statement(step),
         step.group,
         name="target",
-        slots=step.tokens,
         vocab_size=call.vocab_size,
         host_sync=call.host_sync,
-        marks=_marks(step, tokens),
     )
+    flat = target if target.dim() == 1 else target.view(-1)
+    tokens = step.furnish(step.kernels.sort(flat, call.ignore_index, record.fields))
+    record.send(_marks(step, tokens))
     if step.gathers or not step.tokens or not step.kernels.reads_count:
         record.wait()  # else `chunk.score` waits, later
     if step.gathers:

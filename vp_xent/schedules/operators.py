@@ -121,9 +121,8 @@ def backward(
 def _(spent: Any, buffer: Any, saved: Any, upstreams: Any, *arguments: Any) -> tuple[Tensor, ...]:
     step = Step(*unflatten(arguments))
     call, hidden, weight, kept = step.call, step.hidden, step.weight, not step.plan.streamed
-    returns_weight = kept and call.trains_weight and not call.buffered
     return (
         hidden.new_empty(hidden.shape) if kept and call.trains_hidden else step.empty(0),
-        weight.new_empty(weight.shape) if returns_weight else step.empty(0),
+        weight.new_empty(weight.shape) if kept and call.returns_weight else step.empty(0),
         step.empty(weight.shape[0] * call.trains_bias),
     )

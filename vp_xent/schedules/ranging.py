@@ -7,6 +7,7 @@ into range later does not underflow first.
 import torch
 from torch import Tensor
 
+from vp_xent.kernels.algebra import row_peaks
 from vp_xent.kernels.interface import Tokens, headroom
 from vp_xent.schedules.step import Step
 
@@ -17,11 +18,6 @@ def unit_for(magnitude: Tensor) -> Tensor:
     """The power of two in which `magnitude` measures just under 2**14."""
     exponent = torch.frexp(magnitude.nan_to_num(0, 0)).exponent - _HEADROOM
     return ((exponent.clamp(-100, 100) + 127) << 23).view(torch.float32)
-
-
-def row_peaks(matrix: Tensor) -> Tensor:
-    """The largest magnitude in each row, found without a temporary of the matrix's size."""
-    return torch.maximum(matrix.amax(-1), -matrix.amin(-1)).float()
 
 
 def weight_unit(step: Step, tokens: Tokens, factor: Tensor) -> Tensor | None:

@@ -39,11 +39,16 @@ class Scores(NamedTuple):
     def allocate(cls, step: Step, tokens: Tokens) -> "Scores":
         n, top_k = step.tokens, step.form.top_k
         return cls(
-            step.empty(n, SCALE_COLUMNS).zero_(),
+            step.empty(n, SCALE_COLUMNS),
             step.empty(n, PICKED + tokens.picks.shape[1]) if step.call.detailed else None,
             step.empty(n, top_k) if top_k else None,
             step.empty(n, top_k, dtype=torch.int64) if top_k else None,
         )
+
+    def blank_from(self, slot: int) -> None:
+        """For the slots that no chunk has filled."""
+        if slot < self.scales.shape[0]:
+            self.scales[slot:].zero_()
 
     def part(self, span: slice) -> "Scores":
         return Scores(cut(self.scales, span), *(cut(field, span) for field in self[1:]))

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from vp_xent import agreement, collectives, kernels
 from vp_xent.call import Call, Operands
-from vp_xent.kernels.interface import Classes, Form, Tokens, cut, headroom, wide_type
-from vp_xent.plan import make_plan
+from vp_xent.kernels.interface import Classes, Form, Gathering, Tokens, cut, headroom, wide_type
+from vp_xent.plan import Plan, make_plan
 from vp_xent.schedules.demands import problem_of
 from vp_xent.sizes import pitch, spans
 
@@ -19,7 +19,7 @@ from vp_xent.sizes import pitch, spans
 class Step:
     """Making one reads shapes only."""
 
-    def __init__(self, operands: Operands, call: Call) -> None:
+    def __init__(self, operands: Operands, call: Call, plan: Plan | None = None) -> None:
         self.operands, self.call = operands, call
         self.hidden, self.weight = operands.hidden, operands.weight
         self.states = self.hidden
@@ -28,6 +28,7 @@ class Step:
         self.wide = wide_type(call.dtype)
         self.group = collectives.resolve(call.group)
         self.gathers = call.hidden_mode == "sequence"
+        self.sums_hidden = call.trains_hidden and call.hidden_mode != "partial"
 
         real = [min(bound, call.vocab_size) for bound in call.bounds]
         widths = [stop - start for start, stop in itertools.pairwise(real)]
@@ -46,7 +47,7 @@ class Step:
         self.probes = not (self.lift or self.form.moment)
         """Whether E is stored against a reference, so that most rows need no mending."""
 
-        self.plan = make_plan(
+        self.plan = plan or make_plan(
             problem_of(operands, call, self.form, max(widths)), call.memory_budget
         )
         self.kept = slice(0, min(self.plan.kept, self.width))
@@ -80,13 +81,18 @@ class Step:
             yield tokens.part(first, min(first + self.plan.chunk, record.live))
             first += self.plan.chunk
 
-    def x(self, tokens: Tokens, factor: Tensor | None = None) -> Tensor:
-        """The hidden states of `tokens` as an operand, with zeros in the blank slots."""
+    def gathering(self, tokens: Tokens, factor: Tensor | None = None) -> Gathering:
+        """The job that makes an operand of the hidden states of `tokens`."""
         table, row_of = self._table
         rows = tokens.positions if row_of is None else row_of[tokens.positions]
-        x = self.matrix(tokens.size, self.hidden_size)
-        self.kernels.gather(table, rows, tokens.labels, x, factor)
-        return x
+        return Gathering(
+            table, rows, tokens.labels, self.matrix(tokens.size, self.hidden_size), factor
+        )
+
+    def x(self, tokens: Tokens, factor: Tensor | None = None) -> Tensor:
+        job = self.gathering(tokens, factor)
+        self.kernels.gather(job)
+        return job.out
 
     def classes(self, columns: slice) -> Classes:
         """Those of this rank's classes, with their weight as it was passed."""

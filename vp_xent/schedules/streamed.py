@@ -1,6 +1,6 @@
 """The streamed schedule: forward differentiates each chunk at once, and then drops its E.
 
-That is three products at any N, for one chunk of E and the float32 sums of dW. The upstream
+That is three products at any N, for one chunk of E and the sums of dW. The upstream
 gradient comes too late to enter those sums, so it must be one number, or weight and bias frozen.
 Backward applies it in place, which uses up what was saved.
 """
@@ -18,7 +18,12 @@ from vp_xent.schedules.objectives import Loss
 from vp_xent.schedules.opening import open_step
 from vp_xent.schedules.scores import Scores
 from vp_xent.schedules.step import Step
-from vp_xent.schedules.weight_gradient import WeightGradient, add_sums, allocate_spill
+from vp_xent.schedules.weight_gradient import (
+    PackedGradient,
+    WeightGradient,
+    add_sums,
+    allocate_spill,
+)
 
 
 class Saved(NamedTuple):
@@ -39,7 +44,7 @@ class Saved(NamedTuple):
             step.empty(
                 step.own_tokens * call.trains_hidden, step.hidden_size, dtype=step.hidden.dtype
             ),
-            step.empty(rows * (call.trains_weight - call.buffered), row_bytes, dtype=torch.uint8),
+            step.empty(rows * call.returns_weight, row_bytes, dtype=torch.uint8),
             step.empty(step.width, step.hidden_size) if call.buffered else allocate_spill(step),
             step.empty(rows * call.trains_bias),
             step.empty(step.tokens * call.trains_hidden),
@@ -85,6 +90,7 @@ def forward(step: Step) -> tuple[list[Tensor], Saved]:
         hidden.finish(tokens, record.live)
     if sums is not None and not record.live:
         sums.clear()
+    scores.blank_from(record.live)
     return goal.results(scores, divisor), saved
 
 
@@ -111,10 +117,9 @@ def backward(
 def gradients_in(step: Step, saved: Saved) -> list[Tensor | None]:
     """Those that backward leaves in what was saved, and does not return."""
     call = step.call
-    returns_weight = call.trains_weight and not call.buffered
     return [
         saved.grad_hidden.view(step.hidden.shape) if call.trains_hidden else None,
-        saved.grad_weight.view(step.weight.dtype) if returns_weight else None,
+        saved.grad_weight.view(step.weight.dtype) if call.returns_weight else None,
         None,
     ]
 
@@ -127,6 +132,12 @@ def _weight_unit(step: Step, tokens: Tokens, goal: Loss, divisor: Tensor) -> Ten
     return ranging.weight_unit(step, tokens, bound / 2**step.lift)
 
 
-def _weight_gradient(step: Step, saved: Saved, unit: Tensor | None) -> WeightGradient | None:
+def _weight_gradient(
+    step: Step, saved: Saved, unit: Tensor | None
+) -> WeightGradient | PackedGradient | None:
     out = saved.spill if step.call.buffered else gradients_in(step, saved)[1]
-    return None if out is None else WeightGradient(step, out, saved.spill, unit)
+    if out is None:
+        return None
+    if step.plan.packed:
+        return PackedGradient(step, out, saved.spill)
+    return WeightGradient(step, out, saved.spill, unit)

@@ -1,14 +1,18 @@
-"""dW, summed over the chunks in float32 and rounded once, in little more than its own memory."""
+"""dW, summed over the chunks more finely than it is returned, in little more than its memory."""
 
+import torch
 from torch import Tensor
 
+from vp_xent.kernels.interface import cut
 from vp_xent.kernels.products import aligned_spans, multiply, multiply_and_add, multiply_and_round
 from vp_xent.schedules.step import Step
-from vp_xent.sizes import spans
+from vp_xent.sizes import PACKED_RUN, ceil_div, spans
 
 
 def allocate_spill(step: Step) -> Tensor:
-    """Room for those float32 sums that do not fit in the gradient itself."""
+    """Room for those float32 sums that do not fit in the gradient itself, or for units."""
+    if step.plan.packed:
+        return step.empty(step.width, ceil_div(step.hidden_size, PACKED_RUN))
     rows = step.width - _rows_in_place(step) if _spills(step) else 0
     return step.empty(rows, step.hidden_size)
 
@@ -21,11 +25,11 @@ class WeightGradient:
     - Otherwise the first half of the float32 sums lives in `out`'s bytes and the second in
       `spill`, so the accumulator costs the weight's size once, not twice.
 
-    The sums are held in multiples of `unit`, if there is one.
+    The sums, and the hidden states that `add` is given, count in `unit`, if there is one.
     """
 
     def __init__(self, step: Step, out: Tensor, spill: Tensor, unit: Tensor | None) -> None:
-        self._step, self._out, self._unit = step, out, unit
+        self._step, self._out, self.unit = step, out, unit
         self._sums: list[tuple[int, Tensor]] = []  # each part's first row, and the part
         if out.dtype == step.wide:
             self._sums = [(0, out[: step.width])]
@@ -34,22 +38,18 @@ class WeightGradient:
             inside = out.view(-1)[: 2 * half * step.hidden_size].view(step.wide)
             self._sums = [(0, inside.view(half, step.hidden_size)), (half, spill)]
 
-    def lifted(self, factor: Tensor) -> Tensor:
-        """What to multiply the hidden states by, before they are passed to `add`."""
-        return factor if self._unit is None else factor / self._unit
-
     def add(self, rows: slice, e: Tensor, scaled_x: Tensor, *, first: bool) -> None:
         """`dW[rows] += e.T @ scaled_x`, where the `first` chunk overwrites."""
         scratch = self._step.plan.scratch
         for origin, part in self._sums or [(0, self._out)]:
-            start, stop = max(rows.start, origin), min(rows.stop, origin + len(part))
+            start, stop = max(rows.start, origin), min(rows.stop, origin + part.shape[0])
             for span in aligned_spans(start, stop) if start < stop else ():
-                e_t = e[:, span.start - rows.start : span.stop - rows.start].T
-                out = part[span.start - origin : span.stop - origin]
+                e_t = cut(e.T, slice(span.start - rows.start, span.stop - rows.start))
+                out = cut(part, slice(span.start - origin, span.stop - origin))
                 if self._sums:
                     multiply(e_t, scaled_x, out, scratch, add=not first)
                 else:
-                    multiply_and_round(e_t, scaled_x, out, scratch, self._unit)
+                    multiply_and_round(e_t, scaled_x, out, scratch, self.unit)
 
     def clear(self) -> None:
         """Stand in for `add` when there was no token to score."""
@@ -59,8 +59,8 @@ class WeightGradient:
     def finish(self, scale: Tensor | None = None) -> None:
         """Leave `scale` times the sums in `out`. A `scale` needs a plan that streams."""
         step, out = self._step, self._out
-        if self._unit is not None:
-            scale = self._unit if scale is None else scale * self._unit
+        if self.unit is not None:
+            scale = self.unit if scale is None else scale * self.unit
 
         def write(sums: Tensor, origin: int) -> None:
             if len(sums):
@@ -83,19 +83,46 @@ class WeightGradient:
             out[step.width :].zero_()
 
 
+class PackedGradient:
+    """Sums a few streamed chunks in `out`'s own bytes, as float16 multiples of `units`.
+
+    That moves a third of the bytes that float32 sums would, and leaves their memory to E.
+    """
+
+    unit = None
+
+    def __init__(self, step: Step, out: Tensor, units: Tensor) -> None:
+        self._step, self._out, self._units = step, out, units
+        self._sums = out[: step.width].view(torch.float16)
+
+    def add(self, rows: slice, e: Tensor, scaled_x: Tensor, *, first: bool) -> None:
+        step = self._step
+        if step.width:
+            sums = self._sums, self._units
+            step.kernels.add_packed(e, scaled_x, *sums, add=not first, yields=step.sums_hidden)
+
+    def clear(self) -> None:
+        self._sums.zero_()
+        self._units.zero_()
+
+    def finish(self, scale: Tensor) -> None:
+        step = self._step
+        if step.width:
+            step.kernels.scale(self._sums, self._units * scale, self._out[: step.width])
+        if step.width < len(self._out):
+            self._out[step.width :].zero_()
+
+
 class BufferedGradient:
     """Adds dW to the caller's float32 `buffer`, which may have any strides, as it comes."""
 
     def __init__(self, step: Step, buffer: Tensor, unit: Tensor | None) -> None:
-        self._step, self._buffer, self._unit = step, buffer, unit
-
-    def lifted(self, factor: Tensor) -> Tensor:
-        return factor if self._unit is None else factor / self._unit
+        self._step, self._buffer, self.unit = step, buffer, unit
 
     def add(self, rows: slice, e: Tensor, scaled_x: Tensor, *, first: bool) -> None:
         part, scratch = self._buffer[rows], self._step.plan.scratch
         for span in aligned_spans(0, len(part)) if len(part) else ():
-            multiply_and_add(e[:, span].T, scaled_x, part[span], scratch, self._unit)
+            multiply_and_add(e[:, span].T, scaled_x, part[span], scratch, self.unit)
 
 
 def add_sums(step: Step, sums: Tensor, scale: Tensor, buffer: Tensor) -> None:

@@ -3,19 +3,63 @@
 No kernel is specialised on a number of tokens, so a new batch never compiles anything.
 """
 
-from vp_xent.kernels.triton import columns, exp_product, mending, rows, sorting, sums
+import triton.language as tl
+from torch import Tensor
+
+from vp_xent.kernels.interface import Classes, Kernels, Rows, Tiles, Tokens, drop_type, headroom
+from vp_xent.kernels.triton import beginning, columns, exp_product, mending, rows, sorting, sums
+from vp_xent.kernels.triton.common import triton_type
+from vp_xent.kernels.triton.epilogue import Task
+from vp_xent.kernels.triton.tiling import tiling_for
+from vp_xent.sizes import ceil_div
 
 
-class TritonKernels:
+class TritonKernels(Kernels):
     reads_count = True
 
     sort = staticmethod(sorting.sort)
     gather = staticmethod(rows.gather)
-    begin = staticmethod(sums.begin)
-    exponentiate = staticmethod(exp_product.exponentiate)
+    begin = staticmethod(beginning.begin)
     merge = staticmethod(sums.merge)
     conclude = staticmethod(sums.conclude)
-    recompute = staticmethod(exp_product.recompute)
     mend = staticmethod(mending.mend)
     add_columns = staticmethod(columns.add_columns)
     scale = staticmethod(rows.scale)
+    _product = staticmethod(exp_product.exp_product)
+
+    def exponentiate(
+        self,
+        x: Tensor,
+        classes: Classes,
+        tokens: Tokens,
+        reference: Tensor | None = None,
+        e: Tensor | None = None,
+    ) -> Tiles:
+        form, width = classes.form, tiling_for(x.device, x.dtype).columns
+        tiles = Tiles.allocate(x, ceil_div(classes.weight.shape[0], width), form)
+        if e is not None and form.moment:
+            e = e.view(drop_type(e.dtype))
+        task = _task(x, classes, tokens, e, reference, *tiles[:3])
+        if tiles.leaders is not None:
+            logits, ids = tiles.leaders
+            task = task._replace(top_k=form.top_k, top_logits=logits, top_ids=ids)
+        self._product(x, classes, tokens, e, task)
+        return tiles
+
+    def recompute(self, x: Tensor, classes: Classes, tokens: Tokens, rows: Rows, e: Tensor) -> None:
+        task = _task(x, classes, tokens, e)._replace(scales=rows.scales, mix=rows.mix)
+        # Fused into `u * gain - offset`, a huge logit would not round as the offset did.
+        self._product(x, classes, tokens, e, task, enable_fp_fusion=False)
+
+
+def _task(
+    x: Tensor, classes: Classes, tokens: Tokens, e: Tensor | None, *others: Tensor | None
+) -> Task:
+    return Task(
+        *(tokens.scored, tokens.labels, tokens.gain, classes.bias, classes.class_weight),
+        classes.form.squash,
+        tl.constexpr(classes.form.moment),
+        tl.constexpr(triton_type((x if e is None else e).dtype)),
+        tl.constexpr(headroom(x.dtype)),
+        *others,
+    )

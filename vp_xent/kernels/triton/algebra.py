@@ -6,16 +6,27 @@ Arguments are tiles of any shape that broadcast against each other.
 import triton
 import triton.language as tl
 
-from vp_xent.kernels.triton.common import FLOOR, LIFT, LOG2E, OFFSET, SCALE_COLUMNS
+from vp_xent.kernels.triton.common import FLOOR, INTERPRETED, LIFT, LOG2E, OFFSET, SCALE_COLUMNS
+
+
+@triton.jit
+def _reciprocal(value: tl.tensor) -> tl.tensor:
+    """In one instruction, and within one unit in the last place. A division takes five."""
+    if INTERPRETED:
+        result = 1.0 / value
+    else:
+        code: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
+        result = tl.inline_asm_elementwise(code, "=f,f", [value], tl.float32, is_pure=True, pack=1)
+    return result
 
 
 @triton.jit
 def _tanh(u: tl.tensor) -> tl.tensor:
     """To float32's precision. The hardware's own keeps 11 bits, and a cap multiplies the error."""
-    far = 1.0 - 2.0 / (tl.exp2(tl.abs(u) * (2 * LOG2E)) + 1.0)
+    far = tl.fma(_reciprocal(tl.exp2(u * (2 * LOG2E)) + 1.0), -2.0, 1.0)
     s = u * u  # near 0 that difference cancels, and the series takes over
     near = tl.fma(tl.fma(tl.fma(s, 62 / 2835, -17 / 315), s, 2 / 15), s, -1 / 3)
-    return tl.where(s < 1 / 16, tl.fma(near * s, u, u), tl.where(u < 0, -far, far))
+    return tl.where(s < 1 / 16, tl.fma(near * s, u, u), far)
 
 
 @triton.jit

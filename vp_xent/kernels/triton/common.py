@@ -67,7 +67,7 @@ def own_slots(SLOTS: tl.constexpr) -> tl.tensor:
 def load_or(pointer: tl.tensor, at: tl.tensor, mask: tl.tensor, other: tl.constexpr) -> tl.tensor:
     """Values from a float32 vector that may not have been given."""
     if pointer is None:
-        values = tl.full(at.shape, other, tl.float32)
+        values = (at * 0).to(tl.float32) + other  # unlike `tl.full`, it has a layout in Gluon
     else:
         values = tl.load(pointer + at, mask, other)
     return values

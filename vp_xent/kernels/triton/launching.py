@@ -7,8 +7,8 @@ that the kernel uses with its value at compile time. Here it runs once for each 
 from typing import Any
 
 import triton
+import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from vp_xent.kernels.triton.common import INTERPRETED
 
@@ -16,16 +16,15 @@ _compiled: dict[tuple[object, ...], tuple[Any, list[str]]] = {}
 
 
 def launch(kernel: Any, programs: int, *arguments: object, **named: object) -> None:
-    """`kernel[(programs,)](...)`. Constants must go by name, and any default must be None."""
+    """`kernel[(programs,)](...)`. Constants and options go by name, and nothing else does."""
     if INTERPRETED.value:
         kernel[(programs,)](*arguments, **named)
         return
     key = (
         kernel.fn,
         triton.runtime.driver.active.get_current_device(),
-        *map(_kind, arguments),
-        *named,
-        *[_kind(value) if isinstance(value, Tensor) else value for value in named.values()],
+        *map(kind_of, arguments),
+        *named.items(),
     )
     if (known := _compiled.get(key)) is not None:
         binary, rest = known
@@ -34,12 +33,18 @@ def launch(kernel: Any, programs: int, *arguments: object, **named: object) -> N
         _compiled[key] = binary, kernel.arg_names[len(arguments) :]
 
 
-def _kind(value: object) -> object:
+def kind_of(value: Any) -> object:
     """All that Triton specialises on."""
+    if value is None:
+        return None
     if type(value) is int:
         return value == 1, value % 16 == 0, value >> 31
     if isinstance(value, Tensor):
         return value.dtype, value.data_ptr() % 16 == 0
-    if isinstance(value, TensorDescriptor):
+    if isinstance(value, tuple):
+        return tuple(map(kind_of, value))
+    if isinstance(value, tl.constexpr):
+        return value.value
+    if hasattr(value, "block_shape"):  # a tensor descriptor, Triton's or Gluon's
         return value.base.dtype, *value.block_shape
     return type(value)

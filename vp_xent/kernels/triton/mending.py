@@ -7,6 +7,7 @@ from torch import Tensor
 from vp_xent.kernels.interface import Classes, Rows, Stored, Tokens, drop_type, headroom
 from vp_xent.kernels.triton.algebra import final, sloped
 from vp_xent.kernels.triton.common import (
+    ENTRY,
     LIFT,
     LOG2E,
     LOWEST,
@@ -23,7 +24,10 @@ from vp_xent.kernels.triton.tiling import tiling_for
 from vp_xent.sizes import ceil_div, pitch
 
 
-@triton.jit(do_not_specialize=["offsets_down", "entries_down", "start", "n", "V"])
+@triton.jit(
+    do_not_specialize=["offsets_down", "entries_down", "start", "n", "V"],
+    do_not_specialize_on_alignment=["offsets_ptr"],
+)
 def _mend(
     e_ptr: tl.tensor,
     labels_ptr: tl.tensor,
@@ -87,6 +91,8 @@ def _mend(
             tl.store(row_ptr + columns, values, dirty & (columns < e_width))
         tl.debug_barrier()  # another thread may have just written a pick's column
 
+    if ids_ptr is None:
+        ids_ptr, entries_ptr = labels_ptr, scales_ptr + ENTRY
     for pick in range(picks):
         column = tl.load(ids_ptr + slots * picks + pick, inside, -1) - start
         entry = tl.load(entries_ptr + slots * entries_down + pick, inside)
@@ -98,7 +104,7 @@ def mend(
     e: Tensor, classes: Classes, tokens: Tokens, rows: Rows, stored: Stored | None = None
 ) -> None:
     (n, width), slots = e.shape, per_program(8)
-    ids, entries = rows.entries(tokens)
+    ids, entries = rows.overrides or (None, None)
     launch(
         _mend,
         ceil_div(n, slots),
@@ -115,8 +121,8 @@ def mend(
         e.stride(0),
         pitch(width),
         0 if stored is None else stored.offsets.stride(0),
-        entries.stride(0),
-        ids.shape[1],
+        (rows.scales if entries is None else entries).stride(0),
+        1 if ids is None else ids.shape[1],
         classes.start,
         n,
         width,

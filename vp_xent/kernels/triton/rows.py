@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vp_xent.kernels.interface import Tokens
+from vp_xent.kernels.interface import Gathering, Tokens
 from vp_xent.kernels.triton.common import as_operand, narrow, per_program
 from vp_xent.kernels.triton.launching import launch
-from vp_xent.sizes import ceil_div
+from vp_xent.sizes import PACKED_RUN, ceil_div
 
-_ROWS, _COLUMNS = tl.constexpr(per_program(16)), tl.constexpr(256)
+_ROWS, _COLUMNS = tl.constexpr(per_program(16)), tl.constexpr(PACKED_RUN)
 
 
 @triton.jit
@@ -25,43 +25,32 @@ def _programs(matrix: Tensor) -> int:
     return ceil_div(matrix.shape[0], _ROWS.value) * ceil_div(matrix.shape[1], _COLUMNS.value)
 
 
-@triton.jit(do_not_specialize=["n"])
-def _gather(
-    table_ptr: tl.tensor,
-    rows_ptr: tl.tensor,
-    labels_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    factor_ptr: tl.tensor,
-    table_down: tl.tensor,
-    table_across: tl.tensor,
-    out_down: tl.tensor,
-    n: tl.tensor,
-    H: tl.tensor,
+@triton.jit
+def gather_block(
+    slots: tl.tensor, h: tl.tensor, job: tl.tuple, strides: tl.tuple, n: tl.tensor, H: tl.tensor
 ) -> None:
-    slots, h = _own_block(H)
-    scored = tl.load(labels_ptr + slots, slots < n, -1) >= 0
-    rows = tl.load(rows_ptr + slots, scored, 0)
-    address = table_ptr + rows * table_down + h.to(tl.int64) * table_across
-    values = as_operand(tl.load(address, scored & (h < H), 0.0), out_ptr.dtype.element_ty)
-    if factor_ptr is not None:
-        values *= tl.load(factor_ptr + slots, scored, 0.0)
-    values = narrow(values, out_ptr.dtype.element_ty)
-    tl.store(out_ptr + slots * out_down + h, values, (slots < n) & (h < H))
+    """Of a `Gathering`, the rows `slots` and the columns `h`."""
+    scored = tl.load(job.labels + slots, slots < n, -1) >= 0
+    rows = tl.load(job.rows + slots, scored, 0)
+    address = job.table + rows * strides[0] + h.to(tl.int64) * strides[1]
+    values = as_operand(tl.load(address, scored & (h < H), 0.0), job.out.dtype.element_ty)
+    if job.factor is not None:
+        values *= tl.load(job.factor + slots, scored, 0.0)
+    values = narrow(values, job.out.dtype.element_ty)
+    tl.store(job.out + slots * strides[2] + h, values, (slots < n) & (h < H))
 
 
-def gather(table: Tensor, rows: Tensor, labels: Tensor, out: Tensor, factor: Tensor | None) -> None:
-    launch(
-        _gather,
-        _programs(out),
-        table,
-        rows,
-        labels,
-        out,
-        factor,
-        *table.stride(),
-        out.stride(0),
-        *out.shape,
-    )
+def strides_of(job: Gathering) -> tuple[int, ...]:
+    return *job.table.stride(), job.out.stride(0)
+
+
+@triton.jit(do_not_specialize=["n"])
+def _gather(job: Gathering, strides: tl.tuple, n: tl.tensor, H: tl.tensor) -> None:
+    gather_block(*_own_block(H), job, strides, n, H)
+
+
+def gather(job: Gathering) -> None:
+    launch(_gather, _programs(job.out), job, strides_of(job), *job.out.shape)
 
 
 @triton.jit(do_not_specialize=["factor_step", "n"])
@@ -74,6 +63,7 @@ def _scale(
     factor_step: tl.tensor,
     n: tl.tensor,
     H: tl.tensor,
+    BY_RUN: tl.constexpr,
 ) -> None:
     slots, h = _own_block(H)
     scored, rows = slots < n, slots
@@ -82,6 +72,8 @@ def _scale(
         rows = tl.load(positions_ptr + slots, slots < n, 0)
     values = tl.load(source_ptr + slots * H + h, scored & (h < H), 0.0).to(tl.float32)
     if factor_ptr is not None:
+        if BY_RUN:
+            factor_ptr += tl.program_id(0) % tl.cdiv(H, _COLUMNS)
         values *= tl.load(factor_ptr + slots * factor_step, scored, 0.0)
     values = narrow(values, out_ptr.dtype.element_ty)
     tl.store(out_ptr + rows * H + h, values, (slots < n) & (h < H))
@@ -89,5 +81,6 @@ def _scale(
 
 def scale(source: Tensor, factor: Tensor | None, out: Tensor, tokens: Tokens | None = None) -> None:
     positions, labels = (None, None) if tokens is None else (tokens.positions, tokens.labels)
-    step = 0 if factor is None else factor.stride(0)
-    launch(_scale, _programs(source), source, factor, out, positions, labels, step, *source.shape)
+    step, by_run = (0, False) if factor is None else (factor.stride(0), factor.dim() == 2)
+    tensors = source, factor, out, positions, labels
+    launch(_scale, _programs(source), *tensors, step, *source.shape, BY_RUN=by_run)

@@ -1,6 +1,5 @@
 """One pass over the labels gives every token its slot, and the record its summary."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -52,9 +51,8 @@ def _sort(
     tl.store(summary_ptr + 3, tl.sum(checksum, 0))
 
 
-def sort(target: Tensor, ignore_index: int) -> tuple[Tokens, Tensor]:
-    positions, labels = torch.empty_like(target), torch.empty_like(target)
-    summary = target.new_empty(4)
+def sort(target: Tensor, ignore_index: int, summary: Tensor) -> Tokens:
+    positions, labels = target.new_empty(target.shape), target.new_empty(target.shape)
     launch(
         _sort,
         1,
@@ -62,9 +60,9 @@ def sort(target: Tensor, ignore_index: int) -> tuple[Tokens, Tensor]:
         positions,
         labels,
         summary,
-        len(target),
+        target.shape[0],
         ignore_index,
         BLOCK=2048,
         num_warps=16,
     )
-    return Tokens(positions, labels, summary[:1]), summary
+    return Tokens(positions, labels, summary[:1])

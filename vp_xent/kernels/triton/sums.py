@@ -1,12 +1,11 @@
 """The arithmetic on each token: from tile sums to a rank's share, and from shares to the loss."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from vp_xent.kernels.interface import Classes, Form, Tiles, Tokens
-from vp_xent.kernels.triton.algebra import activate, sloped
+from vp_xent.kernels.interface import Form, Tiles, Tokens
+from vp_xent.kernels.triton.algebra import sloped
 from vp_xent.kernels.triton.common import (
     ENTRY,
     FACTOR,
@@ -23,72 +22,12 @@ from vp_xent.kernels.triton.common import (
     TOP,
     TOTAL,
     WINDOW,
-    as_operand,
     load_or,
     own_slots,
     per_program,
 )
 from vp_xent.kernels.triton.launching import launch
 from vp_xent.sizes import ceil_div
-
-
-@triton.jit(do_not_specialize=["start", "n", "V"])
-def _begin(
-    x_ptr: tl.tensor,
-    w_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    gain_ptr: tl.tensor,
-    picks_ptr: tl.tensor,
-    shares_ptr: tl.tensor,
-    squash: tl.tensor,
-    x_down: tl.tensor,
-    w_down: tl.tensor,
-    w_across: tl.tensor,
-    picks: tl.tensor,
-    start: tl.tensor,
-    n: tl.tensor,
-    V: tl.tensor,
-    H: tl.tensor,
-    PAIRS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    pairs = own_slots(PAIRS)  # of a slot and one of its picks
-    slots, pick = pairs // picks, pairs % picks
-    row = tl.load(picks_ptr + pairs, slots < n, -1) - start
-    held = (row >= 0) & (row < V)
-    terms = tl.zeros((PAIRS, DEPTH), tl.float32)
-    for first in range(0, H, DEPTH):
-        h = first + tl.arange(0, DEPTH)[None, :]
-        wanted = held[:, None] & (h < H)
-        x = tl.load(x_ptr + slots[:, None] * x_down + h, wanted, 0.0)
-        w = tl.load(w_ptr + row[:, None] * w_down + h.to(tl.int64) * w_across, wanted, 0.0)
-        terms += x.to(tl.float32) * as_operand(w, x.dtype)
-    u = tl.sum(terms, 1) + load_or(bias_ptr, row, held, 0.0)
-    z = activate(u, load_or(gain_ptr, slots, held, 1.0), squash)
-
-    share_ptr, opens = shares_ptr + slots * (PICKED + picks), (slots < n) & (pick == 0)
-    tl.store(share_ptr + TOP, LOWEST, opens)
-    tl.store(share_ptr + TOTAL, 0.0, opens)
-    tl.store(share_ptr + MOMENT, 0.0, opens)
-    tl.store(share_ptr + PICKED + pick, z, slots < n)
-
-
-def begin(x: Tensor, classes: Classes, tokens: Tokens) -> Tensor:
-    weight, ids, pairs = classes.weight, tokens.picks, per_program(8)
-    n, picks = ids.shape
-    shares = x.new_empty(n, PICKED.value + picks, dtype=torch.float32)
-    tensors = x, weight, classes.bias, tokens.gain, ids, shares
-    sizes = x.stride(0), *weight.stride(), picks, classes.start, n, *weight.shape
-    launch(
-        _begin,
-        ceil_div(n * picks, pairs),
-        *tensors,
-        classes.form.squash,
-        *sizes,
-        PAIRS=pairs,
-        DEPTH=512,
-    )
-    return shares
 
 
 @triton.jit

@@ -4,6 +4,9 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
+import triton
+import triton.language as tl
+from torch import Tensor
 
 from vp_xent.kernels.triton.common import INTERPRETED
 
@@ -45,3 +48,21 @@ def tiling_for(device: torch.device, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:  # the others may have as little as 99
         return Tiling(64, 128, 16, warps=8, stages=3)
     return Tiling(128, 128, 32, warps=8, stages=4)
+
+
+def suits_tma(matrix: Tensor) -> bool:
+    """TMA wants contiguous rows that each start on a multiple of 16 bytes."""
+    down, across = matrix.stride()
+    aligned = matrix.data_ptr() % 16 == 0 and down * matrix.itemsize % 16 == 0
+    return aligned and across == 1 and down >= matrix.shape[1]
+
+
+@triton.jit
+def tile_at(
+    index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, BAND: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Tiles are taken in bands of `BAND` rows, so that those in flight share operands in L2."""
+    per_band = BAND * column_tiles
+    first = index // per_band * BAND
+    height = tl.minimum(row_tiles - first, BAND)
+    return first + index % per_band % height, index % per_band // height

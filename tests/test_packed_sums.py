@@ -1,0 +1,89 @@
+"""A streamed bfloat16 dW is summed in float16, which must cost it neither range nor precision."""
+
+import pytest
+import torch
+
+from tests.harness import (
+    BF16,
+    DEVICE,
+    HOPPER,
+    check,
+    draw,
+    each,
+    error,
+    exact,
+    fused,
+    leaf,
+    scheduled,
+)
+from vp_xent.plan import MOST_PACKED_CHUNKS
+from vp_xent.schedules.weight_gradient import PackedGradient
+
+
+@pytest.fixture(params=["torch", "triton"] if HOPPER else ["torch"])
+def backend(request, monkeypatch):
+    """Those that pack. The test fails unless it did."""
+    finished, finish = [], PackedGradient.finish
+    monkeypatch.setattr(PackedGradient, "finish", lambda *a: finished.append(finish(*a)))
+    yield request.param
+    assert finished
+
+
+def row_errors(got, want):
+    return (got.double() - want).norm(dim=1) / want.norm(dim=1)
+
+
+@each("width", 8, 256, 520)
+def test_the_most_chunks_add_little_error(backend, width):
+    inputs = draw(128 * MOST_PACKED_CHUNKS, width, 701, BF16, ignored=0)
+    want = exact(*inputs)[2]
+    with scheduled("kept"):
+        at_once = fused(*inputs, backend=backend)[2]
+    with scheduled("streamed"):
+        packed = fused(*inputs, backend=backend)[2]
+    assert error(packed, want) < 1.06 * error(at_once, want)
+
+
+def test_each_class_keeps_its_own_range(backend):
+    hidden, weight, target = draw(512, 264, 600, BF16, spread=1)
+    bias = -torch.linspace(0, 50, 600, device=DEVICE).to(BF16)
+    inputs = hidden, weight, target.clamp(max=9)
+    with scheduled("streamed"):
+        got = fused(*inputs, bias=bias, backend=backend)[2]
+    want = exact(*inputs, bias=bias)[2]
+    assert want[-1].norm() < 1e-19 * want[0].norm()
+    assert row_errors(got, want).max() < 5e-3
+
+
+def test_a_feature_a_million_times_larger_leaves_the_others_their_precision(backend):
+    hidden, weight, target = draw(512, 64, 600, BF16)
+    sizes = torch.ones(64, device=DEVICE, dtype=BF16).index_fill(0, target.new_tensor(3), 2**20)
+    inputs = leaf(hidden * sizes), leaf(weight / sizes), target
+    with scheduled("streamed"):
+        got = fused(*inputs, backend=backend)[2]
+    assert row_errors(got.T, exact(*inputs)[2].T).max() < 4.5e-3
+
+
+@each("first", 2.0**-40, 2.0**40)
+def test_chunks_of_very_different_sizes(backend, first):
+    inputs = draw(384, 64, 600, BF16, ignored=0)
+    token_weight = torch.ones(384, device=DEVICE)
+    token_weight[:128] = first
+    with scheduled("streamed"):
+        check(*inputs, reduction="sum", token_weight=token_weight, backend=backend)
+
+
+@each("upstream", 2.0**-60, 2.0**60)
+def test_any_upstream_gradient(backend, upstream):
+    with scheduled("streamed"):
+        check(*draw(300, 64, 600, BF16), upstream, backend=backend)
+
+
+@each("value", torch.nan, torch.inf)
+@each("token", 0, 299)
+def test_a_state_that_is_not_finite_shows(backend, token, value):
+    hidden, weight, target = draw(300, 64, 600, BF16, ignored=0)
+    hidden.data[token, 5] = value
+    with scheduled("streamed"):
+        grad_weight = fused(hidden, weight, target, backend=backend)[2]
+    assert not grad_weight.isfinite().all(1).any()

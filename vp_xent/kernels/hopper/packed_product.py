@@ -1,0 +1,115 @@
+"""A chunk's dW, added to packed sums as the tiles leave the tensor cores."""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from vp_xent.kernels.hopper import pipeline
+from vp_xent.kernels.hopper.pipeline import (
+    COLUMNS,
+    DEPTH,
+    HALF,
+    LOWER,
+    ROWS,
+    SUMS,
+    UPPER,
+    tiled,
+)
+from vp_xent.kernels.triton.launching import launch
+from vp_xent.kernels.triton.tiling import card_of, tile_at
+from vp_xent.sizes import ceil_div
+
+DEPTH_FIRST = gl.constexpr("ab")
+CONFIG = {"BAND": 8}
+
+
+@gluon.jit
+def _work(
+    half: gl.constexpr,
+    BAND: gl.constexpr,
+    ring: gl.tuple,
+    sums: tma.tensor_descriptor,
+    outs: gl.shared_memory_descriptor,
+    arrivals: gl.shared_memory_descriptor,
+    units_ptr: gl.tensor,
+    tiles: gl.tuple,
+    n: gl.tensor,
+    V: gl.tensor,
+    add: gl.tensor,
+) -> None:
+    buffer, arrived = outs.index(half), arrivals.index(half)
+    stage, lap, parity = 0, 0, 0
+    for index in range(gl.program_id(0), tiles[0] * tiles[1], gl.num_programs(0)):
+        i, j = tile_at(index, tiles[0], tiles[1], BAND)
+        row = i * ROWS + half * HALF
+        rows = row + gl.arange(0, HALF, gl.SliceLayout(1, SUMS))
+        unit_ptr = units_ptr + rows.to(gl.int64) * tiles[1] + j
+        unit = gl.load(unit_ptr, rows < V, 0.0)
+        if add:  # the sums so far arrive during the product, in the buffer by which they leave
+            tma.store_wait(0)
+            mbarrier.expect(arrived, sums.block_type.nbytes)
+            tma.async_copy_global_to_shared(sums, [row, j * COLUMNS], arrived, buffer)
+        total, stage, lap = pipeline.multiply(half, ring, stage, lap, n, DEPTH_FIRST)
+        if add:
+            mbarrier.wait(arrived, parity)
+            parity ^= 1
+            total += buffer.load(SUMS).to(gl.float32) * unit[:, None]
+
+        # The biased exponent of the power of two in which the largest measures 2**14 to 2**15.
+        exponent = gl.maximum((gl.max(gl.abs(total), 1).to(gl.int32, bitcast=True) >> 23) - 14, 1)
+        inverse = ((254 - exponent) << 23).to(gl.float32, bitcast=True)
+        pipeline.store((total * inverse[:, None]).to(gl.float16), sums, buffer, row, j * COLUMNS)
+        gl.store(unit_ptr, (exponent << 23).to(gl.float32, bitcast=True), rows < V)
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=["n", "V", "add"])
+def _packed_product(
+    e: tma.tensor_descriptor,
+    x: tma.tensor_descriptor,
+    sums: tma.tensor_descriptor,
+    units_ptr: gl.tensor,
+    n: gl.tensor,
+    V: gl.tensor,
+    H: gl.tensor,
+    add: gl.tensor,
+    BAND: gl.constexpr,
+) -> None:
+    tiles = gl.cdiv(V, ROWS), gl.cdiv(H, COLUMNS)
+    ring = pipeline.ring_for(e, x)
+    shared = (
+        ring,
+        sums,
+        pipeline.buffers(sums, 2),
+        pipeline.barriers(2, 1),
+        units_ptr,
+        tiles,
+        n,
+        V,
+        add,
+    )
+    gl.warp_specialize(
+        [
+            (_work, (UPPER, BAND) + shared),
+            (_work, (LOWER, BAND) + shared),
+            (pipeline.load, (e, x, ring, tiles, n, BAND, DEPTH_FIRST)),
+        ],
+        pipeline.WARPS,
+        pipeline.REGISTERS,
+    )
+
+
+def add_packed(
+    e: Tensor, x: Tensor, sums: Tensor, units: Tensor, *, add: bool, yields: bool
+) -> None:
+    """Programs that stay to the end are a little faster, but would leave NCCL nowhere to run."""
+    tiles = ceil_div(len(sums), ROWS.value) * units.shape[1]
+    launch(
+        _packed_product,
+        tiles if yields else min(tiles, card_of(x.device).multiprocessors),
+        *(tiled(e, DEPTH, HALF), tiled(x, DEPTH, COLUMNS), tiled(sums, HALF, COLUMNS), units),
+        *(len(x), *sums.shape, add),
+        BAND=CONFIG["BAND"],
+        **pipeline.LAUNCH,
+    )
