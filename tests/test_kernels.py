@@ -48,6 +48,7 @@ def test_both_backends_sort_alike(tokens):
     plain = load("torch", 2**20).sort(target, -100, plain_summary)
     ours = load("triton", 2**20).sort(target, -100, summary)
     assert torch.equal(summary, plain_summary)
+    assert ours.at_least_one == plain.at_least_one == max((target >= 0).sum(), 1)
     assert torch.equal(ours.labels, plain.labels)
     assert torch.equal(target[ours.positions].clamp(min=-1), ours.labels)
     assert torch.equal(ours.positions.sort().values, torch.arange(tokens, device=DEVICE))

@@ -93,6 +93,7 @@ class Tokens(NamedTuple):
     first: int = 0  # the number of slots before this run
     gain: Tensor | None = None  # [n], positive
     named: Tensor | None = None  # [n, 1 + K] int64: the label, and more classes like it
+    at_least_one: Tensor | None = None  # from `sort`, 0-d: `scored`, or 1 in the place of 0
 
     @property
     def size(self) -> int:

@@ -57,10 +57,11 @@ class Loss:
         if step.call.reduction != "mean":
             return step.empty().fill_(1)
         weights = None if self._token_weight is None else self._token_weight.abs()
+        count = self._tokens.at_least_one
         if normalizer is not None:
             divisor = normalizer.to(step.wide)
-        elif weights is None and self._label_weight is None:
-            return self._tokens.scored[0].clamp(min=1).to(step.wide)
+        elif weights is None and self._label_weight is None and count is not None:
+            return count.to(step.wide)
         else:
             divisor = _times(self._tokens.labels >= 0, weights, self._label_weight)
             divisor = _or_blank(divisor, self._tokens).sum()

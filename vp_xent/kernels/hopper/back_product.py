@@ -108,7 +108,7 @@ def multiply_back(
 ) -> None:
     arguments = e, weight, factor, meanwhile, out, tokens
     better, worse = (_fused, _apart) if _fills_its_waves(e, weight) else (_apart, _fused)
-    kind = e.device, tokens is None, kind_of((e, weight.shape[1], meanwhile, out))
+    kind = e.device, tokens is None, kind_of(e, weight.shape[1], meanwhile, out)
     if kind not in _met:
         _met.add(kind)
         worse(*arguments)  # so that no later count of tokens has anything left to compile

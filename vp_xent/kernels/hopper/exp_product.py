@@ -6,16 +6,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from vp_xent.kernels.hopper import pipeline
-from vp_xent.kernels.hopper.pipeline import (
-    COLUMNS,
-    DEPTH,
-    HALF,
-    LOWER,
-    ROWS,
-    SUMS,
-    UPPER,
-    tiled,
-)
+from vp_xent.kernels.hopper.pipeline import COLUMNS, DEPTH, HALF, LOWER, ROWS, SUMS, UPPER, tiled
 from vp_xent.kernels.interface import Classes, Tokens
 from vp_xent.kernels.triton import exp_product as portable
 from vp_xent.kernels.triton.epilogue import Task, finish, live_slots, of_slots

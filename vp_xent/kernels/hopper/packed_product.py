@@ -6,28 +6,17 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from vp_xent.kernels.hopper import pipeline
-from vp_xent.kernels.hopper.pipeline import (
-    COLUMNS,
-    DEPTH,
-    HALF,
-    LOWER,
-    ROWS,
-    SUMS,
-    UPPER,
-    tiled,
-)
+from vp_xent.kernels.hopper.pipeline import COLUMNS, DEPTH, HALF, LOWER, ROWS, SUMS, UPPER, tiled
 from vp_xent.kernels.triton.launching import launch
 from vp_xent.kernels.triton.tiling import card_of, tile_at
 from vp_xent.sizes import ceil_div
 
-DEPTH_FIRST = gl.constexpr("ab")
-CONFIG = {"BAND": 8}
+DEPTH_FIRST, BAND = gl.constexpr("ab"), gl.constexpr(4)
 
 
 @gluon.jit
 def _work(
     half: gl.constexpr,
-    BAND: gl.constexpr,
     ring: gl.tuple,
     sums: tma.tensor_descriptor,
     outs: gl.shared_memory_descriptor,
@@ -74,25 +63,14 @@ def _packed_product(
     V: gl.tensor,
     H: gl.tensor,
     add: gl.tensor,
-    BAND: gl.constexpr,
 ) -> None:
     tiles = gl.cdiv(V, ROWS), gl.cdiv(H, COLUMNS)
-    ring = pipeline.ring_for(e, x)
-    shared = (
-        ring,
-        sums,
-        pipeline.buffers(sums, 2),
-        pipeline.barriers(2, 1),
-        units_ptr,
-        tiles,
-        n,
-        V,
-        add,
-    )
+    ring, outs = pipeline.ring_for(e, x), pipeline.buffers(sums, 2)
+    shared = ring, sums, outs, pipeline.barriers(2, 1), units_ptr, tiles, n, V, add
     gl.warp_specialize(
         [
-            (_work, (UPPER, BAND) + shared),
-            (_work, (LOWER, BAND) + shared),
+            (_work, (UPPER,) + shared),
+            (_work, (LOWER,) + shared),
             (pipeline.load, (e, x, ring, tiles, n, BAND, DEPTH_FIRST)),
         ],
         pipeline.WARPS,
@@ -110,6 +88,5 @@ def add_packed(
         tiles if yields else min(tiles, card_of(x.device).multiprocessors),
         *(tiled(e, DEPTH, HALF), tiled(x, DEPTH, COLUMNS), tiled(sums, HALF, COLUMNS), units),
         *(len(x), *sums.shape, add),
-        BAND=CONFIG["BAND"],
         **pipeline.LAUNCH,
     )

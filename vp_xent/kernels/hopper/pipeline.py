@@ -71,9 +71,10 @@ def load(
     BAND: gl.constexpr,
     DEPTH_FIRST: gl.constexpr,
 ) -> None:
-    """The loader's part in a product. `DEPTH_FIRST` names the operands whose rows are summed over.
+    """The loader's part in a product.
 
-    Each warpgroup must call `multiply` once for each of this program's tiles, in this order.
+    `DEPTH_FIRST` names the operands whose rows are summed over: "" is `a @ b.T`, "b" is `a @ b`,
+    and "ab" is `a.T @ b`. Each warpgroup must call `multiply` for these tiles, in this order.
     """
     left, right, full, free = ring
     stage, lap = 0, 0

@@ -27,7 +27,6 @@ from vp_xent.kernels.triton.tiling import card_of
 from vp_xent.sizes import ceil_div
 
 _PROBED = tl.constexpr(interface.PROBED)
-CONFIG = {"PAIRS": per_program(64), "DEPTH": 256, "STAGES": 4, "num_warps": 8}
 
 
 @triton.jit
@@ -108,22 +107,22 @@ def _begin(
 
 def begin(job: Gathering, classes: Classes, tokens: Tokens, reference: Tensor | None) -> Tensor:
     table, rows, x, weight, n = job.table, job.rows, job.out, classes.weight, tokens.size
-    ids = tokens.labels if tokens.named is None else tokens.named
-    picks = ids.numel() // n
+    ids, each = tokens.labels if tokens.named is None else tokens.named, per_program(64)
+    picks, sizes = ids.numel() // n, (*table.stride(), *weight.stride(), x.stride(0))
     shares = x.new_empty(n, PICKED.value + picks, dtype=torch.float32)
     for pairs, outputs in (n, (x, reference)), (n * (picks - 1), (None, None)):
         if pairs:
             launch(
                 _begin,
-                ceil_div(pairs, CONFIG["PAIRS"]),
+                ceil_div(pairs, each),
                 *(table, rows, weight, classes.bias, tokens.gain, ids, shares, *outputs),
                 classes.form.squash,
-                *(*table.stride(), *weight.stride(), x.stride(0)),
-                *(picks, classes.start, n, *weight.shape),
+                *(*sizes, picks, classes.start, n, *weight.shape),
                 OPERAND=triton_type(x.dtype),
                 SLACK=interface.slack(x.dtype),
-                **CONFIG
-                | {"DEPTH": CONFIG["DEPTH"] // max(table.itemsize, weight.itemsize)}
-                | ({} if card_of(x.device).major in (9, 10) else {"STAGES": 2}),
+                PAIRS=each,
+                DEPTH=256 // max(table.itemsize, weight.itemsize),
+                STAGES=4 if card_of(x.device).is_roomy else 2,
+                num_warps=8,
             )
     return shares

@@ -20,31 +20,41 @@ def launch(kernel: Any, programs: int, *arguments: object, **named: object) -> N
     if INTERPRETED.value:
         kernel[(programs,)](*arguments, **named)
         return
-    key = (
-        kernel.fn,
-        triton.runtime.driver.active.get_current_device(),
-        *map(kind_of, arguments),
-        *named.items(),
-    )
-    if (known := _compiled.get(key)) is not None:
+    key: list[object] = [kernel.fn, triton.runtime.driver.active.get_current_device()]
+    plain = _lowered(arguments, key)
+    if (known := _compiled.get(kind := (*key, *named.items()))) is not None:
         binary, rest = known
-        binary[programs, 1, 1](*arguments, *map(named.get, rest))
+        binary[programs, 1, 1](*plain, *map(named.get, rest))
     elif (binary := kernel[(programs,)](*arguments, **named)) is not None:
-        _compiled[key] = binary, kernel.arg_names[len(arguments) :]
+        _compiled[kind] = binary, kernel.arg_names[len(arguments) :]
 
 
-def kind_of(value: Any) -> object:
+def kind_of(*values: object) -> tuple[object, ...]:
     """All that Triton specialises on."""
-    if value is None:
-        return None
-    if type(value) is int:
-        return value == 1, value % 16 == 0, value >> 31
-    if isinstance(value, Tensor):
-        return value.dtype, value.data_ptr() % 16 == 0
-    if isinstance(value, tuple):
-        return tuple(map(kind_of, value))
-    if isinstance(value, tl.constexpr):
-        return value.value
-    if hasattr(value, "block_shape"):  # a tensor descriptor, Triton's or Gluon's
-        return value.base.dtype, *value.block_shape
-    return type(value)
+    key: list[object] = []
+    _lowered(values, key)
+    return tuple(key)
+
+
+def _lowered(values: tuple[Any, ...], key: list[object]) -> tuple[object, ...]:
+    """`values` with addresses for tensors, of which the driver is then asked nothing."""
+    plain = []
+    for value in values:
+        if value is None:
+            key.append(None)
+        elif type(value) is int:
+            key.append((value == 1, value % 16 == 0, value >> 31))
+        elif isinstance(value, Tensor):
+            dtype, value = value.dtype, value.data_ptr()
+            key.append((dtype, value % 16 == 0))
+        elif isinstance(value, tuple):
+            key.append(len(value))
+            value = _lowered(value, key)
+        elif isinstance(value, tl.constexpr):
+            key.append(value.value)
+        elif hasattr(value, "block_shape"):  # a tensor descriptor, Triton's or Gluon's
+            key.append((value.base.dtype, *value.block_shape))
+        else:
+            key.append(type(value))
+        plain.append(value)
+    return tuple(plain)

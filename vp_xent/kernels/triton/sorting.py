@@ -1,5 +1,6 @@
 """One pass over the labels gives every token its slot, and the record its summary."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,6 +21,7 @@ def _sort(
     positions_ptr: tl.tensor,
     labels_ptr: tl.tensor,
     summary_ptr: tl.tensor,
+    at_least_one_ptr: tl.tensor,
     n: tl.tensor,
     ignore_index: tl.tensor,
     BLOCK: tl.constexpr,
@@ -45,6 +47,7 @@ def _sort(
         highest = tl.maximum(highest, tl.where(scored, label, 0))
         mixed = (label * _MIX_A + position) * _MIX_B
         checksum += tl.where(inside, (mixed ^ (mixed >> 32)) * _MIX_A, 0)
+    tl.store(at_least_one_ptr, tl.maximum(count, 1).to(tl.float32))
     tl.store(summary_ptr, count)
     tl.store(summary_ptr + 1, tl.min(lowest, 0))
     tl.store(summary_ptr + 2, tl.max(highest, 0))
@@ -53,6 +56,7 @@ def _sort(
 
 def sort(target: Tensor, ignore_index: int, summary: Tensor) -> Tokens:
     positions, labels = target.new_empty(target.shape), target.new_empty(target.shape)
+    at_least_one = target.new_empty((), dtype=torch.float32)  # as a plain mean will want it
     launch(
         _sort,
         1,
@@ -60,9 +64,10 @@ def sort(target: Tensor, ignore_index: int, summary: Tensor) -> Tokens:
         positions,
         labels,
         summary,
+        at_least_one,
         target.shape[0],
         ignore_index,
         BLOCK=2048,
         num_warps=16,
     )
-    return Tokens(positions, labels, summary[:1])
+    return Tokens(positions, labels, summary[:1], at_least_one=at_least_one)

@@ -20,6 +20,11 @@ class Card(NamedTuple):
         return self.major >= 9
 
     @property
+    def is_roomy(self) -> bool:
+        """With 227 KiB of shared memory. The others may have as little as 99."""
+        return self.major in (9, 10)
+
+    @property
     def has_tensor_memory(self) -> bool:
         return self.major in (10, 11)
 
@@ -41,11 +46,11 @@ def card_of(device: torch.device) -> Card:
 
 
 def tiling_for(device: torch.device, dtype: torch.dtype) -> Tiling:
-    if card_of(device).major in (9, 10):  # these have 227 KiB of shared memory
+    if card_of(device).is_roomy:
         if dtype == torch.float32:
             return Tiling(128, 128, 32, warps=8, stages=3)
         return Tiling(128, 256, 64, warps=8, stages=3)
-    if dtype == torch.float32:  # the others may have as little as 99
+    if dtype == torch.float32:
         return Tiling(64, 128, 16, warps=8, stages=3)
     return Tiling(128, 128, 32, warps=8, stages=4)
 
