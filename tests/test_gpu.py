@@ -1,5 +1,6 @@
 """What only a GPU can show."""
 
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -169,6 +170,31 @@ def test_the_wait_ends_while_the_first_product_runs():
     assert not torch.cuda.current_stream().query()
 
 
+def test_threads_and_inference_mode_each_read_their_own_record():
+    """Calls share the pinned memory that their counts of tokens come back in."""
+    hidden, weight, target = draw(300, 64, 1101, BF16, ignored=0)
+
+    def losses(scored):
+        labels = target.masked_fill(torch.arange(300, device="cuda") >= scored, -100)
+        with torch.inference_mode(scored == 10):
+            got = [vp_xent.linear_cross_entropy(hidden, weight, labels) for _ in range(30)]
+        return torch.stack(got).detach(), exact(hidden, weight, labels)[0]
+
+    with ThreadPoolExecutor(4) as pool:
+        for got, want in losses(10), losses(20), *pool.map(losses, (10, 100, 200, 300)):
+            assert error(got, want.expand(30)) < 2e-5
+
+
+def captured(step):
+    """A graph of `step`, what it gave beforehand, and what a replay writes to."""
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        before = step()
+    with torch.cuda.graph(graph, stream=side):
+        return graph, before, step()
+
+
 @each("dtype", BF16, FP16)
 def test_a_cuda_graph_replays_with_other_labels(backend, schedule, dtype):
     """Capture fails at any wait for the device, so this also shows that there is none."""
@@ -178,12 +204,7 @@ def test_a_cuda_graph_replays_with_other_labels(backend, schedule, dtype):
         loss = vp_xent.linear_cross_entropy(hidden, weight, target, backend=backend)
         return loss.detach(), *torch.autograd.grad(100 * loss, (hidden, weight))
 
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step()
-    with torch.cuda.graph(graph, stream=side):
-        results = step()
+    graph, _, results = captured(step)
     for ignored in 0.0, 0.7:
         target.copy_(draw(300, 64, 1101, ignored=ignored, seed=1)[2])
         graph.replay()
@@ -194,16 +215,9 @@ def test_a_cuda_graph_replays_with_other_labels(backend, schedule, dtype):
 def test_no_option_waits_for_the_device(backend, schedule, kind):
     hidden, weight, target = draw((3, 100), 64, 1101, FP16)
     function = objective_of(kind, weight, target, backend=backend)
-
-    def step():
-        return torch.autograd.grad(function(hidden, weight, target), (hidden, weight))
-
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        want = step()
-    with torch.cuda.graph(graph, stream=side):
-        got = step()
+    graph, want, got = captured(
+        lambda: torch.autograd.grad(function(hidden, weight, target), (hidden, weight))
+    )
     graph.replay()
     assert all(error(a, b) < 8e-4 for a, b in zip(got, want, strict=True))
 

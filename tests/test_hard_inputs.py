@@ -153,10 +153,24 @@ def test_upstream_gradient_for_each_token(backend, schedule, given, labels):
 
 
 @each("classes", 2, 3, 70)
-@each("dtype", BF16, FP32)
+@each("dtype", BF16, FP32, "autocast")
 def test_rounding_cannot_lift_a_reference_above_huge_logits(backend, dtype, classes):
     """It comes from a product of its own. If it stood 90 too high, all of E would underflow."""
-    inputs = draw(200, 520, classes, dtype, ignored=0)
+    hidden, weight, target = draw(200, 520, classes, BF16 if dtype == BF16 else FP32, ignored=0)
     options = {"logit_scale": 1e9, "reduction": "none"}
-    got, want = fused(*inputs, backend=backend, **options)[0], exact(*inputs, **options)[0]
+    with torch.autocast(target.device.type, BF16, enabled=dtype == "autocast"):
+        got = fused(hidden, weight, target, backend=backend, **options)[0]
+    operand = FP32 if dtype == FP32 else BF16
+    want = exact(hidden.to(operand), weight.to(operand), target, **options)[0]
     assert (got - want).abs().max() < 1e-4 * want.max()
+
+
+def test_chunks_whose_signed_weights_cancel_lose_nothing_to_streaming(backend):
+    hidden, weight, target = draw(256, 64, 600, BF16, ignored=0)
+    inputs = leaf(hidden.repeat(2, 1)), weight, target.repeat(2)
+    signs = torch.tensor([1, -1 + 2**-8], device=target.device).repeat_interleave(256)
+    options, gradients = {"token_weight": signs, "reduction": "sum"}, []
+    for name in "kept", "streamed":
+        with scheduled(name):
+            gradients.append(fused(*inputs, 1.0, backend=backend, **options)[2].double())
+    assert error(*gradients) < 1e-3

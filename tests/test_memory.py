@@ -136,6 +136,11 @@ def test_no_mix_of_options_breaks_the_budget(backend, dtype, reduction, mib, mix
     assert measure(hidden, weight, target, **options, **MIXES[mix](weight, target))[1] <= mib * MIB
 
 
+def test_packed_sums_of_a_few_features_keep_the_budget():
+    inputs = draw(2048, 8, 6500, BF16, ignored=0)
+    assert measure(*inputs, memory_budget=5.5 * MIB, backend="torch")[1] <= 5.5 * MIB
+
+
 @each("budget", 0, 2e6, 3 * MIB, float("inf"))
 def test_results_do_not_depend_on_the_budget(backend, budget):
     inputs = draw(260, 32, 2100)

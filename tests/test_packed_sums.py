@@ -66,11 +66,12 @@ def test_a_feature_a_million_times_larger_leaves_the_others_their_precision(back
 
 @each("first", 2.0**-40, 2.0**40)
 def test_chunks_of_very_different_sizes(backend, first):
-    inputs = draw(384, 64, 600, BF16, ignored=0)
-    token_weight = torch.ones(384, device=DEVICE)
-    token_weight[:128] = first
+    hidden, weight, target = draw(384, 64, 600, BF16, ignored=0)
+    target.clamp_(min=1)[:128] = 0
+    inputs, class_weight = (hidden, weight, target), torch.ones(600, device=DEVICE)
+    class_weight[0] = first
     with scheduled("streamed"):
-        check(*inputs, reduction="sum", token_weight=token_weight, backend=backend)
+        check(*inputs, reduction="sum", class_weight=class_weight, backend=backend)
 
 
 @each("upstream", 2.0**-60, 2.0**60)

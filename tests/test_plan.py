@@ -71,6 +71,12 @@ def test_only_a_few_chunks_are_summed_in_16_bits():
         assert not make_plan(problem._replace(can_pack=False), budget).packed
 
 
+def test_a_budget_that_only_packed_sums_can_meet_is_met():
+    used = {mib: memory(LARGE, make_plan(LARGE, mib * MIB)) / MIB for mib in range(0, 640, 20)}
+    assert all(used[mib] <= max(mib, 320) for mib in used)
+    assert list(used.values()) == sorted(used.values())
+
+
 def test_a_large_weight_streams_in_half_again_its_size():
     problem = LARGE._replace(hidden_size=8192)
     assert default_budget(problem) == 1.5 * 128256 * 8192 * 2

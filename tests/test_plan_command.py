@@ -43,7 +43,7 @@ def test_a_shard_that_fits_whole(plan):
 
 def test_a_streamed_step_sends_each_chunk_and_what_is_left(plan):
     rows = plan("--tokens 50001 --hidden 4096 --vocab 128256 --ranks 2")
-    assert (rows["schedule"], rows["matrix products"]) == (["streamed"], ["3"])
+    assert (rows["schedule"], rows["matrix products"]) == (["streamed, packed"], ["3"])
     chunk = int(rows["tokens in a chunk"][0].replace(",", ""))
     whole, left = divmod(50001, chunk)
     for label, each_token in ("all-gather of sums", 16), ("all-reduce of dX", 4 * 4096):

@@ -26,10 +26,11 @@ Statement = dict[str, Any]  # what to call each thing in an error, and its value
 # fills the rest.
 _COUNT, _LOWEST, _HIGHEST, _CHECKSUM, _MARKS = range(5)
 _SIZE, _DIGEST = 16, -1
+RECORD_BYTES = 8 * _SIZE
 
 
 class Record:
-    """One call's records, on their way to the host while the device works on."""
+    """One call's records: `send` starts them on their way to the host, and `wait` judges them."""
 
     def __init__(
         self,

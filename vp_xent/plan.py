@@ -18,7 +18,7 @@ NARROWEST_TILE = 128  # decides how many offsets and sums a block of columns lea
 _BYTES_PER_TOKEN = 192  # labels, positions, scales, losses and the temporaries that make them
 _AMPLE = 8192  # tokens or columns from which a larger block gains less than its memory is worth
 _AMPLE_BYTES = GIB  # the same for a chunk of E, where no accumulator is read again for each chunk
-# Each chunk rounds packed sums to 11 bits. These add up to a third of one rounding to bfloat16.
+# Each chunk rounds packed sums to 11 bits. So many add up to a third of one rounding to bfloat16.
 MOST_PACKED_CHUNKS = 16
 
 
@@ -79,7 +79,10 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
 
     narrow = whole._replace(kept=0)
     small = narrow._replace(chunk=min(whole.chunk, _TOKEN_STEP))
-    least = min(memory(problem, narrow), memory(problem, small))
+    packs = problem.can_store and problem.can_stream and problem.can_pack
+    fewest = 1 << max(ceil_div(whole.chunk, MOST_PACKED_CHUNKS) - 1, _TOKEN_STEP - 1).bit_length()
+    packed = whole._replace(streamed=True, chunk=min(fewest, whole.chunk), packed=True)
+    least = min(memory(problem, plan) for plan in [narrow, small] + [packed] * packs)
     limit = budget if least <= budget else least + least // 8
 
     def fits(plan: Plan) -> bool:
@@ -116,9 +119,8 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
     if problem.can_store and problem.can_stream:
         ample = _AMPLE_BYTES // (whole.kept * problem.operand_bytes)
         plans.append(grow(stream, _TOKEN_STEP, whole.chunk if problem.trains_weight else ample))
-        if problem.can_pack:
-            packed = grow(lambda size: stream(size)._replace(packed=True), _TOKEN_STEP, whole.chunk)
-            plans += [packed] * (whole.chunk <= MOST_PACKED_CHUNKS * packed.chunk)
+    if packs:
+        plans.append(grow(lambda size: stream(size)._replace(packed=True), fewest, whole.chunk))
     return min(plans, key=lambda plan: (not fits(plan), cost(problem, plan)))
 
 
@@ -167,11 +169,17 @@ def memory(problem: Problem, plan: Plan) -> int:
     return peak + spill + plan.scratch + p.tokens * _BYTES_PER_TOKEN + p.besides
 
 
+def products(problem: Problem, plan: Plan) -> float:
+    """How many a step takes, of all tokens with all classes."""
+    if not problem.trains:
+        return 1
+    return 2 + problem.trains_hidden + problem.trains_weight - plan.kept / problem.classes
+
+
 def cost(problem: Problem, plan: Plan) -> float:
     """Roughly the time of a step, in products of all tokens with all classes."""
     # A product that adds into float32 moves as many bytes as this many more terms would take.
     traffic = 512 if problem.operand_bytes == 2 else 64
     recomputed = 1 - plan.kept / problem.classes
-    products = 1 + problem.trains_hidden + problem.trains_weight + recomputed
     revisits_dw = traffic / (1 + plan.packed) / plan.chunk if plan.chunk < problem.tokens else 0
-    return products + revisits_dw + recomputed * traffic / plan.block
+    return products(problem, plan) + revisits_dw + recomputed * traffic / plan.block

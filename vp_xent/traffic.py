@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
+from vp_xent.agreement import RECORD_BYTES
 from vp_xent.plan import Plan, Problem
 from vp_xent.sizes import spans
 
 ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER = "all-gather", "all-reduce", "reduce-scatter"
-
-_RECORD_BYTES = 128
 
 
 class Message(NamedTuple):
@@ -33,7 +32,7 @@ def predict(problem: Problem, plan: Plan, hidden_mode: str, live: int) -> list[M
         beside = 2 * chunk * p.hidden_size * last_columns
         return Message(collective, "dX", tokens * p.hidden_size * wide, beside)
 
-    sent = [Message(ALL_GATHER, "a record", _RECORD_BYTES)]
+    sent = [Message(ALL_GATHER, "a record", RECORD_BYTES)]
     if hidden_mode == "sequence":
         sent.append(Message(ALL_GATHER, "hidden", p.own_tokens * p.hidden_size * p.operand_bytes))
     if not plan.streamed:

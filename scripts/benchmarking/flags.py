@@ -15,6 +15,7 @@ import torch
 
 from benchmarking.peers import PEERS
 from benchmarking.problem import OPTIONS, SHAPES, Problem, Settings, Shape
+from vp_xent.cli.quantities import read_bytes
 
 
 class UsageError(Exception):
@@ -41,6 +42,8 @@ def parse(arguments: Sequence[str], description: str | None) -> argparse.Namespa
         return flags
     if not flags.shapes and not torch.cuda.is_available():
         raise UsageError("there is no GPU, so give a small shape, such as 256,64,1000")
+    if flags.graph and not torch.cuda.is_available():
+        raise UsageError("--graph needs a GPU")
     if flags.grad_buffer and flags.products < 3:
         raise UsageError("--grad-buffer needs a head that trains")
     _try_options(flags.settings)
@@ -65,7 +68,11 @@ def _parser(description: str | None) -> _Parser:
     dtypes = "bfloat16", "float16", "float32"
     group.add_argument("--dtype", choices=dtypes, default=dtypes[0], help="default: %(default)s")
     group.add_argument(
-        "--ignored", type=fraction, default=0.0, metavar="FRACTION", help="of labels"
+        "--ignored",
+        type=fraction,
+        default=0.0,
+        metavar="FRACTION",
+        help="of labels, but not of the floor's tokens",
     )
     add = group.add_mutually_exclusive_group().add_argument
     products: dict[str, Any] = {"dest": "products", "action": "store_const", "default": 3}
@@ -75,10 +82,11 @@ def _parser(description: str | None) -> _Parser:
     add = parser.add_argument_group("the step, for vp_xent only").add_argument
     add("--bias", action="store_true", help="give the head a bias")
     add("--grad-buffer", action="store_true", help="add dW to a weight_grad_buffer")
+    add("--graph", action="store_true", help="time a CUDA graph of it, which leaves the host out")
     add("--logprob", action="store_true", help="call linear_token_stats")
     add("--entropy", action="store_true", help="likewise, with the entropy")
     add("--candidates", type=count, default=0, metavar="K", help="likewise, with K random ids")
-    options = f"repeatable: {', '.join(OPTIONS)}. A size may be written as 0.5GiB"
+    options = f"repeatable: {', '.join(OPTIONS)}. A size may be written as 512MiB"
     repeated: dict[str, Any] = {"dest": "options", "action": "append", "default": []}
     add("--option", type=_option, metavar="NAME=VALUE", help=options, **repeated)
 
@@ -92,7 +100,9 @@ def _parser(description: str | None) -> _Parser:
 
 def _try_options(settings: Settings) -> None:
     """The library knows best what it takes, so let it judge a tiny call."""
-    options = {name: value for name, value in settings.options.items() if name != "backend"}
+    options = dict(settings.options)
+    if options.get("backend") == "triton" and torch.cuda.is_available():
+        del options["backend"]  # that call is on the CPU
     if options:
         probe = replace(settings, options=options)
         try:
@@ -123,7 +133,7 @@ def _option(text: str) -> tuple[str, Any]:
     if name not in OPTIONS or not value:
         _refuse(text, f"NAME=VALUE, for one of {', '.join(OPTIONS)}")
     with suppress(ValueError, SyntaxError):
-        return name, float(value[:-3]) * 2**30 if value.endswith("GiB") else ast.literal_eval(value)
+        return name, read_bytes(value) if name == "memory_budget" else ast.literal_eval(value)
     return name, value
 
 

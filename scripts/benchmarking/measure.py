@@ -40,7 +40,7 @@ class Bench:
         with warnings.catch_warnings(action="ignore"):  # some list all that they do not find
             loss = peer.loss(self._problem, self._team.group)
         self._team.gather(None)  # no rank starts a step unless all can
-        step = partial(self._problem.step, loss)
+        step: Callable[[], Any] = partial(self._problem.step, loss)
         on_gpu = self._problem.hidden.is_cuda
         gc.collect()
         torch.cuda.empty_cache()
@@ -57,6 +57,8 @@ class Bench:
             gib = None
             if on_gpu:
                 gib = max(self._team.gather(torch.cuda.max_memory_allocated() - before)) / 2**30
+            if self._problem.settings.graph:
+                step = _captured(step)
             return self._times(step, seconds) | {"gib": gib, "errors": errors}
 
     def _times(self, step: Callable[[], object], seconds: float) -> Figures:
@@ -109,6 +111,15 @@ def trace(problem: Problem, team: Team, file: Path) -> None:
         team.synchronize()
     if team.world.rank == 0:
         profile.export_chrome_trace(str(file))
+
+
+def _captured(step: Callable[[], object]) -> Callable[[], None]:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        step()  # cuBLAS takes a workspace for each stream
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return graph.replay
 
 
 def _floor(problem: Problem) -> Callable[[], None]:

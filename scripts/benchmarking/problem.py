@@ -17,7 +17,8 @@ Loss = Callable[[], Tensor]  # a scalar, which a step differentiates
 
 IGNORED = -100
 VALUE_OPTIONS = "softcap", "label_smoothing", "z_loss", "logit_scale", "temperature"
-OPTIONS = *VALUE_OPTIONS, "reduction", "top_k", "memory_budget", "host_sync", "backend"
+MECHANICS = "memory_budget", "host_sync", "backend"
+OPTIONS = *VALUE_OPTIONS, "reduction", "top_k", *MECHANICS
 _REFERENCE_TOKENS = 1024
 
 
@@ -53,6 +54,7 @@ class Settings:
     products: int  # 3 to train the head, 2 with it frozen, 1 without gradients
     bias: bool
     grad_buffer: bool
+    graph: bool
     logprob: bool
     entropy: bool
     candidates: int
@@ -65,7 +67,8 @@ class Settings:
     @property
     def plain(self) -> bool:
         """Whether every peer can compute this."""
-        return not (self.bias or self.grad_buffer or self.stats or self.options)
+        changes = any(name not in MECHANICS for name in self.options)
+        return not (self.bias or self.grad_buffer or self.graph or self.stats or changes)
 
 
 class Problem:

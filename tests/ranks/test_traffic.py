@@ -225,20 +225,21 @@ def last_kernel(trace, family, at_least=0):
 
 
 @pytest.mark.gpu
-def test_the_all_reduce_overlaps_dw_on_the_device(several, tmp_path, capsys):
+@each("budget", None, 2**28)  # kept, and streamed
+def test_the_all_reduce_overlaps_dw_on_the_device(several, budget, tmp_path, capsys):
     shard = VocabShard.split(16032 * several.size, several.group)
     hidden, weight, target = draw(8192, 4096, 16032, BF16, ignored=0)
     for _ in range(2):  # loading a kernel, or a first allocation, may stall the other streams
-        fused(hidden, weight, target, shard=shard)
+        fused(hidden, weight, target, shard=shard, memory_budget=budget)
     torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
-        fused(hidden, weight, target, shard=shard)
+        fused(hidden, weight, target, shard=shard, memory_budget=budget)
         torch.cuda.synchronize()
     path = tmp_path / f"rank{several.rank}.json"
     profiler.export_chrome_trace(str(path))
     trace = json.loads(path.read_bytes())
 
-    # No card makes dW's 1.1e12 operations in 200 us. Length alone would not tell it, since on a
+    # No card makes a chunk's dW in 200 us. Length alone would not tell it, since on a
     # shared card any kernel's span may include another rank's turn.
     dw = last_kernel(trace, "gemm|nvjet|cutlass|matmul|product", at_least=200)
     total = last_kernel(trace, "nccl.*AllReduce")

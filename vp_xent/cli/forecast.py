@@ -6,7 +6,7 @@ import torch
 
 from vp_xent import arguments, traffic
 from vp_xent.kernels.interface import Form
-from vp_xent.plan import Plan, default_budget, make_plan, memory
+from vp_xent.plan import Plan, default_budget, make_plan, memory, products
 from vp_xent.schedules.demands import problem_of
 from vp_xent.shard import VocabShard
 from vp_xent.sizes import ceil_div
@@ -65,15 +65,13 @@ def forecast(
     call = call._replace(backend="gluon", hidden_mode=hidden_mode if ranks > 1 else "partial")
     problem = problem_of(operands, call, Form(), classes)
     plan = make_plan(problem, call.memory_budget)
-    recomputed = 1 - plan.kept / classes
-    products = 1 + call.trains_hidden + call.trains_weight + recomputed
     return Forecast(
         ranks=ranks,
         classes=classes,
         plan=plan,
         memory=memory(problem, plan),
         budget=default_budget(problem) if budget is None else budget,
-        products=products,
-        operations=products * 2 * tokens * hidden_size * classes,
+        products=products(problem, plan),
+        operations=products(problem, plan) * 2 * tokens * hidden_size * classes,
         messages=traffic.predict(problem, plan, hidden_mode, tokens) if ranks > 1 else [],
     )

@@ -86,7 +86,7 @@ def run(given: argparse.Namespace) -> None:
         + ", frozen head"
         * given.frozen_head
     )
-    print("For each rank, on Hopper GPUs with the Triton backend, and with no token ignored.\n")
+    print("For each rank, on Hopper GPUs with Triton 3.6, and with no token ignored.\n")
     _print_table([_work(step) | _traffic(step) for step in steps])
     if given.shard_ms or given.tflops:
         _print_model(steps, given)
@@ -96,7 +96,7 @@ def _work(step: Forecast) -> _Column:
     return {
         "ranks": str(step.ranks),
         "classes": f"{step.classes:,}",
-        "schedule": "streamed" if step.plan.streamed else "kept",
+        "schedule": ("streamed" if step.plan.streamed else "kept") + ", packed" * step.plan.packed,
         "tokens in a chunk": f"{step.plan.chunk:,}",
         "classes recomputed": f"{step.classes - step.plan.kept:,}",
         "memory, at most": show_bytes(step.memory),

@@ -66,7 +66,8 @@ class PlainKernels(Kernels):
         self.gather(job)
         x = job.out
         if reference is not None:  # from a whole tile, which then rounds as it will later
-            few = classes._replace(weight=classes.weight[:_TILE], form=Form(classes.form.squash))
+            tile = classes.weight[:_TILE].to(x.dtype)
+            few = classes._replace(weight=tile, form=Form(classes.form.squash))
             reference[:] = self.exponentiate(x, few, tokens).offsets[0]
         wide, weight, picks = wide_type(x.dtype), classes.weight, tokens.picks
         shares = x.new_zeros(len(x), PICKED + picks.shape[1], dtype=wide)
@@ -177,7 +178,7 @@ class PlainKernels(Kernels):
                 total, unit = totals[:, columns], units[strip, run, None]
                 if add:
                     total.addcmul_(sums[strip, columns], unit)
-                exponent = (row_peaks(total).abs_().view(torch.int32) >> 23) - 14
+                exponent = (row_peaks(total).abs_().view(torch.int32) >> 23) - headroom(sums.dtype)
                 unit[:, 0] = (exponent.clamp(min=1) << 23).view(torch.float32)
                 sums[strip, columns] = total.div_(unit)
 
@@ -193,7 +194,8 @@ class PlainKernels(Kernels):
         for strip in self._strips(source):
             values = source[strip]
             if factor is not None and factor.dim() == 2:
-                values = values * factor[strip].repeat_interleave(PACKED_RUN, 1)[:, : out.shape[1]]
+                runs = torch.arange(out.shape[1], device=out.device) // PACKED_RUN
+                values = values * factor[strip, runs]
             elif factor is not None:
                 values = values * factor[strip, None]
             if tokens is None:

@@ -35,8 +35,10 @@ def problem_of(operands: Operands, call: Call, form: Form, widest: int) -> Probl
     # Smoothing gives weight to classes near the lower cap, where 16 bits do not tell the slope.
     loses_slope = form.moment == "weighted" and form.squash is not None and call.dtype.itemsize == 2
     sums_over_tokens = call.trains_weight or call.trains_bias
-    # Packed sums are finer than a bfloat16 gradient, but no finer than a float16 one.
+    # Packed sums are finer than a bfloat16 gradient, but no finer than a float16 one. Nor do they
+    # suit signed weights, under which the chunks may cancel and leave only their roundings.
     packs = call.backend in PACKING and weight.dtype == call.dtype == torch.bfloat16
+    packs = packs and operands.token_weight is None
     return Problem(
         tokens=tokens,
         own_tokens=own_tokens,

@@ -90,7 +90,7 @@ class HiddenGradient:
         return out
 
     def _matrix(self) -> Tensor:
-        if self._out is None:  # no sooner, so that it can take the products' memory
+        if self._out is None:  # as late as may be, so that it can take the products' memory
             step = self._step
             self._out = step.empty(step.own_tokens, step.hidden_size, dtype=step.hidden.dtype)
         return self._out

@@ -12,6 +12,7 @@ from vp_xent.schedules.step import Step
 
 # How an error calls those fields of `Call` that are not named after an argument.
 _WORDING = {
+    "backend": "the backend, given the card and the release of Triton,",
     "dtype": "the dtype after autocast",
     "trains_hidden": "whether hidden gets a gradient",
     "trains_weight": "whether weight gets a gradient",

@@ -31,7 +31,7 @@ class Saved(NamedTuple):
 
     grad_hidden: Tensor  # [own tokens, H]
     grad_weight: Tensor  # raw bytes, since a copy that took them for 16-bit floats could mar them
-    spill: Tensor  # all the sums, if they are bound for a buffer
+    spill: Tensor  # from `allocate_spill`; or all the sums, if they are bound for a buffer
     grad_bias: Tensor  # wide
     hidden_units: Tensor  # [N]: what each row is a multiple of; 0 marks an ignored token
     weight_unit: Tensor

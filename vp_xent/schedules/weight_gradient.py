@@ -96,6 +96,7 @@ class PackedGradient:
         self._sums = out[: step.width].view(torch.float16)
 
     def add(self, rows: slice, e: Tensor, scaled_x: Tensor, *, first: bool) -> None:
+        """`rows` are all of them: a plan that streams has one block."""
         step = self._step
         if step.width:
             sums = self._sums, self._units

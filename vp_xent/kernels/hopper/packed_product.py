@@ -1,5 +1,6 @@
 """A chunk's dW, added to packed sums as the tiles leave the tensor cores."""
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -7,11 +8,14 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from vp_xent.kernels.hopper import pipeline
 from vp_xent.kernels.hopper.pipeline import COLUMNS, DEPTH, HALF, LOWER, ROWS, SUMS, UPPER, tiled
+from vp_xent.kernels.interface import headroom
 from vp_xent.kernels.triton.launching import launch
 from vp_xent.kernels.triton.tiling import card_of, tile_at
-from vp_xent.sizes import ceil_div
+from vp_xent.sizes import PACKED_RUN, ceil_div
 
 DEPTH_FIRST, BAND = gl.constexpr("ab"), gl.constexpr(4)
+_HEADROOM = gl.constexpr(headroom(torch.float16))
+assert COLUMNS.value == PACKED_RUN, "a row of a tile has one unit"
 
 
 @gluon.jit
@@ -46,7 +50,8 @@ def _work(
             total += buffer.load(SUMS).to(gl.float32) * unit[:, None]
 
         # The biased exponent of the power of two in which the largest measures 2**14 to 2**15.
-        exponent = gl.maximum((gl.max(gl.abs(total), 1).to(gl.int32, bitcast=True) >> 23) - 14, 1)
+        peak = gl.max(gl.abs(total), 1).to(gl.int32, bitcast=True)
+        exponent = gl.maximum((peak >> 23) - _HEADROOM, 1)
         inverse = ((254 - exponent) << 23).to(gl.float32, bitcast=True)
         pipeline.store((total * inverse[:, None]).to(gl.float16), sums, buffer, row, j * COLUMNS)
         gl.store(unit_ptr, (exponent << 23).to(gl.float32, bitcast=True), rows < V)

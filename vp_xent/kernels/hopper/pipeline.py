@@ -20,9 +20,10 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from vp_xent.kernels.triton.common import triton_type
-from vp_xent.kernels.triton.tiling import tile_at
+from vp_xent.kernels.triton.tiling import LARGEST, tile_at
 
-HALF, ROWS, COLUMNS, DEPTH, STAGES = map(gl.constexpr, (64, 128, 256, 64, 3))
+ROWS, COLUMNS, DEPTH = map(gl.constexpr, LARGEST[:3])
+HALF, STAGES = gl.constexpr(LARGEST.rows // 2), gl.constexpr(LARGEST.stages)
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS.value, 16]))
 # Three warpgroups start with 168 registers a thread, and the loader's hands most of them on.
 LAUNCH = {"num_warps": 4, "maxnreg": 168}

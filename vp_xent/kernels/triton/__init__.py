@@ -1,6 +1,6 @@
 """The block operations as Triton kernels, each beside its launcher. `interface` defines them.
 
-No kernel is specialised on a number of tokens, so a new batch never compiles anything.
+No kernel is specialised on a number of tokens, so a new batch recompiles nothing.
 """
 
 import triton.language as tl

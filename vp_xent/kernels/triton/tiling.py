@@ -37,6 +37,9 @@ class Tiling(NamedTuple):
     stages: int
 
 
+LARGEST = Tiling(128, 256, 64, warps=8, stages=3)
+
+
 @cache
 def card_of(device: torch.device) -> Card:
     if INTERPRETED:
@@ -49,7 +52,7 @@ def tiling_for(device: torch.device, dtype: torch.dtype) -> Tiling:
     if card_of(device).is_roomy:
         if dtype == torch.float32:
             return Tiling(128, 128, 32, warps=8, stages=3)
-        return Tiling(128, 256, 64, warps=8, stages=3)
+        return LARGEST
     if dtype == torch.float32:
         return Tiling(64, 128, 16, warps=8, stages=3)
     return Tiling(128, 128, 32, warps=8, stages=4)
