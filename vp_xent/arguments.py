@@ -1,16 +1,18 @@
-"""From a public call's arguments to its `Operands` and its `Call`: all that one rank can check."""
+"""From a public call's arguments to the values in `call`: all that one rank can check."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vp_xent import checks, kernels, options
-from vp_xent.call import STATS, Call, Operands
+from vp_xent.call import STATS, Call, Operands, Targets
 from vp_xent.kernels.interface import wide_type
 from vp_xent.positions import Positions
 from vp_xent.shard import VocabShard
 
 
-def resolve(
+def of_head(
     hidden: Tensor,
     weight: Tensor,
     target: Tensor,
@@ -19,13 +21,47 @@ def resolve(
     shard: VocabShard | None,
     hidden_mode: str,
     sequence_dim: int,
-    ignore_index: int,
     shift: bool,
+    memory_budget: float | None,
+    weight_grad_buffer: Tensor | None,
+    **shared: Any,
+) -> tuple[Operands, Targets, Call, Positions]:
+    checks.weight_of(weight, shard)
+    dtype = checks.hidden_for(hidden, weight)
+    checks.bias_for(bias, weight)
+    checks.buffer_for(weight_grad_buffer, weight)
+    shard = shard or VocabShard._whole(weight.shape[0])
+
+    options.one_of("hidden_mode", hidden_mode, ("replicated", "sequence", "partial"))
+    slices = len(shard._bounds) - 1 if hidden_mode == "sequence" else None
+    positions = Positions.of("hidden", hidden, target, sequence_dim, shift, slices)
+    checks.beside("target", target, "weight", weight)
+    targets, call = _of_tokens(target, positions, shard, dtype, **shared)
+    trains = [
+        torch.is_grad_enabled() and each is not None and each.requires_grad
+        for each in (hidden, weight, bias)
+    ]
+    call = call._replace(
+        hidden_mode="partial" if shard.group is None else hidden_mode,
+        memory_budget=options.byte_count("memory_budget", memory_budget),
+        trains_hidden=trains[0],
+        trains_weight=trains[1],
+        trains_bias=trains[2],
+        buffered=trains[1] and weight_grad_buffer is not None,
+    )
+    return Operands(hidden, weight, bias), targets, call, positions
+
+
+def _of_tokens(
+    target: Tensor,
+    positions: Positions,
+    shard: VocabShard,
+    dtype: torch.dtype,
+    *,
+    ignore_index: int,
     logit_scale: float,
     softcap: float | None,
     temperature: float | Tensor,
-    memory_budget: float | None,
-    weight_grad_buffer: Tensor | None,
     host_sync: bool,
     backend: str,
     stats: bool = False,
@@ -40,34 +76,19 @@ def resolve(
     entropy: bool = False,
     top_k: int = 0,
     candidates: Tensor | None = None,
-) -> tuple[Operands, Call, Positions]:
-    checks.weight_of(weight, shard)
-    dtype = checks.hidden_for(hidden, weight)
-    checks.bias_for(bias, weight)
-    checks.buffer_for(weight_grad_buffer, weight)
-    if shard is None:
-        shard = VocabShard._from_bounds((0, weight.shape[0]), weight.shape[0], None)
-
-    options.one_of("hidden_mode", hidden_mode, ("replicated", "sequence", "partial"))
-    positions = Positions.of(hidden, target, sequence_dim, hidden_mode, shard, shift)
-    checks.beside("target", target, weight)
+) -> tuple[Targets, Call]:
+    """The options that mean the same wherever the logits come from."""
     options.one_of("reduction", reduction, ("mean", "sum", "none"))
-    options.one_of("backend", backend, ("auto", "triton", "torch"))
     if options.integer("top_k", top_k, least=0) > min(32, shard.vocab_size):
         raise ValueError(
             f"top_k must be at most 32, and at most the {shard.vocab_size} classes, got {top_k}"
         )
     per_token = isinstance(temperature, Tensor)
-    trains = [
-        torch.is_grad_enabled() and each is not None and each.requires_grad
-        for each in (hidden, weight, bias)
-    ]
     call = Call(
         reduction=STATS if stats else reduction,
         ignore_index=options.integer("ignore_index", ignore_index),
-        shift=shift,
+        shift=positions.shift,
         sequence_dim=positions.dim,
-        hidden_mode="partial" if shard.group is None else hidden_mode,
         label_smoothing=options.number("label_smoothing", label_smoothing, 0, 1),
         z_loss=options.number("z_loss", z_loss, 0, options.FACTORS[1]),
         logit_scale=options.factor("logit_scale", logit_scale),
@@ -75,14 +96,9 @@ def resolve(
         temperature=1.0 if per_token else options.factor("temperature", temperature),
         entropy=options.flag("entropy", entropy),
         top_k=int(top_k),
-        memory_budget=options.byte_count("memory_budget", memory_budget),
         host_sync=options.flag("host_sync", host_sync),
-        backend=kernels.choose(backend, hidden.device, dtype),
+        backend=kernels.choose(backend, target.device, dtype),
         dtype=dtype,
-        trains_hidden=trains[0],
-        trains_weight=trains[1],
-        trains_bias=trains[2],
-        buffered=trains[1] and weight_grad_buffer is not None,
         compiled=torch.compiler.is_compiling(),
         bounds=list(shard._bounds),
         vocab_size=shard.vocab_size,
@@ -92,45 +108,42 @@ def resolve(
 
     temperatures = None
     if isinstance(temperature, Tensor):
-        temperatures = _on_device(temperature, weight)
+        temperatures = _on_device(temperature, target)
         temperatures = temperatures if temperatures.dim() else temperatures.expand(target.shape)
-        checks.constant("temperature", temperatures, weight, target.shape, "like target")
+        checks.constant("temperature", temperatures, target, target.shape, "like target")
         temperatures = positions.by_rank(temperatures)
     if token_weight is not None:
-        checks.constant("token_weight", token_weight, weight, target.shape, "like target")
+        checks.constant("token_weight", token_weight, target, target.shape, "like target")
         token_weight = positions.by_rank(positions.shifted(token_weight, 0))
     if class_weight is not None:
         whole = "the whole vocabulary on every rank"
-        checks.constant("class_weight", class_weight, weight, (shard.vocab_size,), whole)
+        checks.constant("class_weight", class_weight, target, (shard.vocab_size,), whole)
     if candidates is not None:
         checks.candidates_for(candidates, target)
         candidates = positions.by_rank(candidates.long())
-    operands = Operands(
-        hidden=hidden,
-        weight=weight,
-        bias=bias,
+    targets = Targets(
         target=positions.by_rank(positions.shifted(target.long(), call.ignore_index)),
         temperatures=temperatures,
         token_weight=token_weight,
         class_weight=class_weight,
-        normalizer=None if normalizer is None else _normalizer(normalizer, call, weight),
+        normalizer=None if normalizer is None else _normalizer(normalizer, call, target),
         candidates=candidates,
     )
-    return operands, call, positions
+    return targets, call
 
 
-def _normalizer(value: float | Tensor, call: Call, weight: Tensor) -> Tensor:
+def _normalizer(value: float | Tensor, call: Call, target: Tensor) -> Tensor:
     """A tensor in any case, so that torch.compile takes a new count without tracing again."""
     if call.reduction != "mean":
         raise ValueError(f"normalizer needs reduction='mean', got reduction={call.reduction!r}")
     if isinstance(value, Tensor):
-        value = _on_device(value, weight)
-        checks.constant("normalizer", value, weight, (), "a number or a 0-d tensor")
+        value = _on_device(value, target)
+        checks.constant("normalizer", value, target, (), "a number or a 0-d tensor")
         return value
     options.number("normalizer", value, *options.COUNTS)
-    return weight.new_ones((), dtype=wide_type(call.dtype)) * value
+    return target.new_ones((), dtype=wide_type(call.dtype)) * value
 
 
-def _on_device(value: Tensor, weight: Tensor) -> Tensor:
+def _on_device(value: Tensor, target: Tensor) -> Tensor:
     """As in PyTorch's own operators, a 0-d tensor may come from the CPU."""
-    return value.to(weight.device, non_blocking=True) if value.is_cpu and not value.dim() else value
+    return value.to(target.device, non_blocking=True) if value.is_cpu and not value.dim() else value

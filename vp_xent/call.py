@@ -1,4 +1,4 @@
-"""One call as two values, its tensors and its settings, once they are checked and resolved.
+"""One call as values, its tensors and its settings, once they are checked and resolved.
 
 Their fields are the arguments of each operator, and what the ranks must agree on. Both follow
 from these definitions, so a new option needs only a new field.
@@ -13,11 +13,16 @@ STATS = "per-token statistics"  # in the place of a reduction
 
 
 class Operands(NamedTuple):
-    """What belongs to a token is shaped like `target`: shifted, and in the order of the ranks."""
+    """A head's own tensors."""
 
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
+
+
+class Targets(NamedTuple):
+    """What belongs to a token is shaped like `target`: shifted, and in the order of the ranks."""
+
     target: Tensor
     temperatures: Tensor | None
     token_weight: Tensor | None
@@ -31,7 +36,6 @@ class Call(NamedTuple):
     ignore_index: int
     shift: bool
     sequence_dim: int
-    hidden_mode: str  # "partial" on one device, where there is nothing to sum
     label_smoothing: float
     z_loss: float
     logit_scale: float
@@ -39,20 +43,22 @@ class Call(NamedTuple):
     temperature: float  # 1 where each token has its own
     entropy: bool
     top_k: int
-    memory_budget: int | None
     host_sync: bool
     backend: str  # from `kernels.choose`
-    dtype: torch.dtype  # of the products' operands, after autocast
-    trains_hidden: bool
-    trains_weight: bool
-    trains_bias: bool
-    buffered: bool  # the weight's gradient goes into a `weight_grad_buffer`
+    dtype: torch.dtype  # of the logits, or of the products' operands after autocast
     compiled: bool  # whether torch.compile traced the call
     bounds: list[int]  # rank r holds rows bounds[r]:bounds[r + 1], padding included
     vocab_size: int
-    # The last two are each process's own.
+    # These two are each process's own.
     rank: int  # the outputs' shapes depend on it, and ranks share torch.compile's caches
     group: str  # a name from `collectives.register`
+    # Of a head only:
+    hidden_mode: str = "partial"  # also on one device, where there is nothing to sum
+    memory_budget: int | None = None
+    trains_hidden: bool = False
+    trains_weight: bool = False
+    trains_bias: bool = False
+    buffered: bool = False  # the weight's gradient goes into a `weight_grad_buffer`
 
     @property
     def detailed(self) -> bool:

@@ -61,7 +61,7 @@ def hidden_for(hidden: Tensor, weight: Tensor) -> torch.dtype:
             f"hidden must be [..., {weight.shape[1]}] to suit a weight of {list(weight.shape)}, "
             f"got {list(hidden.shape)}"
         )
-    beside("hidden", hidden, weight)
+    beside("hidden", hidden, "weight", weight)
     _same_dtype("hidden", hidden, weight)
     return _after_autocast(hidden)
 
@@ -71,7 +71,7 @@ def bias_for(bias: Tensor | None, weight: Tensor) -> None:
         return
     floating("bias", bias)
     _shaped("bias", bias, weight.shape[:1], "one for each of this rank's rows of the weight")
-    beside("bias", bias, weight)
+    beside("bias", bias, "weight", weight)
     _same_dtype("bias", bias, weight)
 
 
@@ -79,7 +79,7 @@ def buffer_for(buffer: Tensor | None, weight: Tensor) -> None:
     if buffer is None:
         return
     name = "weight_grad_buffer"
-    constant(name, buffer, weight, weight.shape, "like weight")
+    constant(name, buffer, weight, weight.shape, "like weight", "weight")
     if buffer.dtype != torch.float32:
         raise TypeError(f"{name} must be float32, got {buffer.dtype}")
     if buffer.numel() and any(buffer.shape[d] > 1 and buffer.stride(d) == 0 for d in (0, 1)):
@@ -93,24 +93,26 @@ def candidates_for(candidates: Tensor, target: Tensor) -> None:
         raise ValueError(
             f"candidates must be [{wanted}], K ids for each label, got {list(candidates.shape)}"
         )
-    beside("candidates", candidates, target)
+    beside("candidates", candidates, "target", target)
 
 
-def constant(name: str, value: Tensor, weight: Tensor, shape: Sequence[int], why: str) -> None:
-    """`value` holds real numbers, and expects no gradient."""
+def constant(
+    name: str, value: Tensor, other: Tensor, shape: Sequence[int], why: str, called: str = "target"
+) -> None:
+    """`value` holds real numbers, is beside `other`, and expects no gradient."""
     _plain(name, value)
     if value.dtype not in (*_FLOATS, *_INTEGERS, torch.bool):
         raise TypeError(f"{name} must hold real numbers, got {value.dtype}")
     _shaped(name, value, shape, why)
-    beside(name, value, weight)
+    beside(name, value, called, other)
     if value.requires_grad:
         raise ValueError(f"{name} gets no gradient, but requires one: pass its detach()")
 
 
-def beside(name: str, value: Tensor, weight: Tensor) -> None:
-    if value.device != weight.device:
+def beside(name: str, value: Tensor, called: str, other: Tensor) -> None:
+    if value.device != other.device:
         raise ValueError(
-            f"{name} is on {value.device} but weight is on {weight.device}: move one of them"
+            f"{name} is on {value.device} but {called} is on {other.device}: move one of them"
         )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from vp_xent import agreement, arguments, schedules
-from vp_xent.shard import VocabShard
+from vp_xent.shard import VocabShard, group_of
 from vp_xent.stats import TokenStats
 
 
@@ -169,14 +169,11 @@ def linear_token_stats(
 
 
 def _run(hidden: Tensor, weight: Tensor, target: Tensor, **given: Any) -> list[Tensor]:
-    shard = given["shard"]
-    if shard is not None and not isinstance(shard, VocabShard):
-        raise TypeError(f"shard must be a VocabShard or None, got {type(shard).__name__}")
+    group = group_of(given["shard"])
     try:
-        operands, call, positions = arguments.resolve(hidden, weight, target, **given)
+        operands, targets, call, positions = arguments.of_head(hidden, weight, target, **given)
     except (TypeError, ValueError) as error:
-        group = None if shard is None else shard.group
         agreement.refuse(error, group, given["host_sync"], weight, hidden, target)
     buffer = given["weight_grad_buffer"] if call.buffered else None
-    results = schedules.run(operands, buffer, call)
+    results = schedules.run(operands, targets, buffer, call)
     return [positions.restored(result) if result.dim() else result for result in results]

@@ -133,7 +133,7 @@ class VocabParallelEmbedding(_ShardedRows):
         try:
             checks.weight_of(weight, shard)
             checks.class_ids("ids", ids)
-            checks.beside("ids", ids, weight)
+            checks.beside("ids", ids, "weight", weight)
             options.flag("host_sync", host_sync)
         except (TypeError, ValueError) as error:
             agreement.refuse(error, shard.group, host_sync, weight, ids)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from vp_xent import checks, options
-from vp_xent.shard import VocabShard
 
 
 class Positions(NamedTuple):
@@ -16,11 +15,20 @@ class Positions(NamedTuple):
 
     @classmethod
     def of(
-        cls, hidden: Tensor, target: Tensor, dim: int, mode: str, shard: VocabShard, shift: bool
+        cls,
+        name: str,
+        rows: Tensor,
+        target: Tensor,
+        dim: int,
+        shift: bool,
+        slices: int | None = None,
     ) -> Self:
-        """Also checks that `target` has a label for each token."""
+        """Also checks that `target` has a label for each token in `rows`, the argument `name`.
+
+        `slices` is the number of ranks, in sequence mode.
+        """
         checks.class_ids("target", target)
-        shape, sliced = list(hidden.shape[:-1]), mode == "sequence"
+        shape, sliced = list(rows.shape[:-1]), slices is not None
         dim, dims = options.integer("sequence_dim", dim), max(len(shape), 1)
         if not -dims <= dim < dims:
             raise ValueError(
@@ -28,16 +36,16 @@ class Positions(NamedTuple):
             )
         if (options.flag("shift", shift) or sliced) and not shape:
             option = "shift" if shift else "hidden_mode='sequence'"
-            raise ValueError(f"{option} needs a sequence, got a hidden of {list(hidden.shape)}")
+            raise ValueError(f"{option} needs a sequence, got {name} of {list(rows.shape)}")
 
-        slices, where = len(shard._bounds) - 1 if sliced else 1, ""
+        slices, where = slices or 1, ""
         if slices > 1:
             shape[dim] *= slices
             where = f" on each of {slices} ranks (hidden_mode='sequence', sequence_dim={dim})"
         if list(target.shape) != shape:
             raise ValueError(
-                f"target must be {shape}, one label for each token of a hidden of "
-                f"{list(hidden.shape)}{where}, got {list(target.shape)}"
+                f"target must be {shape}, one label for each token in {name} of "
+                f"{list(rows.shape)}{where}, got {list(target.shape)}"
             )
         return cls(dim % dims, slices, shift)
 

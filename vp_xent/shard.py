@@ -36,7 +36,7 @@ class VocabShard:
 
         Sends nothing.
         """
-        _check_group(group)
+        check_group(group)
         vocab_size = integer("vocab_size", vocab_size, least=1)
         ranks = collectives.size(group)
         piece = ceil_div(vocab_size, ranks)
@@ -51,7 +51,7 @@ class VocabShard:
 
         Every rank of `group` must call this. `vocab_size` defaults to the sum of the rows.
         """
-        _check_group(group)
+        check_group(group)
         statement: agreement.Statement
         try:
             statement = {
@@ -74,6 +74,11 @@ class VocabShard:
         return cls._from_bounds(bounds, vocab_size, group)
 
     @classmethod
+    def _whole(cls, vocab_size: int) -> Self:
+        """What `shard=None` stands for."""
+        return cls._from_bounds((0, vocab_size), vocab_size, None)
+
+    @classmethod
     def _from_bounds(
         cls, bounds: Iterable[int], vocab_size: int, group: ProcessGroup | None
     ) -> Self:
@@ -86,7 +91,14 @@ class VocabShard:
         return self  # immutable, and a process group cannot be copied
 
 
-def _check_group(group: object) -> None:
+def group_of(shard: object) -> ProcessGroup | None:
+    """Of a `shard` argument. Where that is wrong, there is no group to tell."""
+    if shard is not None and not isinstance(shard, VocabShard):
+        raise TypeError(f"shard must be a VocabShard or None, got {type(shard).__name__}")
+    return None if shard is None else shard.group
+
+
+def check_group(group: object) -> None:
     if group is not None and not isinstance(group, ProcessGroup):
         raise TypeError(
             "group must be a ProcessGroup that this rank belongs to, or None for one device, "

@@ -42,7 +42,7 @@ def forecast(
     bounds = (min(rank * classes, vocab_size) for rank in range(ranks + 1))
     own_tokens = tokens // ranks if hidden_mode == "sequence" else tokens
     with torch.device("meta"), torch.enable_grad():
-        operands, call, _ = arguments.resolve(
+        operands, targets, call, _ = arguments.of_head(
             torch.empty(own_tokens, hidden_size, dtype=dtype, requires_grad=True),
             torch.empty(classes, hidden_size, dtype=dtype, requires_grad=not frozen_head),
             torch.empty(tokens, dtype=torch.int64),
@@ -61,9 +61,9 @@ def forecast(
             backend="torch",
             reduction=reduction,
         )
-    # `resolve` saw neither a GPU nor a group.
+    # `of_head` saw neither a GPU nor a group.
     call = call._replace(backend="gluon", hidden_mode=hidden_mode if ranks > 1 else "partial")
-    problem = problem_of(operands, call, Form(), classes)
+    problem = problem_of(operands, targets, call, Form(), classes)
     plan = make_plan(problem, call.memory_budget)
     return Forecast(
         ranks=ranks,

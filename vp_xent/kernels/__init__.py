@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import torch
 
+from vp_xent import options
 from vp_xent.kernels.interface import Kernels
 from vp_xent.kernels.plain import PlainKernels
 from vp_xent.kernels.products import has_tensor_cores
@@ -16,7 +17,7 @@ _HAS_TRITON = find_spec("triton") is not None
 
 def choose(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     """Resolve `backend` to "torch" or "triton", or to "gluon", which is Triton's form on Hopper."""
-    if backend == "torch":
+    if options.one_of("backend", backend, ("auto", "triton", "torch")) == "torch":
         return backend
     if dtype == torch.float64:
         obstacle = "does not serve float64"
@@ -27,9 +28,7 @@ def choose(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     elif backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
         return backend
     else:
-        obstacle = (
-            f"needs an NVIDIA GPU from Ampere on, or TRITON_INTERPRET=1; hidden is on {device.type}"
-        )
+        obstacle = f"needs an NVIDIA GPU from Ampere on, or TRITON_INTERPRET=1, got {device.type}"
     if backend == "auto":
         return "torch"
     raise ValueError(f"backend='triton' {obstacle}. Use 'auto' or 'torch'")

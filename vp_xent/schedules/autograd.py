@@ -1,39 +1,35 @@
-"""The autograd formula that joins a schedule's forward and backward.
-
-An eager step calls them directly. On a small shard it is bound by the host, of whose time the
-dispatch of two operators would take a fifth. Whatever traces a step gets the operators.
-"""
+"""The autograd formula that joins a schedule's forward and backward."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch import Tensor
 
-from vp_xent.call import Call, Operands
-from vp_xent.schedules import operators
+from vp_xent.call import Call, Operands, Targets
+from vp_xent.schedules import dispatch, operators
+from vp_xent.schedules.operators import TENSORS
 from vp_xent.schedules.step import Step
 
-_OPERANDS = len(Operands._fields)
 
-
-def run(operands: Operands, buffer: Tensor | None, call: Call) -> Sequence[Tensor]:
+def run(
+    operands: Operands, targets: Targets, buffer: Tensor | None, call: Call
+) -> Sequence[Tensor]:
     """The call's results, attached to the graph."""
     results: Sequence[Tensor]
     if call.compiled:
-        results = torch.ops.vp_xent.step(buffer, *operands, *call)
+        results = torch.ops.vp_xent.step(buffer, *operands, *targets, *call)
     else:
-        results = _Step.apply(buffer, call, *operands)
+        results = _Step.apply(buffer, call, *operands, *targets)
     return results
 
 
 class _Step(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, buffer: Tensor | None, call: Call, *operands: Any) -> tuple[Tensor, ...]:
-        step = Step(Operands(*operands), call)
+    def forward(ctx: Any, buffer: Tensor | None, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
+        step = Step(*operators.grouped(tensors), call)
         results, saved = _forward(step)
-        ctx.save_for_backward(*operands, *saved)
+        ctx.save_for_backward(*tensors, *saved)
         # The buffer is no saved tensor: other micro-batches may add to it in the meantime.
         ctx.buffer, ctx.call, ctx.plan, ctx.used_up = buffer, call, step.plan, False
         if call.top_k:
@@ -43,25 +39,24 @@ class _Step(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("vp_xent has no second derivative: create_graph must be False")
+        dispatch.refuse_second_derivative()
         tensors = ctx.saved_tensors
-        operands, saved = Operands(*tensors[:_OPERANDS]), tensors[_OPERANDS:]
+        (operands, targets), saved = operators.grouped(tensors), tensors[TENSORS:]
         if ctx.used_up:  # by an earlier backward on a retained graph
-            saved = _forward(Step(operands, ctx.call, ctx.plan))[1]
-        step = Step(operands, ctx.call, ctx.plan)
+            saved = _forward(Step(operands, targets, ctx.call, ctx.plan))[1]
+        step = Step(operands, targets, ctx.call, ctx.plan)
         ctx.used_up = operators.schedule_of(step).overwritten(step) > 0
         hidden, weight, bias = _backward(step, upstreams, saved, ctx.buffer)
         if bias is not None and operands.bias is not None:
             bias = bias.to(operands.bias.dtype)
-        return None, None, hidden, weight, bias, *[None] * (_OPERANDS - 3)
+        return None, None, hidden, weight, bias, *[None] * (TENSORS - 3)
 
 
 def _forward(step: Step) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     """The results and the schedule's `Saved`."""
     if not _is_traced(step):
         return operators.run_forward(step)
-    outputs = operators.forward(*step.operands, *step.call)
+    outputs = operators.forward(*step.operands, *step.targets, *step.call)
     saved = len(operators.schedule_of(step).Saved._fields)
     return outputs[:-saved], outputs[-saved:]
 
@@ -75,7 +70,8 @@ def _backward(
     # `data` hides the write from autograd's version check, for which `used_up` stands in.
     spent, others = [each.data for each in saved[:count]], saved[count:]
     if _is_traced(step):
-        returned = operators.backward(spent, buffer, others, upstreams, *step.operands, *call)
+        arguments = *step.operands, *step.targets, *call
+        returned = operators.backward(spent, buffer, others, upstreams, *arguments)
     else:
         returned = operators.run_backward(step, upstreams, [*spent, *others], buffer)
     left = schedule.gradients_in(step, schedule.Saved(*spent, *others))
@@ -87,14 +83,7 @@ def _backward(
 
 
 def _is_traced(step: Step) -> bool:
-    """By a compiler, with fake tensors, or by a mode, which may replay what it has seen."""
-    real = type(step.hidden) in (Tensor, nn.Parameter) and not step.hidden.is_meta
-    return (
-        step.call.compiled
-        or not real
-        or torch.compiler.is_compiling()
-        or is_in_torch_dispatch_mode()
-    )
+    return step.call.compiled or dispatch.is_traced(step.hidden)
 
 
 # torch.compile cannot read `_Step`, whose backward keeps state. It can trace through an operator.
@@ -103,5 +92,5 @@ torch.library.define("vp_xent::step", f"(Tensor? buffer, {operators.ARGUMENTS}) 
 
 @torch.library.impl("vp_xent::step", "CompositeImplicitAutograd")
 def _(buffer: Tensor | None, *arguments: Any) -> list[Tensor]:
-    operands, call = operators.unflatten(arguments)
-    return list(_Step.apply(buffer, call, *operands))
+    operands, targets, call = operators.unflatten(arguments)
+    return list(_Step.apply(buffer, call, *operands, *targets))

@@ -42,7 +42,7 @@ def score(
     for block in [step.kept] * (tiles is not None) + step.blocks:
         tiles = tiles or kernels.exponentiate(x, step.operand(block), tokens)
         kernels.merge(tiles, step.form, shares)
-        leaders, tiles = ranking.extended(leaders, tiles.leaders, step.plan.scratch), None
+        leaders, tiles = ranking.extended(leaders, tiles.leaders, step.scratch), None
 
     record.wait()  # only now, when the device has the whole first product to get on with
     tokens = tokens.part(0, max(record.live - tokens.first, 0))
@@ -98,7 +98,7 @@ def differentiate(
             kernels.mend(block, classes, tokens, rows)
         if classes is not None and dx is not None and out.hidden is not None:
             add = columns is not blocks[0]
-            multiply_columns(block, classes.weight, dx, step.plan.scratch, add=add)
+            multiply_columns(block, classes.weight, dx, step.scratch, add=add)
             if columns is blocks[-1]:
                 out.hidden.send(dx, factor, tokens)
         del classes

@@ -2,7 +2,7 @@
 
 import torch
 
-from vp_xent.call import STATS, Call, Operands
+from vp_xent.call import STATS, Call, Operands, Targets
 from vp_xent.kernels import PACKING
 from vp_xent.kernels.interface import PICKED, Form, wide_type
 from vp_xent.plan import Problem
@@ -11,19 +11,21 @@ from vp_xent.plan import Problem
 _PER_WEIGHT, _PER_DETAIL, _PER_CANDIDATE, _PER_LEADER, _PER_CLASS = 16, 40, 28, 16, 10
 
 
-def problem_of(operands: Operands, call: Call, form: Form, widest: int) -> Problem:
+def problem_of(
+    operands: Operands, targets: Targets, call: Call, form: Form, widest: int
+) -> Problem:
     hidden, weight = operands.hidden, operands.weight
-    tokens, hidden_size, ranks = operands.target.numel(), weight.shape[1], len(call.bounds) - 1
+    tokens, hidden_size, ranks = targets.target.numel(), weight.shape[1], len(call.bounds) - 1
     wide = wide_type(call.dtype).itemsize
-    candidates = 0 if operands.candidates is None else operands.candidates.shape[-1]
-    weights = operands.temperatures, operands.token_weight, operands.class_weight
+    candidates = 0 if targets.candidates is None else targets.candidates.shape[-1]
+    weights = targets.temperatures, targets.token_weight, targets.class_weight
 
     per_token = _PER_WEIGHT * any(each is not None for each in weights)
     per_token += (
         _PER_DETAIL * call.detailed + _PER_CANDIDATE * candidates + _PER_LEADER * form.top_k
     )
     per_class = 3 * widest * (operands.bias is not None)
-    per_class += _PER_CLASS * call.vocab_size * (operands.class_weight is not None)
+    per_class += _PER_CLASS * call.vocab_size * (targets.class_weight is not None)
     besides = wide * (tokens * per_token + per_class)
 
     own_tokens = tokens
@@ -38,7 +40,7 @@ def problem_of(operands: Operands, call: Call, form: Form, widest: int) -> Probl
     # Packed sums are finer than a bfloat16 gradient, but no finer than a float16 one. Nor do they
     # suit signed weights, under which the chunks may cancel and leave only their roundings.
     packs = call.backend in PACKING and weight.dtype == call.dtype == torch.bfloat16
-    packs = packs and operands.token_weight is None
+    packs = packs and targets.token_weight is None
     return Problem(
         tokens=tokens,
         own_tokens=own_tokens,

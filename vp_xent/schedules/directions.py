@@ -20,12 +20,12 @@ from vp_xent.kernels.algebra import sloped
 from vp_xent.kernels.interface import FACTOR, FLOOR, OFFSET, Rows, Tokens
 from vp_xent.schedules.objectives import Pull, label_weights, total_class_weight
 from vp_xent.schedules.scores import Scores
-from vp_xent.schedules.step import Step
+from vp_xent.schedules.scoring import Scoring
 
 _LARGEST_ENTRY = 2.0**64  # in a row that keeps its scale
 
 
-def rows_for(step: Step, tokens: Tokens, scores: Scores, pull: Pull) -> tuple[Rows, Tensor]:
+def rows_for(step: Scoring, tokens: Tokens, scores: Scores, pull: Pull) -> tuple[Rows, Tensor]:
     """What E is to become, and the factor that makes its rows the gradient of the product."""
     if all(other is None for other in pull[1:]):
         rows, factor = Rows(scores.scales), scores.scales[:, FACTOR] * pull.loss
@@ -34,7 +34,7 @@ def rows_for(step: Step, tokens: Tokens, scores: Scores, pull: Pull) -> tuple[Ro
     return rows, chained(step, tokens, factor)
 
 
-def chained(step: Step, tokens: Tokens, gradient: Tensor) -> Tensor:
+def chained(step: Scoring, tokens: Tokens, gradient: Tensor) -> Tensor:
     """From the logits back to the product, but for the slope, which is part of E."""
     return gradient if tokens.gain is None else gradient * tokens.gain * (step.form.squash or 1)
 
@@ -48,7 +48,7 @@ class _Gradient(NamedTuple):
     entries: Tensor  # at those ids
 
 
-def _gradient(step: Step, tokens: Tokens, scores: Scores, pull: Pull) -> _Gradient:
+def _gradient(step: Scoring, tokens: Tokens, scores: Scores, pull: Pull) -> _Gradient:
     zeros = torch.zeros_like(scores.loss)
     unit, miss = scores.scales[:, FACTOR], -torch.expm1(-scores.loss)  # p is unit * E
     ids = tokens.labels[:, None] if pull.candidates is None else tokens.picks
@@ -86,7 +86,7 @@ def _gradient(step: Step, tokens: Tokens, scores: Scores, pull: Pull) -> _Gradie
     return _Gradient(torch.stack([a, b, c], 1), reach, ids, sloped(entries, z, gain, step.form))
 
 
-def _factored(step: Step, scores: Scores, gradient: _Gradient) -> tuple[Rows, Tensor]:
+def _factored(step: Scoring, scores: Scores, gradient: _Gradient) -> tuple[Rows, Tensor]:
     """Take out of each row a factor that leaves it within the range of E's dtype."""
     mix, reach, ids, entries = gradient
     largest, a = entries.abs().amax(1), mix[:, 0]

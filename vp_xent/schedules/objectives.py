@@ -9,7 +9,7 @@ from torch import Tensor
 from vp_xent.call import STATS
 from vp_xent.kernels.interface import Tokens
 from vp_xent.schedules.scores import Scores
-from vp_xent.schedules.step import Step
+from vp_xent.schedules.scoring import Scoring
 
 # No log-sum-exp is taken to be larger, where a bound is needed before any is known. Four times
 # beyond it, a streamed float16 dW with a z-loss overflows, which shows.
@@ -26,15 +26,15 @@ class Pull(NamedTuple):
     candidates: Tensor | None = None  # [n, K]
 
 
-def objective(step: Step, tokens: Tokens) -> "Loss | Stats":
+def objective(step: Scoring, tokens: Tokens) -> "Loss | Stats":
     return Stats(step, tokens) if step.call.reduction == STATS else Loss(step, tokens)
 
 
-def total_class_weight(step: Step) -> Tensor | float:
+def total_class_weight(step: Scoring) -> Tensor | float:
     return step.call.vocab_size if step.class_weight is None else step.class_weight.sum()
 
 
-def label_weights(step: Step, tokens: Tokens) -> Tensor | None:
+def label_weights(step: Scoring, tokens: Tokens) -> Tensor | None:
     if step.class_weight is None:
         return None
     return step.class_weight[tokens.labels.clamp(0, step.call.vocab_size - 1)]
@@ -43,9 +43,9 @@ def label_weights(step: Step, tokens: Tokens) -> Tensor | None:
 class Loss:
     """token_weight * ((1 - s) * class_weight[label] * loss + s / V * surprise + z * lse**2)"""
 
-    def __init__(self, step: Step, tokens: Tokens) -> None:
+    def __init__(self, step: Scoring, tokens: Tokens) -> None:
         self._step, self._tokens, call = step, tokens, step.call
-        given = step.operands.token_weight
+        given = step.targets.token_weight
         self._token_weight = None if given is None else step.by_slot(given.to(step.wide), tokens)
         self._label_weight = label_weights(step, tokens)
         self._on_label = 1 - call.label_smoothing if call.label_smoothing else None
@@ -53,7 +53,7 @@ class Loss:
 
     def divisor(self) -> Tensor:
         """Infinite in the place of 0, which gives a zero result and zero gradients."""
-        step, normalizer = self._step, self._step.operands.normalizer
+        step, normalizer = self._step, self._step.targets.normalizer
         if step.call.reduction != "mean":
             return step.empty().fill_(1)
         weights = None if self._token_weight is None else self._token_weight.abs()
@@ -101,7 +101,7 @@ class Loss:
 class Stats:
     """The fields of `TokenStats` that were asked for, in their order."""
 
-    def __init__(self, step: Step, tokens: Tokens) -> None:
+    def __init__(self, step: Scoring, tokens: Tokens) -> None:
         self._step, self._tokens = step, tokens
 
     def divisor(self) -> Tensor:
@@ -136,7 +136,7 @@ class Stats:
         )
 
 
-def _upstream(step: Step, upstream: Tensor | None, tokens: Tokens) -> Tensor:
+def _upstream(step: Scoring, upstream: Tensor | None, tokens: Tokens) -> Tensor:
     if upstream is None:
         return step.empty().zero_()
     return step.by_slot(upstream, tokens) if upstream.dim() else upstream
@@ -154,8 +154,8 @@ def _or_blank(values: Tensor, tokens: Tokens) -> Tensor:
     return values.masked_fill(blank if values.dim() == 1 else blank[:, None], 0)
 
 
-def _by_position(step: Step, values: Tensor, tokens: Tokens) -> Tensor:
-    """The inverse of `Step.by_slot`."""
-    placed = values.new_empty(step.operands.target.shape + values.shape[1:])
+def _by_position(step: Scoring, values: Tensor, tokens: Tokens) -> Tensor:
+    """The inverse of `Scoring.by_slot`."""
+    placed = values.new_empty(step.targets.target.shape + values.shape[1:])
     placed.view(values.shape).index_copy_(0, tokens.positions, values)
     return placed

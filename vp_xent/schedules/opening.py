@@ -8,6 +8,7 @@ from vp_xent.agreement import Record
 from vp_xent.call import Call
 from vp_xent.kernels.interface import Tokens
 from vp_xent.marks import Mark
+from vp_xent.schedules.scoring import Scoring
 from vp_xent.schedules.step import Step
 
 # How an error calls those fields of `Call` that are not named after an argument.
@@ -25,10 +26,20 @@ _SETTINGS = [_WORDING.get(name, name) for name in Call._fields]
 
 
 def open_step(step: Step) -> tuple[Tokens, Record]:
-    call, target = step.call, step.operands.target.contiguous()
+    tokens, record = open_call(step, step.operands._asdict())
+    if step.gathers or not step.tokens or not step.kernels.reads_count:
+        record.wait()  # else `chunk.score` waits, later
+    if step.gathers:
+        step.states = collectives.all_gather(step.hidden.to(step.call.dtype), step.group)
+    return tokens, record
+
+
+def open_call(step: Scoring, sources: dict[str, Tensor | None]) -> tuple[Tokens, Record]:
+    """`sources` are the arguments that the logits come from. The caller must wait on the record."""
+    call, target = step.call, step.targets.target.contiguous()
     record = Record(
         target,
-        {} if step.group is None else _statement(step),
+        {} if step.group is None else _statement(step, sources),
         step.group,
         name="target",
         vocab_size=call.vocab_size,
@@ -37,45 +48,38 @@ def open_step(step: Step) -> tuple[Tokens, Record]:
     flat = target if target.dim() == 1 else target.view(-1)
     tokens = step.furnish(step.kernels.sort(flat, call.ignore_index, record.fields))
     record.send(_marks(step, tokens))
-    if step.gathers or not step.tokens or not step.kernels.reads_count:
-        record.wait()  # else `chunk.score` waits, later
-    if step.gathers:
-        step.states = collectives.all_gather(step.hidden.to(call.dtype), step.group)
     return tokens, record
 
 
-def _statement(step: Step) -> agreement.Statement:
-    operands, candidates = step.operands, step.operands.candidates
-    settings = step.call._replace(rank=0, group="")
-    return dict(zip(_SETTINGS, settings, strict=True)) | {
+def _statement(step: Scoring, sources: dict[str, Tensor | None]) -> agreement.Statement:
+    settings, candidates = step.call._replace(rank=0, group=""), step.targets.candidates
+    tensors, hidden = sources | step.targets._asdict(), sources.get("hidden")
+    return {
+        **dict(zip(_SETTINGS, settings, strict=True)),
+        **{f"{name}'s dtype": each.dtype for name, each in sources.items() if each is not None},
         _WORDING["bounds"]: agreement.brief(settings.bounds),
-        "hidden's shape": list(step.hidden.shape),
-        "hidden's dtype": step.hidden.dtype,
-        "weight's dtype": step.weight.dtype,
-        "which tensors are given": [
-            name
-            for name, tensor in zip(operands._fields, operands, strict=True)
-            if tensor is not None
-        ],
+        "target's shape": list(step.targets.target.shape),
+        "hidden's shape": hidden if hidden is None else list(hidden.shape),
+        "which tensors are given": [name for name, each in tensors.items() if each is not None],
         "the number of candidates": candidates if candidates is None else candidates.shape[-1],
     }
 
 
-def _marks(step: Step, tokens: Tokens) -> list[Mark]:
+def _marks(step: Scoring, tokens: Tokens) -> list[Mark]:
     """For the other tensors that all ranks must pass alike. An ignored token's do not count."""
-    operands, marks = step.operands, []
+    targets, marks = step.targets, []
 
     def scored(values: Tensor) -> Tensor:
         return torch.where(tokens.labels >= 0, step.by_slot(values.to(step.wide), tokens), 1)
 
-    if operands.temperatures is not None:
-        marks.append(Mark.of("temperature", scored(operands.temperatures), options.FACTORS))
-    if operands.token_weight is not None:
-        marks.append(Mark.of("token_weight", scored(operands.token_weight)))
+    if targets.temperatures is not None:
+        marks.append(Mark.of("temperature", scored(targets.temperatures), options.FACTORS))
+    if targets.token_weight is not None:
+        marks.append(Mark.of("token_weight", scored(targets.token_weight)))
     if step.class_weight is not None:
         marks.append(Mark.of("class_weight", step.class_weight, options.COUNTS))
-    if operands.normalizer is not None:
-        marks.append(Mark.of("normalizer", operands.normalizer.to(step.wide), options.COUNTS))
+    if targets.normalizer is not None:
+        marks.append(Mark.of("normalizer", targets.normalizer.to(step.wide), options.COUNTS))
     if tokens.named is not None:
         ids = tokens.named[:, 1:].masked_fill(tokens.labels[:, None] < 0, 0)
         marks.append(Mark.of("candidates", ids, (0, step.call.vocab_size - 1)))

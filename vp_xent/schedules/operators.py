@@ -1,45 +1,34 @@
 """Forward and backward as one `torch.library` operator each.
 
 Their outputs' shapes follow from the plan alone, so a compiler sees none of the waiting, looping
-or sending inside. Each ends with the fields of `Operands` and of `Call`.
+or sending inside. Each ends with the fields of `Operands`, `Targets` and `Call`.
 """
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from types import ModuleType
-from typing import Any, get_type_hints
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from vp_xent.call import Call, Operands
-from vp_xent.kernels.interface import Tokens
+from vp_xent.call import Call, Operands, Targets
 from vp_xent.schedules import kept, streamed
+from vp_xent.schedules.dispatch import schema_of, setting
 from vp_xent.schedules.objectives import objective
 from vp_xent.schedules.scores import Scores
 from vp_xent.schedules.step import Step
 
-_SCHEMA_TYPES = {
-    Tensor: "Tensor",
-    Tensor | None: "Tensor?",
-    str: "str",
-    int: "int",
-    float: "float",
-    bool: "bool",
-    int | None: "int?",
-    float | None: "float?",
-    list[int]: "int[]",
-    torch.dtype: "ScalarType",
-}
-ARGUMENTS = ", ".join(
-    f"{_SCHEMA_TYPES[kind]} {name}"
-    for name, kind in (get_type_hints(Operands) | get_type_hints(Call)).items()
-)
+ARGUMENTS = schema_of(Operands, Targets, Call)
+TENSORS = len(Operands._fields) + len(Targets._fields)
 
 
-def unflatten(arguments: Sequence[Any]) -> tuple[Operands, Call]:
+def grouped(tensors: Sequence[Any]) -> tuple[Operands, Targets]:
     count = len(Operands._fields)
-    return Operands(*arguments[:count]), Call(*arguments[count:])
+    return Operands(*tensors[:count]), Targets(*tensors[count:TENSORS])
+
+
+def unflatten(arguments: Sequence[Any]) -> tuple[Operands, Targets, Call]:
+    return *grouped(arguments), Call(*arguments[TENSORS:])
 
 
 def schedule_of(step: Step) -> ModuleType:
@@ -48,7 +37,7 @@ def schedule_of(step: Step) -> ModuleType:
 
 
 def run_forward(step: Step) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    with _setting(step.hidden.device):
+    with setting(step.hidden.device):
         outputs: tuple[Sequence[Tensor], Sequence[Tensor]] = schedule_of(step).forward(step)
     return outputs
 
@@ -57,21 +46,11 @@ def run_backward(
     step: Step, upstreams: Sequence[Tensor | None], saved: Sequence[Tensor], buffer: Tensor | None
 ) -> Sequence[Tensor | None]:
     schedule = schedule_of(step)
-    with _setting(step.hidden.device):
+    with setting(step.hidden.device):
         gradients: Sequence[Tensor | None] = schedule.backward(
             step, upstreams, schedule.Saved(*saved), buffer
         )
     return gradients
-
-
-def _setting(device: torch.device) -> ExitStack:
-    """On `device` whichever is current, and with dtypes left alone."""
-    stack = ExitStack()
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        stack.enter_context(torch.cuda.device(device))
-    if torch.is_autocast_enabled(device.type):
-        stack.enter_context(torch.autocast(device.type, enabled=False))
-    return stack
 
 
 @torch.library.custom_op("vp_xent::forward", mutates_args=(), schema=f"({ARGUMENTS}) -> Tensor[]")
@@ -87,8 +66,7 @@ def _(*arguments: Any) -> list[Tensor]:
     if step.gathers:
         ranks = len(step.call.bounds) - 1
         step.states = step.empty(ranks, *step.hidden.shape, dtype=step.call.dtype)
-    slots = (step.empty(n, dtype=torch.int64) for n in (step.tokens, step.tokens, 1))
-    tokens = step.furnish(Tokens(next(slots), next(slots), next(slots)))
+    tokens = step.unfilled_tokens()
     scores, divisor = Scores.allocate(step, tokens), step.empty()
     saved = schedule_of(step).Saved.allocate(step, tokens, scores, divisor)
     return [*objective(step, tokens).results(scores, divisor), *saved]

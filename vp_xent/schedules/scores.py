@@ -20,7 +20,7 @@ from vp_xent.kernels.interface import (
     cut,
 )
 from vp_xent.schedules import ranking
-from vp_xent.schedules.step import Step
+from vp_xent.schedules.scoring import Scoring
 
 # Columns of `details`, which goes on with the picks' logits, as `shares` does. The log-sum-exp is
 # PEAK + EXCESS; kept apart, they take no rounding from the size of the logits.
@@ -36,7 +36,7 @@ class Scores(NamedTuple):
     top_ids: Tensor | None = None
 
     @classmethod
-    def allocate(cls, step: Step, tokens: Tokens) -> "Scores":
+    def allocate(cls, step: Scoring, tokens: Tokens) -> "Scores":
         n, top_k = step.tokens, step.form.top_k
         return cls(
             step.empty(n, SCALE_COLUMNS),
@@ -91,7 +91,7 @@ class Scores(NamedTuple):
 
 
 def pool(
-    step: Step,
+    step: Scoring,
     tokens: Tokens,
     shares: Tensor,
     leaders: Leaders | None,
@@ -107,11 +107,11 @@ def pool(
     if out.details is not None:
         _detail(step, shares[..., :columns], out.loss, out.details)
     if out.top_logits is not None and out.top_ids is not None:
-        best = ranking.best(ranking.unpacked(shares[..., columns:]), step.plan.scratch)
+        best = ranking.best(ranking.unpacked(shares[..., columns:]), step.scratch)
         out.top_logits[:], out.top_ids[:] = ranking.logits_of(best)[0], best.ids[0]
 
 
-def _detail(step: Step, shares: Tensor, loss: Tensor, details: Tensor) -> None:
+def _detail(step: Scoring, shares: Tensor, loss: Tensor, details: Tensor) -> None:
     details[:, PICKED:] = shares[..., PICKED:].sum(0)
     # The label joins the ranks' sums as one more, of a single term.
     tops = torch.cat([shares[..., TOP], details[None, :, PICKED]])

@@ -40,7 +40,7 @@ class WeightGradient:
 
     def add(self, rows: slice, e: Tensor, scaled_x: Tensor, *, first: bool) -> None:
         """`dW[rows] += e.T @ scaled_x`, where the `first` chunk overwrites."""
-        scratch = self._step.plan.scratch
+        scratch = self._step.scratch
         for origin, part in self._sums or [(0, self._out)]:
             start, stop = max(rows.start, origin), min(rows.stop, origin + part.shape[0])
             for span in aligned_spans(start, stop) if start < stop else ():
@@ -71,7 +71,7 @@ class WeightGradient:
             (_, inside), (half, spill) = self._sums
             # The results for rows r:2r land on the sums of rows r/2:r, which are done with.
             # Only the first few rows have to step aside.
-            done = max(step.plan.scratch // (8 * step.hidden_size) // 8 * 8, 1)
+            done = max(step.scratch // (8 * step.hidden_size) // 8 * 8, 1)
             write(inside[:done].clone(), 0)
             while done < half:
                 write(inside[done : 2 * done], done)
@@ -121,14 +121,14 @@ class BufferedGradient:
         self._step, self._buffer, self.unit = step, buffer, unit
 
     def add(self, rows: slice, e: Tensor, scaled_x: Tensor, *, first: bool) -> None:
-        part, scratch = self._buffer[rows], self._step.plan.scratch
+        part, scratch = self._buffer[rows], self._step.scratch
         for span in aligned_spans(0, len(part)) if len(part) else ():
             multiply_and_add(e[:, span].T, scaled_x, part[span], scratch, self.unit)
 
 
 def add_sums(step: Step, sums: Tensor, scale: Tensor, buffer: Tensor) -> None:
     """`buffer += sums * scale`, in strips: the CPU makes copies where dtypes differ."""
-    for rows in spans(0, len(sums), step.plan.scratch // (2 * step.hidden_size * sums.itemsize)):
+    for rows in spans(0, len(sums), step.scratch // (2 * step.hidden_size * sums.itemsize)):
         buffer[rows].addcmul_(sums[rows], scale)
 
 

@@ -1,0 +1,70 @@
+"""What a call knows of its tokens and classes, whether its logits exist or come from a product."""
+
+import itertools
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from vp_xent import collectives
+from vp_xent.call import Call, Targets
+from vp_xent.kernels.interface import Form, Kernels, Tokens, wide_type
+
+
+class Scoring:
+    """Making one reads shapes only."""
+
+    kernels: Kernels
+    scratch: int  # bytes, for temporaries
+    # These concern a stored E, which only a `Step` has.
+    lift = 0
+    probes = False
+
+    def __init__(self, targets: Targets, call: Call) -> None:
+        self.targets, self.call = targets, call
+        self.tokens, self.wide = targets.target.numel(), wide_type(call.dtype)
+        self.group = collectives.resolve(call.group)
+
+        real = [min(bound, call.vocab_size) for bound in call.bounds]
+        self.widths = [stop - start for start, stop in itertools.pairwise(real)]
+        self.start, self.width = real[call.rank], self.widths[call.rank]  # padding is never read
+        self.form = Form(
+            squash=None if call.softcap is None else call.logit_scale / call.softcap,
+            moment="entropy" if call.entropy else "weighted" if call.label_smoothing else "",
+            top_k=call.top_k,
+        )
+
+    def furnish(self, tokens: Tokens) -> Tokens:
+        """Add what the options give each slot."""
+        call, targets = self.call, self.targets
+        size = (call.softcap or call.logit_scale) / call.temperature
+        if targets.temperatures is not None:
+            temperatures = self.by_slot(targets.temperatures.to(self.wide), tokens)
+            tokens = tokens._replace(gain=size / temperatures)
+        elif call.softcap or size != 1:
+            tokens = tokens._replace(gain=self.empty(tokens.size).fill_(size))
+        if targets.candidates is not None:
+            labels, candidates = tokens.labels[:, None], self.by_slot(targets.candidates, tokens)
+            named = torch.cat([labels, candidates], 1).masked_fill_(labels < 0, -1)
+            tokens = tokens._replace(named=named)
+        return tokens
+
+    def unfilled_tokens(self) -> Tokens:
+        """Of the right shapes, for an operator's fake."""
+        slots = (self.empty(n, dtype=torch.int64) for n in (self.tokens, self.tokens, 1))
+        return self.furnish(Tokens(next(slots), next(slots), next(slots)))
+
+    def by_slot(self, values: Tensor, tokens: Tokens) -> Tensor:
+        """From a tensor shaped like `target`, or with one more dimension, the slots' entries."""
+        trailing = values.shape[self.targets.target.dim() :]
+        return values.reshape(self.tokens, *trailing)[tokens.positions]
+
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Uninitialised memory, wide unless `dtype` says otherwise."""
+        return self.targets.target.new_empty(shape, dtype=dtype or self.wide)
+
+    @cached_property
+    def class_weight(self) -> Tensor | None:
+        """Of the whole vocabulary; wide and contiguous."""
+        given = self.targets.class_weight
+        return None if given is None else given.to(self.wide).contiguous()
