@@ -56,6 +56,7 @@ def describe(kernel):
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         # Where ptxas doubts who owns the sums, it waits after each instruction of the product.
         "serialised": len(re.findall(r"HGMMA.*gsb0", code)) == code.count("HGMMA") > 0,
+        "vector loads": "ld.global.v4.b32" in ptx,
         "tma": "cp.async.bulk.tensor" in ptx,
         "mma": next((op for op in ("tcgen05.mma", "wgmma", "mma.sync") if op in ptx), None),
     }
@@ -94,8 +95,18 @@ def main(capability):
                 result = vp_xent.linear_cross_entropy(*inputs, **options)
             result.sum().backward()
 
+    def on_logits(tokens, dtype, classes, functions=(), **options):
+        logits, target = (
+            harness.leaf(torch.zeros(tokens, classes, dtype=dtype)),
+            torch.zeros(tokens),
+        )
+        vp_xent.cross_entropy(logits, target.long(), host_sync=False, **options).backward()
+        for function in functions:
+            function(logits).backward(logits.detach())
+
     bias, weights = harness.leaf(torch.zeros(1301, dtype=BF16)), torch.ones(1301)
-    options = {"bias": bias, "class_weight": weights, "softcap": 30, "label_smoothing": 0.1}
+    on_tokens = {"class_weight": weights, "softcap": 30, "label_smoothing": 0.1}
+    options = on_tokens | {"bias": bias}
     cases = {
         "recomputed": partial(step, dtype=BF16, schedule="recomputed"),
         "streamed": partial(step, dtype=BF16, schedule="streamed"),
@@ -104,6 +115,10 @@ def main(capability):
         "odd width": partial(step, dtype=BF16, schedule="kept", width=77),
         "every option": partial(step, dtype=BF16, schedule="recomputed", **options),
         "every statistic": partial(step, dtype=BF16, schedule="recomputed", top_k=5, candidates=3),
+        "logits": partial(on_logits, dtype=BF16, classes=16032, functions=[vp_xent.softmax]),
+        "odd logits": partial(
+            on_logits, dtype=FP32, classes=1301, functions=[vp_xent.log_softmax], **on_tokens
+        ),
     }
     for name, run in cases.items():
         for tokens in 64, 1, 16, 129, 300, 1023:

@@ -6,7 +6,9 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when the kernels are imported
 
-pytest.register_assert_rewrite("tests.cases", "tests.harness", "tests.recipes")
+pytest.register_assert_rewrite(
+    "tests.cases", "tests.harness", "tests.logit_cases", "tests.recipes", "tests.workloads"
+)
 
 # `test_torchrun` starts the tests in that folder, on every rank.
 collect_ignore = [] if "TORCHELASTIC_RUN_ID" in os.environ else ["ranks"]

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from tests import cases
+from tests import cases, logit_cases
 from tests.cases import DIFFERENTIABLE, RANDOM, Case, check_case
 from tests.harness import BF16, DEVICE, FP16, FP32, draw, each, leaf
 from vp_xent.kernels import load
@@ -16,6 +16,7 @@ from vp_xent.kernels import load
 pytest.importorskip("triton")
 
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}  # sm_86 uses sm_80's tiles
+PASSES = {"_read", "_differentiate", "_weigh", "_normalise"}
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
 
 
@@ -29,11 +30,14 @@ def test_kernels_compile_without_a_gpu(capability, pytestconfig):
     names = {"_sort", "_gather", "_begin", "_exp_product", "_merge", "_conclude", "_mend", "_scale"}
     if capability == 90:
         names |= {"_hopper_exp_product", "_packed_product", "_back_product"}
-    assert {kernel["name"] for kernel in kernels} == names | {"_add_columns"}
+    assert {kernel["name"] for kernel in kernels} == names | PASSES | {"_add_columns"}
     assert all(kernel["shared"] <= SHARED_MEMORY[capability] for kernel in kernels)
     assert all(kernel["tensor memory"] <= 512 for kernel in kernels)
     assert not [kernel for kernel in kernels if kernel["case"] == "other token counts"]
     for kernel in kernels:
+        if kernel["name"] in PASSES:
+            assert not kernel["spilled"]
+            assert kernel["vector loads"] or kernel["case"] == "odd logits"
         if kernel["name"].endswith("_product"):
             assert not kernel["serialised"]
             assert not kernel["spilled"] or kernel["case"] != "streamed"
@@ -61,11 +65,10 @@ MIXES = {
 }
 
 
-@each("mix", *MIXES)
-@pytest.mark.parametrize(("width", "dtype"), [(72, BF16), (77, FP16), (72, FP32)])
-def test_nothing_outside_a_buffer_is_written_or_believed(schedule, width, dtype, mix, monkeypatch):
+@pytest.fixture
+def guarded(monkeypatch):
     """Every buffer, the inputs too, starts as NaN and lies between two bands of it."""
-    band, guarded = 4096, []
+    band, buffers = 4096, []
 
     def new_empty(like, *shape, dtype=None, original=torch.Tensor.new_empty, **others):
         if others:  # the interpreter's own
@@ -73,16 +76,38 @@ def test_nothing_outside_a_buffer_is_written_or_believed(schedule, width, dtype,
         shape = torch.Size(shape[0] if shape and not isinstance(shape[0], int) else shape)
         dtype = dtype or like.dtype
         size = 2 * band + shape.numel() * dtype.itemsize
-        guarded.append(torch.full((size,), 255, dtype=torch.uint8, device=like.device))
-        storage, offset = guarded[-1].untyped_storage(), band // dtype.itemsize
+        buffers.append(torch.full((size,), 255, dtype=torch.uint8, device=like.device))
+        storage, offset = buffers[-1].untyped_storage(), band // dtype.itemsize
         return torch.empty(0, dtype=dtype, device=like.device).set_(storage, offset, shape)
 
+    def copied(tensor, trains=True):
+        return leaf(tensor.new_empty(tensor.shape).copy_(tensor), trains)
+
     monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
-    monkeypatch.setattr(cases, "leaf", lambda t, on=True: leaf(t.new_empty(t.shape).copy_(t), on))
+    monkeypatch.setattr(cases, "leaf", copied)
+    monkeypatch.setattr(logit_cases, "leaf", copied)
+    yield
+    assert len(buffers) > 10
+    assert all((memory[:band] == 255).all() and (memory[-band:] == 255).all() for memory in buffers)
+
+
+@each("mix", *MIXES)
+@pytest.mark.parametrize(("width", "dtype"), [(72, BF16), (77, FP16), (72, FP32)])
+def test_nothing_outside_a_buffer_is_written_or_believed(schedule, width, dtype, mix, guarded):
     options, stats = MIXES[mix] | {"backend": "triton"}, DIFFERENTIABLE if mix == "stats" else None
     check_case(Case((141,), width, [777], 777, dtype, options, stats, spread=15, ignored=0.05))
-    assert len(guarded) > 10
-    assert all((memory[:band] == 255).all() and (memory[-band:] == 255).all() for memory in guarded)
+
+
+@each("classes", 777, 8203)
+@each("mix", "plain", "loss")
+def test_the_passes_with_a_gpus_tiles_keep_to_their_buffers(mix, classes, guarded, monkeypatch):
+    from vp_xent.kernels.triton import passes
+
+    monkeypatch.setattr(passes, "HEIGHT", 1)
+    monkeypatch.setattr(passes, "WIDEST", 8192)
+    options = MIXES[mix] | {"backend": "triton", "inplace_backward": True}
+    logit_cases.check_loss(Case((7,), 8, [classes + 5], classes, BF16, options))
+    logit_cases.check_softmax(mix == "loss", (3, classes), -1, BF16, [classes + 5], "triton")
 
 
 def test_a_launch_is_reused_only_where_triton_would_reuse_the_kernel():

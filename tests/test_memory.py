@@ -22,19 +22,9 @@ from tests.harness import (
 from vp_xent.plan import MIB
 
 
-def measure(
-    hidden, weight, target, autocast=None, function=vp_xent.linear_cross_entropy, **options
-):
-    """A step's results, and its peak allocation beyond the gradients that it returns."""
-
-    def step():
-        with torch.autocast(hidden.device.type, autocast or BF16, enabled=autocast is not None):
-            loss = function(hidden, weight, target, **options)
-        inputs = hidden, None if "weight_grad_buffer" in options else weight, options.get("bias")
-        trained = [each for each in inputs if each is not None and each.requires_grad]
-        return loss.detach(), *(torch.autograd.grad(100 * loss.sum(), trained) if trained else ())
-
-    if hidden.is_cuda:
+def peak_of(step, device):
+    """What `step` returns, and the most that it has allocated at once."""
+    if device == "cuda":
         step()  # cuBLAS takes its workspace once
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
@@ -48,6 +38,22 @@ def measure(
         events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
         events.sort(key=lambda event: event.start_ns())
         peak = max(itertools.accumulate(event.nbytes() for event in events))
+    return results, peak
+
+
+def measure(
+    hidden, weight, target, autocast=None, function=vp_xent.linear_cross_entropy, **options
+):
+    """A step's results, and its peak allocation beyond the gradients that it returns."""
+
+    def step():
+        with torch.autocast(hidden.device.type, autocast or BF16, enabled=autocast is not None):
+            loss = function(hidden, weight, target, **options)
+        inputs = hidden, None if "weight_grad_buffer" in options else weight, options.get("bias")
+        trained = [each for each in inputs if each is not None and each.requires_grad]
+        return loss.detach(), *(torch.autograd.grad(100 * loss.sum(), trained) if trained else ())
+
+    results, peak = peak_of(step, hidden.device.type)
     return results, peak - sum(gradient.nbytes for gradient in results[1:])
 
 

@@ -4,7 +4,9 @@ Only the names in `__all__` are public.
 """
 
 from vp_xent import reference
+from vp_xent.clipping import clip_grad_norm_
 from vp_xent.linear import linear_cross_entropy, linear_token_stats
+from vp_xent.logits import cross_entropy, log_softmax, softmax
 from vp_xent.modules import VocabParallelEmbedding, VocabParallelHead
 from vp_xent.shard import VocabShard
 from vp_xent.stats import TokenStats
@@ -14,7 +16,11 @@ __all__ = [
     "VocabParallelEmbedding",
     "VocabParallelHead",
     "VocabShard",
+    "clip_grad_norm_",
+    "cross_entropy",
     "linear_cross_entropy",
     "linear_token_stats",
+    "log_softmax",
     "reference",
+    "softmax",
 ]

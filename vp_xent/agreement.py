@@ -99,6 +99,19 @@ class Record:
         return torch.where(in_range & (self._records == first).all(), value, torch.nan)
 
 
+def declare(
+    statement: Statement, group: ProcessGroup | None, device: torch.device, host_sync: bool
+) -> Record | None:
+    """Send the record of a call that has no ids. One device needs none."""
+    if group is None:
+        return None
+    ids = torch.empty(0, dtype=torch.int64, device=device)
+    record = Record(ids, statement, group, name="", vocab_size=1, host_sync=host_sync)
+    record.fields[:_MARKS] = 0
+    record.send()
+    return record
+
+
 def refuse(
     error: Exception, group: ProcessGroup | None, host_sync: object, *hints: object
 ) -> NoReturn:

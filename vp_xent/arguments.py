@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vp_xent import checks, kernels, options
-from vp_xent.call import STATS, Call, Operands, Targets
+from vp_xent.call import STATS, Call, Operands, SoftmaxCall, Targets
 from vp_xent.kernels.interface import wide_type
 from vp_xent.positions import Positions
 from vp_xent.shard import VocabShard
@@ -50,6 +50,43 @@ def of_head(
         buffered=trains[1] and weight_grad_buffer is not None,
     )
     return Operands(hidden, weight, bias), targets, call, positions
+
+
+def of_logits(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    inplace_backward: bool,
+    shard: VocabShard | None,
+    sequence_dim: int,
+    shift: bool,
+    **shared: Any,
+) -> tuple[Targets, Call]:
+    checks.logits_of(logits, -1, shard)
+    if options.flag("inplace_backward", inplace_backward) and not torch.compiler.is_compiling():
+        checks.writable("logits, for inplace_backward,", logits)
+    positions = Positions.of("logits", logits, target, sequence_dim, shift)
+    checks.beside("target", target, "logits", logits)
+    shard = shard or VocabShard._whole(logits.shape[-1])
+    return _of_tokens(target, positions, shard, logits.dtype, **shared)
+
+
+def of_softmax(
+    logits: Tensor, dim: int, shard: VocabShard | None, host_sync: bool, backend: str, log: bool
+) -> SoftmaxCall:
+    checks.logits_of(logits, options.integer("dim", dim), shard)
+    shard = shard or VocabShard._whole(logits.shape[dim])
+    return SoftmaxCall(
+        log=log,
+        dim=int(dim) % logits.dim(),
+        trains=torch.is_grad_enabled() and logits.requires_grad,
+        host_sync=options.flag("host_sync", host_sync),
+        backend=kernels.choose(backend, logits.device, logits.dtype),
+        bounds=list(shard._bounds),
+        vocab_size=shard.vocab_size,
+        rank=shard._rank,
+        group=shard._group_name,
+    )
 
 
 def _of_tokens(

@@ -69,3 +69,17 @@ class Call(NamedTuple):
     def returns_weight(self) -> bool:
         """Whether autograd gets a gradient for the weight."""
         return self.trains_weight and not self.buffered
+
+
+class SoftmaxCall(NamedTuple):
+    """From `host_sync` on, as in `Call`."""
+
+    log: bool
+    dim: int  # not negative
+    trains: bool
+    host_sync: bool
+    backend: str
+    bounds: list[int]
+    vocab_size: int
+    rank: int
+    group: str

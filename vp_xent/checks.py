@@ -46,11 +46,25 @@ def weight_of(weight: Tensor, shard: VocabShard | None) -> None:
             f"weight has {shape[0]} rows, but shard gives this rank {rows}: "
             f"pass rows {shard.start}:{shard.stop} of the whole matrix"
         )
-    if shard._device_types is not None and weight.device.type not in shard._device_types:
+    _sendable("weight", weight, shard)
+
+
+def logits_of(logits: Tensor, dim: int, shard: VocabShard | None) -> None:
+    """`logits` has `shard`'s classes along `dim`, on a device that its group can send from."""
+    floating("logits", logits)
+    shape = list(logits.shape)
+    if shape and not -len(shape) <= dim < len(shape):
+        raise ValueError(f"dim must be from {-len(shape)} to {len(shape) - 1}, got {dim}")
+    if not shape or (shard is None and shape[dim] == 0):
+        raise ValueError(f"logits must have a dimension of 1 or more classes, got {shape}")
+    if shard is None:
+        return
+    if shape[dim] != (own := shard.stop - shard.start):
         raise ValueError(
-            f"weight is on {weight.device.type}, but shard's group can only send tensors on "
-            + " or ".join(shard._device_types)
+            f"logits has {shape[dim]} classes, but shard gives this rank {own}: "
+            f"pass classes {shard.start}:{shard.stop} of the whole, along dimension {dim}"
         )
+    _sendable("logits", logits, shard)
 
 
 def hidden_for(hidden: Tensor, weight: Tensor) -> torch.dtype:
@@ -82,8 +96,24 @@ def buffer_for(buffer: Tensor | None, weight: Tensor) -> None:
     constant(name, buffer, weight, weight.shape, "like weight", "weight")
     if buffer.dtype != torch.float32:
         raise TypeError(f"{name} must be float32, got {buffer.dtype}")
-    if buffer.numel() and any(buffer.shape[d] > 1 and buffer.stride(d) == 0 for d in (0, 1)):
-        raise ValueError(f"{name} must have memory for each element, got an expanded tensor")
+    writable(name, buffer)
+
+
+def writable(name: str, value: Tensor) -> None:
+    """No two elements share an address."""
+    if value.is_contiguous():
+        return
+    dimensions = [
+        (stride, n) for n, stride in zip(value.shape, value.stride(), strict=True) if n > 1
+    ]
+    for index, (stride, _) in enumerate(dimensions):
+        inner = [
+            (s, n) for other, (s, n) in enumerate(dimensions) if other != index and s <= stride
+        ]
+        if stride <= sum([s * (n - 1) for s, n in inner]):
+            raise ValueError(
+                f"{name} must have memory for each element, got an expanded or overlapping tensor"
+            )
 
 
 def candidates_for(candidates: Tensor, target: Tensor) -> None:
@@ -118,6 +148,14 @@ def beside(name: str, value: Tensor, called: str, other: Tensor) -> None:
 
 def is_dtensor(value: Tensor) -> bool:
     return hasattr(value, "device_mesh")  # DTensor's own module is slow to import
+
+
+def _sendable(name: str, value: Tensor, shard: VocabShard) -> None:
+    if shard._device_types is not None and value.device.type not in shard._device_types:
+        raise ValueError(
+            f"{name} is on {value.device.type}, but shard's group can only send tensors on "
+            + " or ".join(shard._device_types)
+        )
 
 
 def _plain(name: str, value: object) -> None:

@@ -82,7 +82,7 @@ DIFFERENCES = {
     },
     "disagree on target.*same order.*FSDP": lambda target, **_: {"target": target.flip(0)},
     "disagree on target: 5 ids.* but 0 ids": lambda target, **_: {"target": target * 0 - 100},
-    "hidden's dtype": lambda hidden, weight, **_: {
+    "the dtype of hidden": lambda hidden, weight, **_: {
         "hidden": hidden.double(),
         "weight": weight.double(),
         "backend": "torch",

@@ -7,6 +7,7 @@ import torch
 
 from vp_xent import options
 from vp_xent.kernels.interface import Kernels
+from vp_xent.kernels.passes import Passes, PlainPasses
 from vp_xent.kernels.plain import PlainKernels
 from vp_xent.kernels.products import has_tensor_cores
 
@@ -45,6 +46,14 @@ def load(backend: str, scratch: int) -> Kernels:
     from vp_xent.kernels.triton import TritonKernels
 
     return TritonKernels()
+
+
+def load_passes(backend: str) -> Passes:
+    if backend == "torch":
+        return PlainPasses()
+    from vp_xent.kernels.triton.passes import TritonPasses
+
+    return TritonPasses()
 
 
 def _suits_gluon(device: torch.device) -> bool:

@@ -6,7 +6,7 @@
 import torch
 from torch import Tensor
 
-from vp_xent.kernels.interface import FLOOR, Form
+from vp_xent.kernels.interface import FLOOR, LIFT, OFFSET, Form, Rows
 
 
 def activate_(u: Tensor, gain: Tensor | None, form: Form) -> Tensor:
@@ -21,6 +21,37 @@ def sloped(values: Tensor, z: Tensor, gain: Tensor | None, form: Form) -> Tensor
     if form.squash is None or gain is None:
         return values
     return (gain - z).mul_(gain + z).div_(gain * gain).clamp_(min=0).mul_(values)
+
+
+def weighed(values: Tensor, class_weight: Tensor | None) -> Tensor:
+    return values if class_weight is None else values * class_weight
+
+
+def final(
+    z: Tensor, class_weight: Tensor | None, gain: Tensor | None, rows: Rows, form: Form
+) -> Tensor:
+    """What a tile of logits becomes in E, but for the picks' entries."""
+    drops = z - rows.scales[:, OFFSET, None]
+    values = drops.exp().mul_(rows.scales[:, LIFT, None].exp2())
+    if rows.mix is not None:
+        a, b, c = rows.mix.split(1, dim=1)
+        values *= drops.clamp_(min=FLOOR).mul_(b).add_(a) if form.moment == "entropy" else a
+        if form.moment == "weighted":
+            values += weighed(c, class_weight)
+    return sloped(values, z, gain, form)
+
+
+def locate(ids: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
+    """Whether each id is among `width` classes from `start`; its column there, or any column."""
+    column = (ids - start).clamp(0, width - 1)
+    return column == ids - start, column
+
+
+def put_(block: Tensor, ids: Tensor, start: int, value: Tensor | float) -> None:
+    """Write `value` in each row at its id, [n, 1], where `block` has that column."""
+    held, column = locate(ids, start, block.shape[1])
+    rows = torch.arange(len(block), device=block.device)[:, None]
+    block[rows, column] = torch.where(held, value, block[rows, column])
 
 
 def add_up(tops: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:

@@ -155,9 +155,9 @@ class Tiles(NamedTuple):
     leaders: Leaders | None
 
     @classmethod
-    def allocate(cls, x: Tensor, count: int, form: Form) -> "Tiles":
+    def allocate(cls, x: Tensor, count: int, n: int, form: Form) -> "Tiles":
         """Every tensor has its tokens side by side in memory."""
-        wide, n, leaders = wide_type(x.dtype), x.shape[0], None
+        wide, leaders = wide_type(x.dtype), None
         if form.top_k:
             lists = (x.new_empty(count, form.top_k, n, dtype=kind) for kind in (wide, torch.int32))
             leaders = Leaders(*(each.mT for each in lists))

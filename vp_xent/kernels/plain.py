@@ -6,7 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vp_xent.kernels.algebra import activate_, add_up, add_up_moments, row_peaks, sloped
+from vp_xent.kernels.algebra import (
+    activate_,
+    add_up,
+    add_up_moments,
+    final,
+    locate,
+    put_,
+    row_peaks,
+    sloped,
+    weighed,
+)
 from vp_xent.kernels.interface import (
     ENTRY,
     FLOOR,
@@ -26,6 +36,7 @@ from vp_xent.kernels.interface import (
     Stored,
     Tiles,
     Tokens,
+    cut,
     drop_type,
     headroom,
     wide_type,
@@ -74,7 +85,7 @@ class PlainKernels(Kernels):
         shares[:, TOP] = torch.finfo(wide).min
         if not len(weight):
             return shares
-        held, columns = _locate(picks, classes.start, len(weight))
+        held, columns = locate(picks, classes.start, len(weight))
         u = shares[:, PICKED:]
         for strip in self._strips(x):
             for pick, column in enumerate(columns[strip].T):
@@ -93,16 +104,16 @@ class PlainKernels(Kernels):
         e: Tensor | None = None,
     ) -> Tiles:
         form, lift = classes.form, headroom(x.dtype)
-        tiles = Tiles.allocate(x, ceil_div(len(classes.weight), _TILE), form)
+        tiles = Tiles.allocate(x, ceil_div(len(classes.weight), _TILE), len(x), form)
         reference = _or_lowest(reference, tiles.offsets[0])
         for strip, columns, z in self._logits(x, classes, tokens):
             at, first = (columns.start // _TILE, strip), classes.start + columns.start
             if tiles.leaders is not None:
                 _rank(z, first, tiles.leaders.logits[at], tiles.leaders.ids[at])
             if tiles.moments is not None and form.moment == "weighted":
-                tiles.moments[at] = (z * _class_weight(classes, columns)).sum(1)
+                tiles.moments[at] = weighed(z, cut(classes.class_weight, columns)).sum(1)
 
-            _put(z, tokens.labels[strip, None], first, -torch.inf)
+            put_(z, tokens.labels[strip, None], first, -torch.inf)
             top = z.amax(1)
             offset = torch.where(top - reference[strip] > WINDOW, top, reference[strip])
             drops = z - offset[:, None]
@@ -156,7 +167,8 @@ class PlainKernels(Kernels):
 
     def recompute(self, x: Tensor, classes: Classes, tokens: Tokens, rows: Rows, e: Tensor) -> None:
         for strip, columns, z in self._logits(x, classes, tokens):
-            e[strip, columns] = _final(z, classes, columns, _gain(tokens, strip), rows.part(strip))
+            weights, gain = cut(classes.class_weight, columns), _gain(tokens, strip)
+            e[strip, columns] = final(z, weights, gain, rows.part(strip), classes.form)
 
     def mend(
         self, e: Tensor, classes: Classes, tokens: Tokens, rows: Rows, stored: Stored | None = None
@@ -167,7 +179,7 @@ class PlainKernels(Kernels):
                 _restate(e[strip], offsets, classes, gain, rows.part(strip))
         ids, entries = rows.overrides or (tokens.labels[:, None], rows.scales[:, ENTRY, None])
         for pick in range(ids.shape[1]):
-            _put(e, ids[:, pick, None], classes.start, entries[:, pick, None].to(e.dtype))
+            put_(e, ids[:, pick, None], classes.start, entries[:, pick, None].to(e.dtype))
         e.masked_fill_(tokens.labels[:, None] < 0, 0)
 
     def add_packed(
@@ -232,25 +244,14 @@ class PlainKernels(Kernels):
                 yield strip, columns, activate_(u, _gain(tokens, strip), classes.form)
 
 
-def _final(z: Tensor, classes: Classes, columns: slice, gain: Tensor | None, rows: Rows) -> Tensor:
-    """What a tile of logits becomes in E, but for the picks' entries."""
-    drops = z - rows.scales[:, OFFSET, None]
-    values = drops.exp().mul_(rows.scales[:, LIFT, None].exp2())
-    if rows.mix is not None:
-        a, b, c = rows.mix.split(1, dim=1)
-        values *= drops.clamp_(min=FLOOR).mul_(b).add_(a) if classes.form.moment == "entropy" else a
-        if classes.form.moment == "weighted":
-            values += c * _class_weight(classes, columns)
-    return sloped(values, z, gain, classes.form)
-
-
 def _restate(e: Tensor, offsets: Tensor, classes: Classes, gain: Tensor | None, rows: Rows) -> None:
-    """The same from what was stored, in place."""
+    """Make what was stored what the rows are to become, in place."""
     lift = (rows.scales[:, LIFT, None] - headroom(e.dtype)).exp2()
     for index, columns in enumerate(spans(0, e.shape[1], _TILE)):
         tile, offset = e[:, columns], offsets[index, :, None]
         if classes.form.moment:
-            tile.copy_(_final(tile.view(drop_type(e.dtype)) + offset, classes, columns, gain, rows))
+            z, weights = tile.view(drop_type(e.dtype)) + offset, cut(classes.class_weight, columns)
+            tile.copy_(final(z, weights, gain, rows, classes.form))
         else:
             change = (offset - rows.scales[:, OFFSET, None]).exp() * lift
             tile.mul_(change if rows.mix is None else change * rows.mix[:, :1])
@@ -268,23 +269,6 @@ def _rank(z: Tensor, first: int, logits: Tensor, ids: Tensor) -> None:
 
 def _gain(tokens: Tokens, strip: slice = slice(None)) -> Tensor | None:
     return None if tokens.gain is None else tokens.gain[strip, None]
-
-
-def _class_weight(classes: Classes, columns: slice) -> Tensor | float:
-    return 1.0 if classes.class_weight is None else classes.class_weight[columns]
-
-
-def _locate(ids: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
-    """Whether each id is among `width` classes from `start`; its column there, or any column."""
-    column = (ids - start).clamp(0, width - 1)
-    return column == ids - start, column
-
-
-def _put(block: Tensor, ids: Tensor, start: int, value: Tensor | float) -> None:
-    """Write `value` in each row at its id, [n, 1], where `block` has that column."""
-    held, column = _locate(ids, start, block.shape[1])
-    rows = torch.arange(len(block), device=block.device)[:, None]
-    block[rows, column] = torch.where(held, value, block[rows, column])
 
 
 def _or_lowest(reference: Tensor | None, like: Tensor) -> Tensor:

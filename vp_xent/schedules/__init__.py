@@ -4,8 +4,11 @@
 arrange those calls, and `autograd` presents either to PyTorch. None of them knows an option:
 `objectives` turns a chunk's `scores` into results, and an upstream gradient into a `Pull`, from
 which `directions` tells the kernels what E is to become.
+
+`logit_loss` and `softmax` work on logits that already exist, and need no plan.
 """
 
+from vp_xent.schedules import logit_loss, softmax
 from vp_xent.schedules.autograd import run
 
-__all__ = ["run"]
+__all__ = ["logit_loss", "run", "softmax"]

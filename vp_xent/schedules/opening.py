@@ -56,7 +56,9 @@ def _statement(step: Scoring, sources: dict[str, Tensor | None]) -> agreement.St
     tensors, hidden = sources | step.targets._asdict(), sources.get("hidden")
     return {
         **dict(zip(_SETTINGS, settings, strict=True)),
-        **{f"{name}'s dtype": each.dtype for name, each in sources.items() if each is not None},
+        **{
+            f"the dtype of {name}": each.dtype for name, each in sources.items() if each is not None
+        },
         _WORDING["bounds"]: agreement.brief(settings.bounds),
         "target's shape": list(step.targets.target.shape),
         "hidden's shape": hidden if hidden is None else list(hidden.shape),

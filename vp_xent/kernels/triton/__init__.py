@@ -36,7 +36,7 @@ class TritonKernels(Kernels):
         e: Tensor | None = None,
     ) -> Tiles:
         form, width = classes.form, tiling_for(x.device, x.dtype).columns
-        tiles = Tiles.allocate(x, ceil_div(classes.weight.shape[0], width), form)
+        tiles = Tiles.allocate(x, ceil_div(classes.weight.shape[0], width), x.shape[0], form)
         if e is not None and form.moment:
             e = e.view(drop_type(e.dtype))
         task = _task(x, classes, tokens, e, reference, *tiles[:3])

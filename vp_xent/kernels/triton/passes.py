@@ -1,0 +1,270 @@
+"""The passes over logits that already exist. Each program loads one tile, and loops over nothing.
+
+The loss's tiles end in the first product's own epilogue, which holds the options' arithmetic.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vp_xent.kernels import interface
+from vp_xent.kernels.interface import Rows, Tiles, Tokens
+from vp_xent.kernels.passes import Logits, Passes, Softmax
+from vp_xent.kernels.triton import sums
+from vp_xent.kernels.triton.algebra import activate
+from vp_xent.kernels.triton.common import (
+    ENTRY,
+    INF,
+    INTERPRETED,
+    LOG2E,
+    LOWEST,
+    MOMENT,
+    PICKED,
+    SCALE_COLUMNS,
+    TOP,
+    TOTAL,
+    narrow,
+    per_program,
+)
+from vp_xent.kernels.triton.epilogue import Task, finish, of_slots
+from vp_xent.kernels.triton.launching import launch
+from vp_xent.sizes import ceil_div
+from vp_xent.tables import Table
+
+# A tile's rows and its most columns. With 64 logits for each thread, its reductions cost little.
+HEIGHT, WIDEST = per_program(1), 1024 if INTERPRETED else 8192
+_PER_WARP = 32 * 64
+
+
+@triton.jit
+def _own_tile(across: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[Any, ...]:
+    """This program's slots, its tile's number in their rows, and the columns within the tile."""
+    slots = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    return slots, tl.program_id(0) % across, tl.arange(0, COLUMNS)
+
+
+@triton.jit
+def _address(table: tl.tuple, slots: tl.tensor, columns: tl.tensor, n: tl.tensor) -> tl.tensor:
+    """Of `columns`, [1 or ROWS, any], in the rows of `slots`."""
+    values_ptr, rows_ptr, down, along = table
+    rows = tl.load(rows_ptr + slots, slots < n, 0)
+    return values_ptr + rows[:, None] * down + columns.to(tl.int64) * along
+
+
+@triton.jit
+def _discard(values: tl.tensor) -> None:
+    pass
+
+
+@triton.jit(do_not_specialize=["start", "n", "across"])
+def _read(
+    logits: tl.tuple,
+    task: Task,
+    shares_ptr: tl.tensor,
+    start: tl.tensor,
+    V: tl.tensor,
+    n: tl.tensor,
+    across: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    slots, j, columns = _own_tile(across, ROWS, COLUMNS)
+    _, labels, gain, reference = of_slots(task, slots, n)
+    label, first, tile = labels[:, None], j * COLUMNS, (columns, j, start, n, V)
+    at = (first + columns)[None, :]
+    u = tl.load(_address(logits, slots, at, n), (label >= 0) & (at < V)).to(tl.float32)
+    if tl.max(((labels >= start + first) & (labels - start - first < COLUMNS)).to(tl.int32), 0):
+        finish(u, task, (slots, labels, gain, reference), *tile, _discard, (), True)
+    elif tl.max(labels, 0) >= 0:
+        # Given a label that is plainly elsewhere, the compiler drops a fifth of the instructions.
+        elsewhere = tl.zeros_like(labels) + (start + first - 1)
+        finish(u, task, (slots, elsewhere, gain, reference), *tile, _discard, (), True)
+
+    if j == 0:  # the shares, with sums that are empty until the tiles are merged in
+        held = (label >= start) & (label - start < V)
+        picked = tl.load(_address(logits, slots, label - start, n), held, 0.0).to(tl.float32)
+        picked = tl.where(held, activate(picked, gain[:, None], task.squash), 0.0)
+        share_ptr, inside = shares_ptr + slots[:, None] * (PICKED + 1), slots[:, None] < n
+        tl.store(share_ptr + TOP, LOWEST, inside)
+        tl.store(share_ptr + TOTAL, 0.0, inside)
+        tl.store(share_ptr + MOMENT, 0.0, inside)
+        tl.store(share_ptr + PICKED, picked, inside)
+
+
+@triton.jit
+def _store_gradient(
+    e: tl.tensor,
+    address: tl.tensor,
+    inside: tl.tensor,
+    counts: tl.tensor,
+    is_label: tl.tensor,
+    entry: tl.tensor,
+    factor: tl.tensor,
+) -> None:
+    gradient = tl.where(counts, tl.where(is_label, entry, e) * factor, 0.0)
+    tl.store(address, narrow(gradient, address.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["start", "n", "across"])
+def _differentiate(
+    logits: tl.tuple,
+    out: tl.tuple,
+    task: Task,
+    entries_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
+    start: tl.tensor,
+    V: tl.tensor,
+    padded: tl.tensor,
+    n: tl.tensor,
+    across: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    slots, j, columns = _own_tile(across, ROWS, COLUMNS)
+    rows = of_slots(task, slots, n)
+    label, at = rows[1][:, None], (j * COLUMNS + columns)[None, :]
+    slot, counts = slots[:, None], (label >= 0) & (at < V)
+    u = tl.load(_address(logits, slots, at, n), counts).to(tl.float32)
+    if entries_ptr is None:
+        entry = tl.load(task.scales + slot * SCALE_COLUMNS + ENTRY, slot < n)
+    else:
+        entry = tl.load(entries_ptr + slot, slot < n)
+    factor, inside = tl.load(factor_ptr + slot, slot < n), (slot < n) & (at < padded)
+    place = _address(out, slots, at, n), inside, counts, at == label - start, entry, factor
+    finish(u, task, rows, columns, j, start, n, V, _store_gradient, place, True)
+
+
+@triton.jit
+def _logprobs(
+    logits: tl.tuple,
+    norms_ptr: tl.tensor,
+    slots: tl.tensor,
+    at: tl.tensor,
+    real: tl.tensor,
+    n: tl.tensor,
+) -> tl.tensor:
+    z = tl.load(_address(logits, slots, at, n), real).to(tl.float32)
+    norm_ptr, inside = norms_ptr + 2 * slots[:, None], slots[:, None] < n
+    return (z - tl.load(norm_ptr, inside)) - tl.load(norm_ptr + 1, inside)
+
+
+@triton.jit(do_not_specialize=["n", "across"])
+def _weigh(
+    logits: tl.tuple,
+    upstream: tl.tuple,
+    norms_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    V: tl.tensor,
+    n: tl.tensor,
+    across: tl.tensor,
+    LOG: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    slots, j, columns = _own_tile(across, ROWS, COLUMNS)
+    at = (j * COLUMNS + columns)[None, :]
+    real = (slots[:, None] < n) & (at < V)
+    pulls = tl.load(_address(upstream, slots, at, n), real).to(tl.float32)
+    if not LOG:
+        pulls *= tl.exp2(_logprobs(logits, norms_ptr, slots, at, real, n) * LOG2E)
+    tl.store(parts_ptr + slots * across + j, tl.sum(tl.where(real, pulls, 0.0), 1), slots < n)
+
+
+@triton.jit(do_not_specialize=["n", "across"])
+def _normalise(
+    logits: tl.tuple,
+    out: tl.tuple,
+    upstream: tl.tuple,
+    norms_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    V: tl.tensor,
+    padded: tl.tensor,
+    n: tl.tensor,
+    across: tl.tensor,
+    LOG: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    slots, j, columns = _own_tile(across, ROWS, COLUMNS)
+    at, inside = (j * COLUMNS + columns)[None, :], slots[:, None] < n
+    real = inside & (at < V)
+    logprobs = _logprobs(logits, norms_ptr, slots, at, real, n)
+    if sums_ptr is None:
+        values = tl.where(real, logprobs, -INF)
+        if not LOG:
+            values = tl.exp2(values * LOG2E)
+    else:
+        pulls = tl.load(_address(upstream, slots, at, n), real).to(tl.float32)
+        p, total = tl.exp2(logprobs * LOG2E), tl.load(sums_ptr + slots[:, None], inside)
+        values = tl.where(real, pulls - p * total if LOG else (pulls - total) * p, 0.0)
+    address = _address(out, slots, at, n)
+    tl.store(address, narrow(values, address.dtype.element_ty), inside & (at < padded))
+
+
+class TritonPasses(Passes):
+    def read(self, logits: Logits, tokens: Tokens) -> Tensor:
+        values, grid = logits.table.values, _Grid(logits)
+        tiles = Tiles.allocate(values, grid.across, tokens.size, logits.form)
+        shares = values.new_empty(tokens.size, interface.PICKED + 1, dtype=torch.float32)
+        task = _task(logits, tokens, None, *tiles[:3])
+        grid.launch(_read, _lowered(logits.table), task, shares, logits.start, logits.width)
+        sums.merge(tiles, logits.form, shares)
+        return shares
+
+    def differentiate(
+        self, logits: Logits, tokens: Tokens, rows: Rows, factor: Tensor, out: Table
+    ) -> None:
+        _Grid(logits).launch(
+            _differentiate,
+            *(_lowered(logits.table), _lowered(out)),
+            _task(logits, tokens)._replace(scales=rows.scales, mix=rows.mix),
+            *(rows.overrides and rows.overrides[1], factor),
+            *(logits.start, logits.width, out.values.shape[1]),
+            enable_fp_fusion=False,  # as when E is recomputed
+        )
+
+    def weigh(self, logits: Logits, softmax: Softmax, upstream: Table) -> Tensor:
+        grid, tables = _Grid(logits), (_lowered(logits.table), _lowered(upstream))
+        parts = softmax.norms.new_empty(grid.n, grid.across)
+        grid.launch(_weigh, *tables, softmax.norms, parts, logits.width, LOG=softmax.log)
+        return parts.sum(1)
+
+    def normalise(
+        self, logits: Logits, softmax: Softmax, out: Table, pull: tuple[Table, Tensor] | None = None
+    ) -> None:
+        upstream, total = (None, None) if pull is None else (_lowered(pull[0]), pull[1])
+        _Grid(logits).launch(
+            _normalise,
+            *(_lowered(logits.table), _lowered(out), upstream, softmax.norms, total),
+            *(logits.width, out.values.shape[1]),
+            LOG=softmax.log,
+        )
+
+
+class _Grid:
+    """Tiles that cover the padding too. Even a shard with no columns has one for each row."""
+
+    def __init__(self, logits: Logits) -> None:
+        self.n, padded = logits.table.rows.shape[0], max(logits.table.values.shape[1], 1)
+        self.columns = min(max(triton.next_power_of_2(padded), 64), WIDEST)
+        self.across = ceil_div(padded, self.columns)
+
+    def launch(self, kernel: Any, *arguments: object, **named: object) -> None:
+        warps = max(self.columns // _PER_WARP, 1)
+        named |= {"ROWS": HEIGHT, "COLUMNS": self.columns, "num_warps": warps}
+        programs = ceil_div(self.n, HEIGHT) * self.across
+        launch(kernel, programs, *arguments, self.n, self.across, **named)
+
+
+def _lowered(table: Table) -> tuple[object, ...]:
+    return *table, *table.values.stride()
+
+
+def _task(logits: Logits, tokens: Tokens, *others: Tensor | None) -> Task:
+    """E stays in float32 registers, and so needs no headroom."""
+    constants = map(tl.constexpr, (logits.form.moment, tl.float32, 0))
+    vectors = tokens.labels, tokens.gain, None, logits.class_weight
+    return Task(None, *vectors, logits.form.squash, *constants, *others)

@@ -1,0 +1,113 @@
+"""The public functions on logits that already exist: check the arguments, and hand them down."""
+
+from torch import Tensor
+
+from vp_xent import agreement, arguments, schedules
+from vp_xent.shard import VocabShard, group_of
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    inplace_backward: bool = False,
+    shard: VocabShard | None = None,
+    sequence_dim: int = -1,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    shift: bool = False,
+    normalizer: float | Tensor | None = None,
+    token_weight: Tensor | None = None,
+    class_weight: Tensor | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
+    host_sync: bool = True,
+    backend: str = "auto",
+) -> Tensor:
+    """`linear_cross_entropy` with `logits` in the place of `hidden @ weight.T + bias`.
+
+    Forward reads the logits once. Backward reads them again, and writes their gradient. The
+    arithmetic is in float32, of which no copy is made. With a `shard`, forward sends two small
+    all-gathers, and backward nothing.
+
+    Args:
+        logits: `[..., local rows]`, with any strides. The classes come last.
+        target: `[...]`, global class ids in any integer dtype.
+        inplace_backward: write the gradient over the logits, so that nothing of their size is
+            allocated. A second backward then raises, as does that of anything else that has saved
+            them. Under torch.compile and activation checkpointing they are left alone.
+
+    See `linear_cross_entropy` for the other arguments, the result and the errors.
+    """
+    group = group_of(shard)
+    try:
+        targets, call = arguments.of_logits(
+            logits,
+            target,
+            inplace_backward=inplace_backward,
+            shard=shard,
+            sequence_dim=sequence_dim,
+            reduction=reduction,
+            ignore_index=ignore_index,
+            shift=shift,
+            normalizer=normalizer,
+            token_weight=token_weight,
+            class_weight=class_weight,
+            label_smoothing=label_smoothing,
+            z_loss=z_loss,
+            logit_scale=logit_scale,
+            softcap=softcap,
+            temperature=temperature,
+            host_sync=host_sync,
+            backend=backend,
+        )
+    except (TypeError, ValueError) as error:
+        agreement.refuse(error, group, host_sync, logits, target)
+    return schedules.logit_loss.run(logits, targets, call, inplace_backward)
+
+
+def softmax(
+    logits: Tensor,
+    dim: int = -1,
+    *,
+    shard: VocabShard | None = None,
+    host_sync: bool = True,
+    backend: str = "auto",
+) -> Tensor:
+    """This rank's slice of the softmax over all ranks' classes, in the dtype of `logits`.
+
+    With a `shard`, forward sends two small all-gathers and backward one, so every rank must run
+    both. The gradient is that of the sum of what each rank makes of its slice. Padding gets 0.
+
+    Args:
+        logits: with `shard`'s rows along `dim`, and any strides.
+        host_sync: with a group, wait for the device once, to raise the same error on every rank.
+        backend: as in `linear_cross_entropy`.
+    """
+    return _softmax(logits, dim, shard, host_sync, backend, log=False)
+
+
+def log_softmax(
+    logits: Tensor,
+    dim: int = -1,
+    *,
+    shard: VocabShard | None = None,
+    host_sync: bool = True,
+    backend: str = "auto",
+) -> Tensor:
+    """The logarithm of `softmax`, computed without it. Padding gets -inf."""
+    return _softmax(logits, dim, shard, host_sync, backend, log=True)
+
+
+def _softmax(
+    logits: Tensor, dim: int, shard: VocabShard | None, host_sync: bool, backend: str, log: bool
+) -> Tensor:
+    group = group_of(shard)
+    try:
+        call = arguments.of_softmax(logits, dim, shard, host_sync, backend, log)
+    except (TypeError, ValueError) as error:
+        agreement.refuse(error, group, host_sync, logits)
+    return schedules.softmax.run(logits, call)

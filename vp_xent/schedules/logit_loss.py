@@ -1,0 +1,172 @@
+"""The loss on logits that already exist: forward reads them, and backward reads them and writes.
+
+Between those two passes it is the fused loss's own code.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from vp_xent import kernels
+from vp_xent.call import Call, Targets
+from vp_xent.kernels.interface import Tokens, cut
+from vp_xent.kernels.passes import Logits
+from vp_xent.schedules import directions, dispatch
+from vp_xent.schedules.objectives import Loss
+from vp_xent.schedules.opening import open_call
+from vp_xent.schedules.scores import Scores, pool
+from vp_xent.schedules.scoring import Scoring
+from vp_xent.tables import Table
+
+_TARGETS = len(Targets._fields)
+_ARGUMENTS = f"Tensor logits, {dispatch.schema_of(Targets, Call)}"
+
+
+def run(logits: Tensor, targets: Targets, call: Call, in_place: bool) -> Tensor:
+    """The loss, attached to the graph."""
+    loss: Tensor
+    if call.compiled:
+        loss = torch.ops.vp_xent.logit_loss(logits, *targets, *call)
+    else:
+        loss = _Loss.apply(call, in_place, logits, *targets)
+    return loss
+
+
+class _Saved(NamedTuple):
+    scales: Tensor
+    details: Tensor  # empty, unless the call is `detailed`
+    positions: Tensor
+    labels: Tensor
+    scored: Tensor
+    divisor: Tensor
+
+
+class _Pass(Scoring):
+    def __init__(self, logits: Tensor, *arguments: Any) -> None:
+        super().__init__(Targets(*arguments[:_TARGETS]), Call(*arguments[_TARGETS:]))
+        self.logits, self.scratch = logits, 0
+        self.kernels = kernels.load(self.call.backend, self.scratch)
+        self.passes = kernels.load_passes(self.call.backend)
+
+    def forward(self) -> list[Tensor]:
+        """The loss, followed by `_Saved`."""
+        with dispatch.setting(self.logits.device):
+            tokens, record = open_call(self, {"logits": self.logits})
+            scores = Scores.allocate(self, tokens)
+            shares = self.passes.read(self._logits_of(tokens), tokens) if self.tokens else None
+            if self.group is not None:
+                record.wait()  # before a collective whose size could differ
+            if shares is not None:
+                pool(self, tokens, shares, None, None, scores)
+            outputs = self.outputs(tokens, scores, record.poison)
+            record.wait()  # else last, with all the work queued
+        return outputs
+
+    def outputs(self, tokens: Tokens, scores: Scores, poison: Any) -> list[Tensor]:
+        goal, details = (
+            Loss(self, tokens),
+            self.empty(0) if scores.details is None else scores.details,
+        )
+        divisor = poison(goal.divisor())
+        return [
+            *goal.results(scores, divisor),
+            *_Saved(scores.scales, details, *tokens[:3], divisor),
+        ]
+
+    def backward(self, upstream: Tensor, saved: _Saved, out: Tensor) -> Tensor:
+        if not out.numel():
+            return out
+        with dispatch.setting(out.device):
+            tokens = self.furnish(Tokens(saved.positions, saved.labels, saved.scored))
+            scores = Scores(saved.scales, saved.details if self.call.detailed else None)
+            pull = Loss(self, tokens).pull(scores, [upstream], saved.divisor)
+            rows, factor = directions.rows_for(self, tokens, scores, pull)
+            table = Table.of(out, tokens.positions)
+            self.passes.differentiate(self._logits_of(tokens), tokens, rows, factor, table)
+        return out
+
+    def _logits_of(self, tokens: Tokens) -> Logits:
+        own = slice(self.start, self.start + self.width)
+        smoothed = cut(self.class_weight, own) if self.form.moment else None
+        table = Table.of(self.logits, tokens.positions)
+        return Logits(table, self.width, self.start, self.form, smoothed)
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, in_place: bool, logits: Tensor, *targets: Any) -> Tensor:
+        arguments: tuple[Any, ...] = logits, *targets, *call
+        traced = call.compiled or dispatch.is_traced(logits)
+        loss, *saved = forward(*arguments) if traced else _Pass(*arguments).forward()
+        ctx.save_for_backward(logits, *targets, *saved)
+        ctx.call, ctx.once, ctx.used_up = call, in_place, False
+        ctx.overwrites = in_place and not _saves_through_hooks()
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        dispatch.refuse_second_derivative()
+        if ctx.used_up:
+            raise RuntimeError(
+                "the first backward gave up the logits: a second needs inplace_backward=False"
+            )
+        logits, *tensors = ctx.saved_tensors
+        ctx.used_up = ctx.once
+        arguments, saved = (logits, *tensors[:_TARGETS], *ctx.call), _Saved(*tensors[_TARGETS:])
+        if ctx.call.compiled or dispatch.is_traced(logits):
+            gradient = backward(upstream, list(saved), *arguments)
+        elif ctx.overwrites:
+            # Whatever else has saved the logits must now raise, and not read a gradient.
+            torch.autograd.graph.increment_version(logits)
+            gradient = _Pass(*arguments).backward(upstream, saved, logits.detach())
+        else:
+            gradient = _Pass(*arguments).backward(upstream, saved, torch.empty_like(logits))
+        return None, None, gradient, *[None] * _TARGETS
+
+
+def _saves_through_hooks() -> bool:
+    """As under checkpointing. Autograd then checks no version, and would miss an overwrite."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
+@torch.library.custom_op(
+    "vp_xent::logit_loss_forward", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]"
+)
+def forward(*arguments: Any) -> list[Tensor]:
+    return _Pass(*arguments).forward()
+
+
+@forward.register_fake
+def _(*arguments: Any) -> list[Tensor]:
+    step = _Pass(*arguments)
+    tokens = step.unfilled_tokens()
+    return step.outputs(tokens, Scores.allocate(step, tokens), lambda divisor: divisor)
+
+
+@torch.library.custom_op(
+    "vp_xent::logit_loss_backward",
+    mutates_args=(),
+    schema=f"(Tensor upstream, Tensor[] saved, {_ARGUMENTS}) -> Tensor",
+)
+def backward(upstream: Tensor, saved: list[Tensor], logits: Tensor, *others: Any) -> Tensor:
+    return _Pass(logits, *others).backward(upstream, _Saved(*saved), logits.new_empty(logits.shape))
+
+
+@backward.register_fake
+def _(upstream: Tensor, saved: list[Tensor], logits: Tensor, *others: Any) -> Tensor:
+    return logits.new_empty(logits.shape)
+
+
+# As for `autograd._Step`, torch.compile gets an operator that it can trace through.
+torch.library.define("vp_xent::logit_loss", f"({_ARGUMENTS}) -> Tensor")
+
+
+@torch.library.impl("vp_xent::logit_loss", "CompositeImplicitAutograd")
+def _(logits: Tensor, *others: Any) -> Tensor:
+    loss: Tensor = _Loss.apply(Call(*others[_TARGETS:]), False, logits, *others[:_TARGETS])
+    return loss

@@ -1,0 +1,128 @@
+"""Softmax and its logarithm over sharded classes. Each direction is two passes and an all-gather.
+
+Backward starts from the logits again, and not from a result that was rounded to 16 bits.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vp_xent import agreement, collectives, kernels
+from vp_xent.call import SoftmaxCall
+from vp_xent.kernels.algebra import add_up
+from vp_xent.kernels.interface import TOP, TOTAL, Tokens, wide_type
+from vp_xent.kernels.passes import Logits, Softmax
+from vp_xent.schedules import dispatch
+from vp_xent.tables import Table
+
+_ARGUMENTS = f"Tensor logits, {dispatch.schema_of(SoftmaxCall)}"
+
+
+def run(logits: Tensor, call: SoftmaxCall) -> Tensor:
+    """The result, attached to the graph."""
+    result: Tensor = _Softmax.apply(logits, call)
+    return result
+
+
+class _Pass:
+    def __init__(self, logits: Tensor, call: SoftmaxCall) -> None:
+        self._tensor, self._call = logits, call
+        self._group = collectives.resolve(call.group)
+        self._passes = kernels.load_passes(call.backend)
+        self._rows = torch.arange(_row_count(logits, call), device=logits.device)
+        start, stop = call.bounds[call.rank : call.rank + 2]
+        width = max(min(stop, call.vocab_size) - start, 0)
+        self._logits = Logits(self._table(logits), width)
+
+    def forward(self) -> tuple[Tensor, Tensor]:
+        call, rows, out = self._call, self._rows, self._tensor.new_empty(self._tensor.shape)
+        record = agreement.declare(self._statement(), self._group, out.device, call.host_sync)
+        beyond = torch.full_like(rows, self._logits.width)  # for a label, so that none is left out
+        shares = self._passes.read(self._logits, Tokens(rows, beyond, beyond[:1]))
+        if record is not None:
+            record.wait()
+        shares = collectives.all_gather(shares, self._group)
+        top, total = add_up(shares[..., TOP], shares[..., TOTAL])
+        norms = torch.stack([top, total.log_()], 1)
+        norms = norms if record is None else record.poison(norms)
+        self._passes.normalise(self._logits, Softmax(norms, call.log), self._table(out))
+        return out, norms
+
+    def backward(self, upstream: Tensor, norms: Tensor) -> Tensor:
+        softmax, table = Softmax(norms, self._call.log), self._table(upstream)
+        own = self._passes.weigh(self._logits, softmax, table)
+        pull = table, collectives.all_gather(own, self._group).sum(0)
+        out = self._tensor.new_empty(self._tensor.shape)
+        self._passes.normalise(self._logits, softmax, self._table(out), pull)
+        return out
+
+    def _table(self, tensor: Tensor) -> Table:
+        return Table.of(tensor.movedim(self._call.dim, -1), self._rows)
+
+    def _statement(self) -> agreement.Statement:
+        call, shape = self._call, list(map(str, self._tensor.shape))
+        shape[call.dim] = "classes"
+        return {
+            "the function": "log_softmax" if call.log else "softmax",
+            "the shape of logits": f"[{', '.join(shape)}]",
+            "the dtype of logits": self._tensor.dtype,
+            "whether logits gets a gradient": call.trains,
+            "where shard cuts the vocabulary": agreement.brief(call.bounds),
+            "vocab_size": call.vocab_size,
+        }
+
+
+def _row_count(logits: Tensor, call: SoftmaxCall) -> int:
+    return math.prod(size for dim, size in enumerate(logits.shape) if dim != call.dim)
+
+
+def _forward(logits: Tensor, *call: Any) -> tuple[Tensor, Tensor]:
+    with dispatch.setting(logits.device):
+        return _Pass(logits, SoftmaxCall(*call)).forward()
+
+
+def _backward(upstream: Tensor, norms: Tensor, logits: Tensor, *call: Any) -> Tensor:
+    with dispatch.setting(logits.device):
+        return _Pass(logits, SoftmaxCall(*call)).backward(upstream, norms)
+
+
+forward = torch.library.custom_op(
+    "vp_xent::softmax_forward",
+    _forward,
+    mutates_args=(),
+    schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)",
+)
+backward = torch.library.custom_op(
+    "vp_xent::softmax_backward",
+    _backward,
+    mutates_args=(),
+    schema=f"(Tensor upstream, Tensor norms, {_ARGUMENTS}) -> Tensor",
+)
+
+
+@forward.register_fake
+def _(logits: Tensor, *call: Any) -> tuple[Tensor, Tensor]:
+    rows = _row_count(logits, SoftmaxCall(*call))
+    return logits.new_empty(logits.shape), logits.new_empty(rows, 2, dtype=wide_type(logits.dtype))
+
+
+@backward.register_fake
+def _(upstream: Tensor, norms: Tensor, logits: Tensor, *call: Any) -> Tensor:
+    return logits.new_empty(logits.shape)
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, call: SoftmaxCall) -> Tensor:
+        result, norms = (forward if dispatch.is_traced(logits) else _forward)(logits, *call)
+        ctx.save_for_backward(norms, logits)
+        ctx.call = call
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        dispatch.refuse_second_derivative()
+        function = backward if dispatch.is_traced(upstream) else _backward
+        return function(upstream, *ctx.saved_tensors, *ctx.call), None
