@@ -1,0 +1,27 @@
+"""What several adapters need. A bad argument passes through, for the library's own error."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from vp_xent import collectives
+from vp_xent.shard import VocabShard, check_group
+
+
+def equal_shard(local: Any, dim: int, group: ProcessGroup | None) -> VocabShard | None:
+    """For ranks that each hold as many classes as `local` has along `dim`."""
+    check_group(group)
+    if group is None:
+        return None
+    rows = local.shape[dim] if isinstance(local, Tensor) and local.dim() else 0
+    return VocabShard.split(max(rows, 1) * collectives.size(group), group)
+
+
+def like_tokens(labels: Any, hidden: Any) -> Any:
+    """`labels` in the shape of `hidden`'s tokens, where one of the two has been flattened."""
+    if not isinstance(labels, Tensor) or not isinstance(hidden, Tensor):
+        return labels
+    tokens = hidden.shape[:-1]
+    flattened = 1 in (labels.dim(), len(tokens)) and labels.numel() == tokens.numel()
+    return labels.reshape(tokens) if flattened else labels

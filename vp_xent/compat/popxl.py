@@ -1,0 +1,44 @@
+"""In the place of `popxl_addons.ops`, for torch tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import vp_xent
+
+__all__ = ["cross_entropy", "cross_entropy_with_grad"]
+
+_NO_LABEL = -(2**63)
+
+
+def cross_entropy(
+    x: Tensor, labels: Tensor, ignore_index: int | None = None, reduction: str = "mean"
+) -> Tensor:
+    """The loss of logits `x`, whose classes come last. By default no label is ignored."""
+    ignored = _NO_LABEL if ignore_index is None else ignore_index
+    return vp_xent.cross_entropy(x, labels, ignore_index=ignored, reduction=reduction)
+
+
+def cross_entropy_with_grad(
+    x: Tensor,
+    labels: Tensor,
+    loss_scaling: float | Tensor = 1,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> tuple[Tensor, Tensor]:
+    """The loss, unscaled, and `loss_scaling` times its gradient. Neither is part of a graph."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = _apart(x)
+        if isinstance(x, Tensor) and x.is_floating_point():
+            x.requires_grad_()
+        loss = cross_entropy(x, _apart(labels), ignore_index, reduction)
+        upstream = torch.ones_like(loss).mul_(loss_scaling)
+        return loss.detach(), torch.autograd.grad(loss, x, upstream)[0]
+
+
+def _apart(value: Any) -> Any:
+    """From the caller's graph, and from inference mode, whose tensors autograd cannot save."""
+    if not isinstance(value, Tensor):
+        return value
+    return value.clone() if value.is_inference() else value.detach()

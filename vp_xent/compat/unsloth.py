@@ -1,0 +1,128 @@
+"""In the place of `unsloth_zoo.fused_losses`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vp_xent import checks, linear_cross_entropy, options
+from vp_xent.compat._common import like_tokens
+
+__all__ = ["compute_fused_ce_loss", "unsloth_fused_ce_loss"]
+
+
+def unsloth_fused_ce_loss(
+    trainer: object,
+    hidden_states: Tensor,
+    lm_head_weight: Tensor,
+    lm_head_bias: Tensor | None,
+    labels: Tensor,
+    mask: Tensor | None = None,
+    n_items: float | Tensor | None = None,
+    scaling: float | Tensor | torch.amp.GradScaler | None = None,
+    target_gb: float | None = None,
+    torch_compile: bool = True,
+    overwrite: bool = False,
+    shift_labels: bool = True,
+    **kwargs: Any,
+) -> Tensor:
+    """The mean loss, unscaled. `trainer`, `torch_compile` and `overwrite` change nothing.
+
+    Args:
+        mask: shaped like `labels`. A 0 ignores that label.
+        n_items: the divisor, in the place of the number of scored tokens.
+        scaling: multiplies the gradients, on top of any upstream gradient. A `GradScaler` is not
+            applied here, since its own `scale(loss)` applies it.
+        target_gb: the memory budget, in GiB.
+        kwargs: `logit_scale_multiply`, `logit_scale_divide` and `logit_softcapping`, applied in
+            that order, where 0 and `None` mean off; `ignore_index`; `label_smoothing`.
+    """
+    budget = None if target_gb is None else 2**30 * options.number("target_gb", target_gb, 0, 1e9)
+    head = hidden_states, lm_head_weight, lm_head_bias
+    loss = _loss(*head, labels, mask, n_items, shift_labels, budget, **kwargs)
+    if scaling is None or hasattr(scaling, "get_scale"):
+        return loss
+    scaled: Tensor = _ScaleGradient.apply(loss, _factor(scaling, loss))
+    return scaled
+
+
+def compute_fused_ce_loss(
+    hidden_states: Tensor,
+    lm_head_weight: Tensor,
+    lm_head_bias: Tensor | None,
+    labels: Tensor,
+    n_items: float | Tensor | None = None,
+    scaling: float | Tensor | None = None,
+    shift_labels: bool = True,
+    **kwargs: Any,
+) -> tuple[Tensor, tuple[Tensor]]:
+    """`(loss * scaling, (loss.detach(),))`. See `unsloth_fused_ce_loss` for the arguments."""
+    head = hidden_states, lm_head_weight, lm_head_bias
+    loss = _loss(*head, labels, None, n_items, shift_labels, None, **kwargs)
+    return loss if scaling is None else loss * _factor(scaling, loss), (loss.detach(),)
+
+
+def _loss(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    mask: Tensor | None,
+    n_items: float | Tensor | None,
+    shift: bool,
+    budget: float | None,
+    /,
+    *,
+    logit_scale_multiply: float | None = None,
+    logit_scale_divide: float | None = None,
+    logit_softcapping: float | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    n_chunks: int | None = None,  # which the budget decides
+    **unserved: Any,
+) -> Tensor:
+    if names := [name for name, value in unserved.items() if value is not None]:
+        raise TypeError(f"{', '.join(names)} is not served: see vp_xent.linear_cross_entropy")
+    checks.floating("hidden_states", hidden)
+    checks.floating("lm_head_weight", weight)
+    checks.class_ids("labels", labels)
+    # Unsloth moves everything to the head, which in a model split by layers may be on another card.
+    labels = labels.to(weight.device)
+    if mask is not None:
+        checks.constant("mask", mask, mask, labels.shape, "like labels")
+        labels = labels.long().masked_fill(mask.to(weight.device) == 0, ignore_index)
+    if isinstance(n_items, Tensor) and n_items.numel():  # DataParallel passes copies of it
+        n_items = n_items.flatten()[0].to(weight.device)
+    multiply = options.factor("logit_scale_multiply", logit_scale_multiply or 1)
+    return linear_cross_entropy(
+        hidden.to(weight),
+        weight,
+        labels if shift else like_tokens(labels, hidden),
+        bias=bias,
+        shift=shift,
+        normalizer=n_items,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        logit_scale=multiply / options.factor("logit_scale_divide", logit_scale_divide or 1),
+        softcap=logit_softcapping or None,
+        memory_budget=budget,
+    )
+
+
+def _factor(scaling: object, loss: Tensor) -> Tensor:
+    if not isinstance(scaling, Tensor):
+        return torch.full_like(loss, options.number("scaling", scaling, *options.COUNTS))
+    if scaling.numel() != 1:
+        raise ValueError(f"scaling must be one number, got a tensor of {list(scaling.shape)}")
+    return scaling.detach().reshape(()).to(loss)
+
+
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, factor: Tensor) -> Tensor:
+        ctx.save_for_backward(factor)
+        return loss.clone()  # a view could not be changed in place, as in `loss /= steps`
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return upstream * ctx.saved_tensors[0], None

@@ -1,0 +1,45 @@
+"""In the place of `verl.utils.kernel.linear_cross_entropy`."""
+
+from typing import cast
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from vp_xent import agreement, linear_token_stats, options
+from vp_xent.compat._common import equal_shard, like_tokens
+
+__all__ = ["linear_cross_entropy"]
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    temperature: float = 1.0,
+    reduction: str = "none",
+    dist_process_group: ProcessGroup | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The labels' log-probabilities and the entropies, both flat. Only the first are reduced.
+
+    With a group, `weight` is one of its equal shards, and the gradient of `hidden` is this rank's
+    term, for the caller to sum.
+    """
+    shard = equal_shard(weight, 0, dist_process_group)
+    try:
+        reduction = reduction.lower() if isinstance(reduction, str) else reduction
+        options.one_of("reduction", reduction, ("none", "sum", "mean"))
+    except (TypeError, ValueError) as error:
+        agreement.refuse(error, dist_process_group, True, weight, hidden)
+    stats = linear_token_stats(
+        hidden,
+        weight,
+        like_tokens(labels, hidden),
+        entropy=True,
+        shard=shard,
+        hidden_mode="partial",
+        temperature=temperature,
+    )
+    logprobs, entropy = stats.logprob.flatten(), cast(Tensor, stats.entropy).flatten()
+    if reduction != "none":
+        logprobs = logprobs.sum() / (max(len(logprobs), 1) if reduction == "mean" else 1)
+    return logprobs, entropy
