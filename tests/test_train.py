@@ -1,5 +1,7 @@
 """The trainer, through the launcher that the README opens with."""
 
+import itertools
+import math
 import os
 import subprocess
 import sys
@@ -39,6 +41,44 @@ def test_the_first_step_check_catches_a_wrong_gradient(monkeypatch, capsys):
     monkeypatch.setattr(modules, "linear_cross_entropy", skewed)
     assert main(["train", "--steps=1"]) == 1
     assert "step 1 is off the dense float64 reference" in capsys.readouterr().err
+
+
+@each("precision", "bf16", "fp16")
+def test_a_16_bit_run_follows_the_float32_one(precision, tmp_path, capsys):
+    curve = losses_of(tmp_path, f"--precision={precision}")
+    assert "step 1 matches the dense float64 reference" in capsys.readouterr().out
+    assert curve[-1] < curve[0] - 0.1
+    assert curve != losses_of(tmp_path) == pytest.approx(curve, abs=3e-3)
+
+
+def test_clipping_slows_the_first_steps(tmp_path):
+    """Adam undoes any factor, but for its epsilon."""
+    free, clipped = (losses_of(tmp_path, f"--max-norm={norm}") for norm in ("inf", 1e-9))
+    assert clipped[0] - clipped[-1] < (free[0] - free[-1]) / 10
+
+
+def test_steps_that_overflow_are_skipped_and_the_first_other_is_checked(
+    tmp_path, monkeypatch, capsys
+):
+    calls = itertools.count()
+
+    def overflowing(hidden, *arguments, **options):
+        if next(calls) < 2:
+            hidden.register_hook(lambda gradient: gradient * math.inf)
+        return linear_cross_entropy(hidden, *arguments, **options)
+
+    monkeypatch.setattr(modules, "linear_cross_entropy", overflowing)
+    assert all(map(math.isfinite, losses_of(tmp_path, "--precision=fp16")))
+    output = capsys.readouterr().out
+    assert "step 3 matches" in output
+    assert "scale   16384, after 2 steps skipped" in output
+
+
+def losses_of(folder, *flags):
+    (folder / "text").write_text(PROSE)
+    files = f"--text={folder}/text", f"--losses={folder}/losses"
+    assert main(["train", "--steps=4", *files, *flags]) == 0
+    return [float(line) for line in (folder / "losses").read_text().split()]
 
 
 @each("encoding", "utf-8", "utf-8-sig", "utf-16")

@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -13,10 +14,12 @@ from tqdm import tqdm
 from vp_xent import reference
 from vp_xent.cli import ranks, text
 from vp_xent.cli.errors import CommandError
+from vp_xent.cli.learner import PRECISIONS, Learner
 from vp_xent.cli.model import CONTEXT, Transformer
 
-_BATCH, _LEARNING_RATE, _WARM_UP = 16, 3e-3, 20
-_TOLERANCE = 1e-4  # of float32 against float64, relative, in the 2-norm
+_BATCH = 16
+# Of a whole step against float64, relative, in the 2-norm. In 16 bits every layer rounds.
+_TOLERANCE = {"fp32": 1e-4, "bf16": 2e-2, "fp16": 3e-3}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +27,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--text", type=Path, metavar="FILE", help="what to learn (default: Python's documentation)"
     )
     parser.add_argument("--steps", type=_positive, default=100, help="default: %(default)s")
+    parser.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        default="fp32",
+        help="of the products, by autocast; fp16 also scales the loss (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--max-norm",
+        type=_norm,
+        default=1.0,
+        metavar="X",
+        help="clip the gradients to this 2-norm, or with inf not at all (default: %(default)s)",
+    )
     parser.add_argument(
         "--losses", type=Path, metavar="FILE", help="write each step's loss there, one to a line"
     )
@@ -42,12 +58,12 @@ def _prepare(arguments: argparse.Namespace) -> text.Corpus:
 def run(arguments: argparse.Namespace) -> None:
     corpus = _prepare(arguments)
     with ranks.joined() as world:
-        losses = _train(corpus, arguments.steps, world)
+        losses = _train(corpus, arguments, world)
     if arguments.losses and world.rank == 0:
         _write(arguments.losses, losses)
 
 
-def _train(corpus: text.Corpus, steps: int, world: ranks.World) -> list[float]:
+def _train(corpus: text.Corpus, arguments: argparse.Namespace, world: ranks.World) -> list[float]:
     def say(line: str) -> None:
         if world.rank == 0:
             tqdm.write(line)
@@ -55,23 +71,21 @@ def _train(corpus: text.Corpus, steps: int, world: ranks.World) -> list[float]:
     torch.manual_seed(0)
     batches = torch.Generator().manual_seed(0)  # every rank draws the same ones
     model = Transformer(corpus.vocab_size, world.group).to(world.device)
-    optimizer = torch.optim.AdamW(model.parameters(), _LEARNING_RATE, betas=(0.9, 0.95))
-    warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / _WARM_UP, total_iters=_WARM_UP)
+    steps, precision = arguments.steps, arguments.precision
+    learner = Learner(model, world, PRECISIONS[precision])
     say(f"text    {corpus.name}: {len(corpus.ids):,} tokens, {corpus.vocab_size:,} classes")
     say(f"ranks   {_describe(world)}; the first holds {len(model.head.weight):,} classes")
 
     losses: list[float] = []
-    began, speed = 0.0, ""
+    began, speed, skipped = 0.0, "", 0
     progress = tqdm(range(steps), "train", disable=world.rank != 0, unit="step", mininterval=0.5)
     for step in progress:
         ids, target = (part.to(world.device) for part in corpus.batch(_BATCH, CONTEXT, batches))
-        optimizer.zero_grad()
-        loss = model(ids, target)
-        loss.backward()
-        if step == 0:
-            say(f"check   {_check(model, ids, target, loss, world)}")
-        optimizer.step()
-        warm_up.step()
+        loss = learner.differentiate(ids, target)
+        if step == skipped and not learner.overflowed():  # the first that counts
+            verdict = _check(model, ids, target, loss, world, step + 1, _TOLERANCE[precision])
+            say(f"check   {verdict}")
+        skipped += not learner.update(arguments.max_norm)
         losses.append(loss.item())
         if step == 0:  # which compiled the kernels and made the check
             began = time.perf_counter()
@@ -79,13 +93,21 @@ def _train(corpus: text.Corpus, steps: int, world: ranks.World) -> list[float]:
             speed = f", {step * ids.numel() / (time.perf_counter() - began):,.0f} tokens/s"
         progress.set_postfix_str(f"loss {losses[-1]:.3f}{speed}", refresh=False)
 
-    last = losses[-max(min(steps // 10, 10), 1) :]
-    say(f"done    {steps} steps, loss {losses[0]:.3f} -> {statistics.mean(last):.3f}{speed}")
+    last = statistics.mean(losses[-max(min(steps // 10, 10), 1) :])
+    if learner.scaler.is_enabled():
+        say(f"scale   {learner.scaler.get_scale():g}, after {skipped} steps skipped for overflow")
+    say(f"done    {steps} {precision} steps, loss {losses[0]:.3f} -> {last:.3f}{speed}")
     return losses
 
 
 def _check(
-    model: Transformer, ids: Tensor, target: Tensor, loss: Tensor, world: ranks.World
+    model: Transformer,
+    ids: Tensor,
+    target: Tensor,
+    loss: Tensor,
+    world: ranks.World,
+    step: int,
+    tolerance: float,
 ) -> str:
     """Compare `loss` and every gradient with those of an unsharded float64 copy of the model."""
     dense = Transformer(model.head.shard.vocab_size, None).to(world.device, torch.float64)
@@ -107,9 +129,9 @@ def _check(
     if world.group is not None:
         dist.all_reduce(errors, dist.ReduceOp.MAX, world.group)
     report = "loss {:.0e}, tied weight's gradient {:.0e}, other gradients {:.0e}".format(*errors)
-    if errors.max() > _TOLERANCE:
-        raise CommandError(f"step 1 is off the dense float64 reference. Errors: {report}")
-    return f"step 1 matches the dense float64 reference. Errors: {report}"
+    if errors.max() > tolerance:
+        raise CommandError(f"step {step} is off the dense float64 reference. Errors: {report}")
+    return f"step {step} matches the dense float64 reference. Errors: {report}"
 
 
 def _describe(world: ranks.World) -> str:
@@ -130,3 +152,10 @@ def _positive(word: str) -> int:
     if not word.isdecimal() or int(word) == 0:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, got {word!r}")
     return int(word)
+
+
+def _norm(word: str) -> float:
+    with suppress(ValueError):
+        if float(word) > 0:
+            return float(word)
+    raise argparse.ArgumentTypeError(f"must be a number above 0, or inf, got {word!r}")
