@@ -3,12 +3,13 @@
 
     scripts/benchmark.py --json results.json --plot results.svg
     scripts/benchmark.py gemma-2b 4096,2048,50000 --option softcap=30
+    scripts/benchmark.py llama-8b --logits
     scripts/benchmark.py --load results.json --plot results.png
     torchrun --nproc-per-node 8 scripts/benchmark.py llama-8b
 
-Time is given over that of the floor, the bare matrix products. Errors are relative, in the 2-norm,
-against float64. Under torchrun V is split over the ranks, but a /tp8 shape is already a shard, and
-each rank holds one of that size.
+Time is given over that of the floor: the bare matrix products, or with --logits one read and one
+copy. Errors are relative, in the 2-norm, against float64. Under torchrun V is split over the ranks,
+but a /tp8 shape is already a shard, and each rank holds one of that size.
 """
 
 import argparse
@@ -26,7 +27,7 @@ import torch
 
 from benchmarking import measure, plot
 from benchmarking.flags import UsageError, parse
-from benchmarking.peers import OURS, PEERS
+from benchmarking.peers import OURS
 from benchmarking.problem import DEFAULT_SHAPES, Problem, Shape
 from benchmarking.report import FLOOR, Report
 from benchmarking.team import Failure, Team, assembled
@@ -64,7 +65,8 @@ def main(arguments: Sequence[str]) -> int:
         return 0
     if flags.plot:
         plot.draw([report.record], flags.plot)
-    return int(any("failure" in row and row["peer"] in (OURS, FLOOR) for row in report.rows))
+    failed = [row["peer"] for row in report.rows if "failure" in row]
+    return int(any(name.startswith((OURS, FLOOR)) for name in failed))
 
 
 def _measure(shape: Shape, flags: argparse.Namespace, team: Team, report: Report) -> None:
@@ -77,24 +79,28 @@ def _measure(shape: Shape, flags: argparse.Namespace, team: Team, report: Report
     except Failure as failure:
         report.add(shape, FLOOR, {"failure": str(failure)})
         return
-    for name in flags.peers or _suitable_peers(flags.settings.plain, team.world.group is not None):
+    for name in flags.peers or _suitable_peers(flags, team.world.group is not None):
         try:
-            figures = team.attempt(partial(bench.peer, PEERS[name]))
+            figures = team.attempt(partial(bench.peer, flags.known[name]))
         except Failure as failure:
             figures = {"failure": str(failure)}
-        report.add(shape, name, {"exact": PEERS[name].exact, **figures})
+        report.add(shape, name, {"exact": flags.known[name].exact, **figures})
 
 
 def _problem(shape: Shape, flags: argparse.Namespace, team: Team) -> Problem:
     # Even alone, a shard is given a group, so that the cost of calling collectives counts.
     group = team.group if shape.is_shard else team.world.group
-    return Problem(shape, flags.settings, team.world.device, group)
+    problem: Problem = flags.problem(shape, flags.settings, team.world.device, group)
+    return problem
 
 
-def _suitable_peers(plain: bool, sharded: bool) -> list[str]:
-    if not plain:
-        return [OURS]
-    return [name for name, peer in PEERS.items() if (peer.shards if sharded else peer.alone)]
+def _suitable_peers(flags: argparse.Namespace, sharded: bool) -> list[str]:
+    return [
+        name
+        for name, peer in flags.known.items()
+        if name.startswith(OURS)
+        or (flags.settings.plain and (peer.shards if sharded else peer.alone))
+    ]
 
 
 def _redraw(files: list[Path], picture: Path) -> None:

@@ -62,6 +62,15 @@ def test_the_step_and_its_reference_take_the_same_options(run, flags, results):
     assert max(rows["vp_xent"]["errors"].values()) < 2e-5
 
 
+@each("flags", "--ignored=0.3 --peers=vp_xent-inplace,vp_xent,eager", "--option=z_loss=0.1")
+def test_on_logits_each_peer_gets_them_afresh(run, flags):
+    rows = run("--logits", *flags.split(), shape="1030,8,21")
+    assert {"floor", "vp_xent", "vp_xent-inplace"} <= rows.keys()
+    for name in rows.keys() - {"floor"}:
+        assert rows[name]["errors"]["loss"] < 1e-6
+        assert 1e-4 < rows[name]["errors"]["dlogits"] < 2e-3  # one rounding
+
+
 def test_a_peer_that_fails_gets_a_row_and_the_run_goes_on(run, monkeypatch, tmp_path):
     saved_by_then = []
 
@@ -143,6 +152,9 @@ def test_draws_saved_results(run, tmp_path):
     "--option=softcap=-1",
     "--option=z_loss=1 --entropy",
     "--frozen --no-grad",
+    "--logits --entropy",
+    "--peers=cce --logits",
+    "--option=memory_budget=1GiB --logits",
     "--plot=plot.gif",
     "--json=/no/such/folder/saved.json",
 )

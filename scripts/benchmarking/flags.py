@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from benchmarking import logits
 from benchmarking.peers import PEERS
 from benchmarking.problem import OPTIONS, SHAPES, Problem, Settings, Shape
 from vp_xent.cli.quantities import read_bytes
@@ -46,7 +47,19 @@ def parse(arguments: Sequence[str], description: str | None) -> argparse.Namespa
         raise UsageError("--graph needs a GPU")
     if flags.grad_buffer and flags.products < 3:
         raise UsageError("--grad-buffer needs a head that trains")
-    _try_options(flags.settings)
+    if flags.logits and (
+        flags.products == 2 or flags.bias or flags.grad_buffer or flags.settings.stats
+    ):
+        raise UsageError("--logits has no head and no statistics: give it only the loss's options")
+    flags.problem, flags.known = (
+        (logits.LogitsProblem, logits.PEERS) if flags.logits else (Problem, PEERS)
+    )
+    for name in flags.peers or ():
+        if name not in flags.known:
+            raise UsageError(
+                f"argument --peers: must be among {', '.join(flags.known)}, got {name!r}"
+            )
+    _try_options(flags.problem, flags.settings)
     return flags
 
 
@@ -59,7 +72,10 @@ def _parser(description: str | None) -> _Parser:
     add = parser.add_argument
     shapes = f"N,H,V, or one of {', '.join(SHAPES)} (default: the first five)"
     add("shapes", nargs="*", type=_shape, metavar="SHAPE", help=shapes)
-    peers = f"some of {', '.join(PEERS)} (default: all that can do the step)"
+    peers = (
+        f"some of {', '.join(PEERS)}; or with --logits, of {', '.join(logits.PEERS)} "
+        "(default: all that can do the step)"
+    )
     add("--peers", type=_peers, metavar="A,B", help=peers)
     add("--rounds", type=count, default=3, help="pairs of bursts (default: %(default)s)")
     add("--burst", type=seconds, default=0.3, metavar="SECONDS", help="default: %(default)s")
@@ -67,6 +83,7 @@ def _parser(description: str | None) -> _Parser:
     group = parser.add_argument_group("the step")
     dtypes = "bfloat16", "float16", "float32"
     group.add_argument("--dtype", choices=dtypes, default=dtypes[0], help="default: %(default)s")
+    group.add_argument("--logits", action="store_true", help="the loss alone, on logits that exist")
     group.add_argument(
         "--ignored",
         type=fraction,
@@ -98,7 +115,7 @@ def _parser(description: str | None) -> _Parser:
     return parser
 
 
-def _try_options(settings: Settings) -> None:
+def _try_options(kind: type[Problem], settings: Settings) -> None:
     """The library knows best what it takes, so let it judge a tiny call."""
     options = dict(settings.options)
     if options.get("backend") == "triton" and torch.cuda.is_available():
@@ -106,7 +123,7 @@ def _try_options(settings: Settings) -> None:
     if options:
         probe = replace(settings, options=options)
         try:
-            Problem(Shape("", 2, 8, 32), probe, torch.device("cpu"), None).ours()
+            kind(Shape("", 2, 8, 32), probe, torch.device("cpu"), None).ours()
         except (TypeError, ValueError) as error:
             raise UsageError(f"argument --option: {error}") from None
 
@@ -122,9 +139,6 @@ def _shape(text: str) -> Shape:
 
 
 def _peers(text: str) -> list[str]:
-    for name in text.split(","):
-        if name not in PEERS:
-            _refuse(name, f"among {', '.join(PEERS)}")
     return list(dict.fromkeys(text.split(",")))
 
 

@@ -11,15 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from benchmarking.peers import Peer
 from benchmarking.problem import Problem, Results
 from benchmarking.team import Team
 
 Figures = dict[str, Any]
-
-_FLOOR_TOKENS = 16384  # enough to fill the card, so a longer batch need not hold all its logits
 
 
 class Bench:
@@ -28,7 +25,7 @@ class Bench:
     def __init__(self, problem: Problem, team: Team, rounds: int, burst: float) -> None:
         self._problem, self._team, self._rounds, self._burst = problem, team, rounds, burst
         self._exact = problem.exact()
-        self._floor = _floor(problem)
+        self._floor = problem.floor()
         self._floor()  # cuBLAS picks its kernels
         self._floor_seconds = self._seconds(self._floor, 2)
 
@@ -39,6 +36,7 @@ class Bench:
     def peer(self, peer: Peer) -> Figures:
         with warnings.catch_warnings(action="ignore"):  # some list all that they do not find
             loss = peer.loss(self._problem, self._team.group)
+        self._problem.reset()
         self._team.gather(None)  # no rank starts a step unless all can
         step: Callable[[], Any] = partial(self._problem.step, loss)
         on_gpu = self._problem.hidden.is_cuda
@@ -120,22 +118,3 @@ def _captured(step: Callable[[], object]) -> Callable[[], None]:
     with torch.cuda.graph(graph, stream=stream):
         step()
     return graph.replay
-
-
-def _floor(problem: Problem) -> Callable[[], None]:
-    """This rank's bare products. They get real probabilities, as power depends on the data."""
-    blocks = problem.hidden.detach().split(_FLOOR_TOKENS)
-    # cuBLAS is slow unless the rows of the logits are a multiple of 16 bytes.
-    weight = F.pad(problem.weight.detach(), (0, 0, 0, -len(problem.weight) % 8))
-    logits = blocks[0] @ weight.T
-    probabilities = logits.softmax(1)
-
-    def floor() -> None:
-        for block in blocks:
-            torch.mm(block, weight.T, out=logits[: len(block)])
-            if problem.settings.products > 1:
-                torch.mm(probabilities[: len(block)], weight)
-            if problem.settings.products > 2:
-                torch.mm(probabilities[: len(block)].T, block)
-
-    return floor

@@ -18,11 +18,11 @@ from benchmarking.problem import Loss, Problem
 OURS = "vp_xent"
 PACKAGES = "torch", "triton", "liger-kernel", "cut-cross-entropy", "megatron-core", "quack-kernels"
 
-MeanLoss = Callable[[Tensor, Tensor, Tensor], Tensor]  # of hidden, weight and target
+MeanLoss = Callable[..., Tensor]  # of a problem's `inputs`
 
 
 class Peer(NamedTuple):
-    load: Callable[[Problem, ProcessGroup], MeanLoss] | None  # None for ours
+    load: Callable[[Problem, ProcessGroup], MeanLoss] | dict[str, Any]  # for ours, more options
     alone: bool = True  # runs by default in one process
     shards: bool = False
     needs_gpu: bool = False
@@ -30,13 +30,13 @@ class Peer(NamedTuple):
     context: Callable[[], AbstractContextManager[Any]] = nullcontext  # round both passes
 
     def loss(self, problem: Problem, group: ProcessGroup) -> Loss:
-        if self.load is None:
-            return problem.ours
+        if isinstance(self.load, dict):
+            return partial(problem.ours, **self.load)
         _require(problem.settings.plain, "it is run on the plain loss only")
         _require(self.shards or group.size() == 1, "it cannot shard the vocabulary")
         mean = self.load(problem, group)
         _require(problem.hidden.is_cuda or not self.needs_gpu, "it needs a GPU")
-        return lambda: mean(problem.hidden, problem.weight, problem.target).float() * problem.scale
+        return lambda: mean(*problem.inputs).float() * problem.scale
 
 
 def _dense(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ def _chunked(*_: object) -> MeanLoss:
 
 
 def _dtensor(problem: Problem, group: ProcessGroup) -> MeanLoss:
-    _require_even(problem, group)
+    require_even(problem, group)
     mesh = DeviceMesh.from_group(group, problem.hidden.device.type)
 
     def mean(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
@@ -79,15 +79,15 @@ def _liger(*_: object, **options: Any) -> MeanLoss:
 def _liger_sharded(problem: Problem, group: ProcessGroup) -> MeanLoss:
     from liger_kernel.transformers.functional import liger_fused_linear_scaled_cross_entropy_tp
 
-    _require_even(problem, group)
-    return _averaged(partial(liger_fused_linear_scaled_cross_entropy_tp, tp_group=group), problem)
+    require_even(problem, group)
+    return averaged(partial(liger_fused_linear_scaled_cross_entropy_tp, tp_group=group), problem)
 
 
 def _megatron(problem: Problem, group: ProcessGroup) -> MeanLoss:
     from megatron.core.fusions.fused_cross_entropy import fused_vocab_parallel_cross_entropy
     from megatron.core.tensor_parallel import layers
 
-    _require_even(problem, group)
+    require_even(problem, group)
     # The product of its column-parallel layer, which sums dX over the ranks while it computes dW.
     linear = layers.linear_with_grad_accumulation_and_async_allreduce
     if not problem.weight.requires_grad:
@@ -106,7 +106,7 @@ def _megatron(problem: Problem, group: ProcessGroup) -> MeanLoss:
         logits, target = logits.unsqueeze(1), target.unsqueeze(1)  # [sequence, batch]
         return fused_vocab_parallel_cross_entropy(logits, target, group).squeeze(1)
 
-    return _averaged(losses, problem)
+    return averaged(losses, problem)
 
 
 def _cce(*_: object, **options: Any) -> MeanLoss:
@@ -121,12 +121,12 @@ def _quack(*_: object) -> MeanLoss:
     return partial(chunked_linear_cross_entropy)
 
 
-def _averaged(losses: Callable[..., Tensor], problem: Problem) -> MeanLoss:
+def averaged(losses: Callable[..., Tensor], problem: Problem) -> MeanLoss:
     weights = problem.scored / problem.scored.sum()
     return lambda *inputs: losses(*inputs).float() @ weights
 
 
-def _require_even(problem: Problem, group: ProcessGroup) -> None:
+def require_even(problem: Problem, group: ProcessGroup) -> None:
     _require(problem.shard.vocab_size % group.size() == 0, "it needs shards of one size")
 
 
@@ -136,7 +136,7 @@ def _require(condition: bool, otherwise: str) -> None:
 
 
 PEERS = {
-    OURS: Peer(None, shards=True),
+    OURS: Peer({}, shards=True),
     "eager": Peer(_eager),
     "compile": Peer(_compiled),
     "torch-chunked": Peer(_chunked),

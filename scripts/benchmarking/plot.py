@@ -4,12 +4,13 @@ import math
 from pathlib import Path
 from typing import Any
 
+from benchmarking import logits
 from benchmarking.peers import OURS, PEERS
-from benchmarking.report import Row, title
+from benchmarking.report import Row, not_counted, title
 
-_MARKERS = "*os^vDdPXhHp"
-_COLOURS = "C3 C7 C0 C9 C5 C2 C8 C2 C4 C1 C6 k"
-_STYLES = dict(zip(PEERS, zip(_MARKERS, _COLOURS.split(), strict=True), strict=True))
+_MARKERS = "*os^vDdPXhHp*"
+_COLOURS = "C3 C7 C0 C9 C5 C2 C8 C2 C4 C1 C6 k C1"
+_STYLES = dict(zip(PEERS | logits.PEERS, zip(_MARKERS, _COLOURS.split(), strict=True), strict=True))
 _LEAST_GIB = 0.01  # a logarithmic axis has no zero
 
 
@@ -34,6 +35,7 @@ def draw(records: list[dict[str, Any]], file: Path) -> None:
     for index, (heading, points) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(lines, columns, index)
         axes.set_title(heading, fontsize=10)
+        axes.set(xlabel=f"GiB beyond {not_counted(records[-1])}", ylabel="time over the floor's")
         handles |= _panel(axes, points)
     key = figure.add_subplot(lines, columns, len(panels) + 1)
     key.axis("off")
@@ -46,7 +48,6 @@ def draw(records: list[dict[str, Any]], file: Path) -> None:
 
 def _panel(axes: Any, points: dict[str, Row]) -> dict[str, Any]:
     """Draw one shape, and return its entries for the legend."""
-    axes.set(xlabel="GiB beyond inputs and gradients", ylabel="time over the floor's")
     if not points:
         axes.text(0.5, 0.5, "no memory was measured", ha="center")
         return {}
@@ -59,7 +60,7 @@ def _panel(axes: Any, points: dict[str, Row]) -> dict[str, Any]:
             marker,
             color=colour,
             fillstyle="full" if row["exact"] else "none",
-            markersize=15 if peer == OURS else 6,
+            markersize=15 if peer.startswith(OURS) else 6,
         )
     axes.margins(0.1)
     for axis, ticks in (

@@ -19,7 +19,8 @@ IGNORED = -100
 VALUE_OPTIONS = "softcap", "label_smoothing", "z_loss", "logit_scale", "temperature"
 MECHANICS = "memory_budget", "host_sync", "backend"
 OPTIONS = *VALUE_OPTIONS, "reduction", "top_k", *MECHANICS
-_REFERENCE_TOKENS = 1024
+REFERENCE_TOKENS = 1024
+_FLOOR_TOKENS = 16384  # enough to fill the card, so a longer batch need not hold all its logits
 
 
 class Shape(NamedTuple):
@@ -52,6 +53,7 @@ class Settings:
     dtype: str
     ignored: float
     products: int  # 3 to train the head, 2 with it frozen, 1 without gradients
+    logits: bool
     bias: bool
     grad_buffer: bool
     graph: bool
@@ -97,6 +99,7 @@ class Problem:
         self._whole = {name: t.to(getattr(torch, settings.dtype)) for name, t in whole.items()}
         self._leaves = self._as_leaves(self._local(self._whole))
         self.hidden, self.weight = self._leaves["dX"], self._leaves["dW"]
+        self.inputs: tuple[Tensor, ...] = self.hidden, self.weight, self.target
         self._buffer = torch.zeros_like(weight[self._rows]) if settings.grad_buffer else None
 
         # An upstream gradient of 1 lets some libraries skip a pass. This one is exact in 16 bits,
@@ -109,12 +112,31 @@ class Problem:
             self.scale / self._count * (spread if self._per_token else torch.ones_like(spread))
         )
 
-    def ours(self) -> Tensor:
-        options = self.settings.options | {"shard": self.shard, "weight_grad_buffer": self._buffer}
-        loss = self._call(vp_xent, self._leaves, self.target, self._candidates, options)
-        if self._per_token:
-            return loss @ self._upstream
-        return loss * (self.scale / (self._count if options.get("reduction") == "sum" else 1))
+    def reset(self) -> None:
+        """Restore any input that a step may have overwritten."""
+
+    def ours(self, **others: Any) -> Tensor:
+        others |= {"shard": self.shard, "weight_grad_buffer": self._buffer}
+        inputs = self._leaves, self.target, self._candidates
+        return self._weighed(self._call(vp_xent, *inputs, self.settings.options | others))
+
+    def floor(self) -> Callable[[], None]:
+        """This rank's bare products. They get real probabilities, as power depends on the data."""
+        blocks = self.hidden.detach().split(_FLOOR_TOKENS)
+        # cuBLAS is slow unless the rows of the logits are a multiple of 16 bytes.
+        weight = F.pad(self.weight.detach(), (0, 0, 0, -len(self.weight) % 8))
+        logits = blocks[0] @ weight.T
+        probabilities = logits.softmax(1)
+
+        def floor() -> None:
+            for block in blocks:
+                torch.mm(block, weight.T, out=logits[: len(block)])
+                if self.settings.products > 1:
+                    torch.mm(probabilities[: len(block)], weight)
+                if self.settings.products > 2:
+                    torch.mm(probabilities[: len(block)].T, block)
+
+        return floor
 
     def step(self, loss: Loss) -> Results:
         """Forward and backward. A buffer holds dW after the first step, and sums from then on."""
@@ -136,8 +158,8 @@ class Problem:
         if not self.settings.stats:
             options["reduction"] = "none"
         total = leaves["dX"].new_zeros(())
-        for start in range(0, len(self.target), _REFERENCE_TOKENS):
-            tokens = slice(start, start + _REFERENCE_TOKENS)
+        for start in range(0, len(self.target), REFERENCE_TOKENS):
+            tokens = slice(start, start + REFERENCE_TOKENS)
             block = leaves | {"dX": leaves["dX"][tokens]}
             labels = self.target[tokens], self._candidates[tokens]
             losses = self._call(vp_xent.reference, block, *labels, options)
@@ -169,6 +191,12 @@ class Problem:
         if self.settings.candidates:
             loss = loss - 0.1 * stats.candidate_logprobs.mean(1)
         return loss
+
+    def _weighed(self, loss: Tensor) -> Tensor:
+        if self._per_token:
+            return loss @ self._upstream
+        summed = self.settings.options.get("reduction") == "sum"
+        return loss * (self.scale / (self._count if summed else 1))
 
     def _local(self, whole: Results) -> Results:
         return {name: t if name == "dX" else t[self._rows].clone() for name, t in whole.items()}

@@ -17,7 +17,7 @@ from vp_xent.cli.ranks import World
 Row = dict[str, Any]
 
 FLOOR = "floor"
-_COLUMNS = "  {:14}{:>9}{:>8}{:>8}{:>8}{:>7}  {}"
+_COLUMNS = "  {:16}{:>9}{:>8}{:>8}{:>8}{:>7}  {}"
 _SHARED = "The ranks share a GPU: THE TIMES MEAN NOTHING. Memory and error hold."
 
 
@@ -44,7 +44,7 @@ class Report:
         self.say(", ".join(f"{name} {number}" for name, number in versions.items() if number))
         self.say(
             "time: over the floor's; spread: its range over the rounds; "
-            "GiB: peak beyond inputs and gradients"
+            f"GiB: peak beyond {not_counted(self.record)}"
         )
 
     def begin(self, shape: Shape) -> None:
@@ -63,6 +63,10 @@ class Report:
             print(line, flush=True)
 
 
+def not_counted(record: dict[str, Any]) -> str:
+    return "the logits" if record["settings"].get("logits") else "inputs and gradients"
+
+
 def title(record: dict[str, Any]) -> str:
     ranks = f"{record['ranks']} ranks on " * (record["ranks"] > 1)
     setting = f"{ranks}{record['card']}, {record['settings']['dtype']}"
@@ -71,7 +75,7 @@ def title(record: dict[str, Any]) -> str:
 
 def _line(row: Row) -> str:
     if "failure" in row:
-        return f"  {row['peer']:14}{row['failure']}"
+        return f"  {row['peer']:16}{row['failure']}"
 
     def cell(name: str, form: str) -> str:
         return "-" if row.get(name) is None else format(row[name], form)
