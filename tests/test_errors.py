@@ -130,7 +130,7 @@ def test_triton_refuses_float64():
 def test_triton_refuses_the_cpu_without_its_interpreter(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    with pytest.raises(ValueError, match="TRITON_INTERPRET=1; hidden is on cpu"):
+    with pytest.raises(ValueError, match="TRITON_INTERPRET=1; the tensors are on cpu"):
         fused(*draw(6, 8, 4, device="cpu"), backend="triton")
 
 

@@ -29,7 +29,8 @@ def choose(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     elif backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
         return backend
     else:
-        obstacle = f"needs an NVIDIA GPU from Ampere on, or TRITON_INTERPRET=1, got {device.type}"
+        obstacle = "needs an NVIDIA GPU from Ampere on, or TRITON_INTERPRET=1"
+        obstacle += f"; the tensors are on {device.type}"
     if backend == "auto":
         return "torch"
     raise ValueError(f"backend='triton' {obstacle}. Use 'auto' or 'torch'")
