@@ -251,10 +251,13 @@ class _Grid:
         self.n, padded = logits.table.rows.shape[0], max(logits.table.values.shape[1], 1)
         self.columns = min(max(triton.next_power_of_2(padded), 64), WIDEST)
         self.across = ceil_div(padded, self.columns)
+        # Without wide loads each logit takes an address too, and 64 would not fit in registers.
+        down, along = logits.table.values.stride()
+        wide = along == 1 and down % 16 == logits.width % 16 == 0
+        self.warps = max(self.columns * (1 if wide else 2) // _PER_WARP, 1)
 
     def launch(self, kernel: Any, *arguments: object, **named: object) -> None:
-        warps = max(self.columns // _PER_WARP, 1)
-        named |= {"ROWS": HEIGHT, "COLUMNS": self.columns, "num_warps": warps}
+        named |= {"ROWS": HEIGHT, "COLUMNS": self.columns, "num_warps": self.warps}
         programs = ceil_div(self.n, HEIGHT) * self.across
         launch(kernel, programs, *arguments, self.n, self.across, **named)
 
