@@ -160,7 +160,7 @@ def test_ranks_that_save_unalike_do_not_share_a_compiled_graph(several):
     hidden, weight, target = draw(9, 64, shard.vocab_size)
     with mock.patch.object(schedules, "run", wraps=schedules.run) as spy:
         check_sharded(shard, hidden, weight, target)
-    calls = collectives.all_gather_text(str(spy.call_args.args[2]), several.group, several.device)
+    calls = collectives.all_gather_text(str(spy.call_args.args[3]), several.group, several.device)
     assert calls[0] != calls[-1]
 
 
