@@ -57,6 +57,7 @@ def describe(kernel):
         # Where ptxas doubts who owns the sums, it waits after each instruction of the product.
         "serialised": len(re.findall(r"HGMMA.*gsb0", code)) == code.count("HGMMA") > 0,
         "vector loads": "ld.global.v4.b32" in ptx,
+        "short loads": ptx.count("ld.global.b16"),
         "tma": "cp.async.bulk.tensor" in ptx,
         "mma": next((op for op in ("tcgen05.mma", "wgmma", "mma.sync") if op in ptx), None),
     }
@@ -95,14 +96,16 @@ def main(capability):
                 result = vp_xent.linear_cross_entropy(*inputs, **options)
             result.sum().backward()
 
-    def on_logits(tokens, dtype, classes, functions=(), **options):
+    def on_logits(tokens, dtype, classes, functions=(), padding=0, **options):
         logits, target = (
             harness.leaf(torch.zeros(tokens, classes, dtype=dtype)),
             torch.zeros(tokens),
         )
-        vp_xent.cross_entropy(logits, target.long(), host_sync=False, **options).backward()
+        shard = vp_xent.VocabShard.gather(classes, None, classes - padding)
+        loss = vp_xent.cross_entropy(logits, target.long(), shard=shard, host_sync=False, **options)
+        loss.backward()
         for function in functions:
-            function(logits).backward(logits.detach())
+            function(logits, shard=shard).backward(logits.detach())
 
     bias, weights = harness.leaf(torch.zeros(1301, dtype=BF16)), torch.ones(1301)
     on_tokens = {"class_weight": weights, "softcap": 30, "label_smoothing": 0.1}
@@ -116,6 +119,9 @@ def main(capability):
         "every option": partial(step, dtype=BF16, schedule="recomputed", **options),
         "every statistic": partial(step, dtype=BF16, schedule="recomputed", top_k=5, candidates=3),
         "logits": partial(on_logits, dtype=BF16, classes=16032, functions=[vp_xent.softmax]),
+        "padded logits": partial(
+            on_logits, dtype=BF16, classes=16032, padding=47, functions=[vp_xent.softmax]
+        ),
         "odd logits": partial(
             on_logits, dtype=FP32, classes=1301, functions=[vp_xent.log_softmax], **on_tokens
         ),

@@ -200,3 +200,13 @@ def test_verl_is_flat_and_reduces_the_logprobs_only(flat, reduction):
     target = target.flatten() if flat == "labels" else target
     got = verl.linear_cross_entropy(hidden, weight, target, 0.7, reduction)
     assert max(map(error, got, want)) < 1e-6
+
+
+def test_popxls_loss_scaling_is_one_number():
+    x, labels = torch.zeros(2, 4), torch.tensor([0, 1])
+    assert popxl.cross_entropy_with_grad(x, labels, torch.tensor([64.0]))[1][
+        0, 1
+    ].item() == pytest.approx(8)
+    for bad in None, "64", torch.nan, torch.ones(2):
+        with pytest.raises((TypeError, ValueError), match="loss_scaling must be"):
+            popxl.cross_entropy_with_grad(x, labels, bad)

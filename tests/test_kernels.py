@@ -38,6 +38,7 @@ def test_kernels_compile_without_a_gpu(capability, pytestconfig):
         if kernel["name"] in PASSES:
             assert not kernel["spilled"]
             assert kernel["vector loads"] or kernel["case"] == "odd logits"
+            assert kernel["short loads"] <= 1  # the label's
         if kernel["name"].endswith("_product"):
             assert not kernel["serialised"]
             assert not kernel["spilled"] or kernel["case"] != "streamed"

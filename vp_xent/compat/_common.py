@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from vp_xent import collectives
+from vp_xent import collectives, options
 from vp_xent.shard import VocabShard, check_group
 
 
@@ -25,3 +25,12 @@ def like_tokens(labels: Any, hidden: Any) -> Any:
     tokens = hidden.shape[:-1]
     flattened = 1 in (labels.dim(), len(tokens)) and labels.numel() == tokens.numel()
     return labels.reshape(tokens) if flattened else labels
+
+
+def scale_of(name: str, value: object, loss: Tensor) -> Tensor:
+    """A loss scale, given as a number or as a tensor of one, in a 0-d tensor beside `loss`."""
+    if not isinstance(value, Tensor):
+        return loss.new_full((), options.number(name, value, *options.COUNTS))
+    if value.numel() != 1:
+        raise ValueError(f"{name} must be one number, got a tensor of {list(value.shape)}")
+    return value.detach().reshape(()).to(loss)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import vp_xent
+from vp_xent.compat._common import scale_of
 
 __all__ = ["cross_entropy", "cross_entropy_with_grad"]
 
@@ -33,7 +34,7 @@ def cross_entropy_with_grad(
         if isinstance(x, Tensor) and x.is_floating_point():
             x.requires_grad_()
         loss = cross_entropy(x, _apart(labels), ignore_index, reduction)
-        upstream = torch.ones_like(loss).mul_(loss_scaling)
+        upstream = scale_of("loss_scaling", loss_scaling, loss).expand_as(loss)
         return loss.detach(), torch.autograd.grad(loss, x, upstream)[0]
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vp_xent import checks, linear_cross_entropy, options
-from vp_xent.compat._common import like_tokens
+from vp_xent.compat._common import like_tokens, scale_of
 
 __all__ = ["compute_fused_ce_loss", "unsloth_fused_ce_loss"]
 
@@ -42,7 +42,7 @@ def unsloth_fused_ce_loss(
     loss = _loss(*head, labels, mask, n_items, shift_labels, budget, **kwargs)
     if scaling is None or hasattr(scaling, "get_scale"):
         return loss
-    scaled: Tensor = _ScaleGradient.apply(loss, _factor(scaling, loss))
+    scaled: Tensor = _ScaleGradient.apply(loss, scale_of("scaling", scaling, loss))
     return scaled
 
 
@@ -59,7 +59,7 @@ def compute_fused_ce_loss(
     """`(loss * scaling, (loss.detach(),))`. See `unsloth_fused_ce_loss` for the arguments."""
     head = hidden_states, lm_head_weight, lm_head_bias
     loss = _loss(*head, labels, None, n_items, shift_labels, None, **kwargs)
-    return loss if scaling is None else loss * _factor(scaling, loss), (loss.detach(),)
+    return loss if scaling is None else loss * scale_of("scaling", scaling, loss), (loss.detach(),)
 
 
 def _loss(
@@ -90,7 +90,8 @@ def _loss(
     labels = labels.to(weight.device)
     if mask is not None:
         checks.constant("mask", mask, mask, labels.shape, "like labels")
-        labels = labels.long().masked_fill(mask.to(weight.device) == 0, ignore_index)
+        ignored = options.integer("ignore_index", ignore_index)
+        labels = labels.long().masked_fill(mask.to(weight.device) == 0, ignored)
     if isinstance(n_items, Tensor) and n_items.numel():  # DataParallel passes copies of it
         n_items = n_items.flatten()[0].to(weight.device)
     multiply = options.factor("logit_scale_multiply", logit_scale_multiply or 1)
@@ -107,14 +108,6 @@ def _loss(
         softcap=logit_softcapping or None,
         memory_budget=budget,
     )
-
-
-def _factor(scaling: object, loss: Tensor) -> Tensor:
-    if not isinstance(scaling, Tensor):
-        return torch.full_like(loss, options.number("scaling", scaling, *options.COUNTS))
-    if scaling.numel() != 1:
-        raise ValueError(f"scaling must be one number, got a tensor of {list(scaling.shape)}")
-    return scaling.detach().reshape(()).to(loss)
 
 
 class _ScaleGradient(torch.autograd.Function):

@@ -66,6 +66,7 @@ def _read(
     shares_ptr: tl.tensor,
     start: tl.tensor,
     V: tl.tensor,
+    padded: tl.tensor,
     n: tl.tensor,
     across: tl.tensor,
     ROWS: tl.constexpr,
@@ -75,7 +76,7 @@ def _read(
     _, labels, gain, reference = of_slots(task, slots, n)
     label, first, tile = labels[:, None], j * COLUMNS, (columns, j, start, n, V)
     at = (first + columns)[None, :]
-    u = tl.load(_address(logits, slots, at, n), (label >= 0) & (at < V)).to(tl.float32)
+    u = tl.load(_address(logits, slots, at, n), (label >= 0) & (at < padded)).to(tl.float32)
     if tl.max(((labels >= start + first) & (labels - start - first < COLUMNS)).to(tl.int32), 0):
         finish(u, task, (slots, labels, gain, reference), *tile, _discard, (), True)
     elif tl.max(labels, 0) >= 0:
@@ -125,9 +126,10 @@ def _differentiate(
 ) -> None:
     slots, j, columns = _own_tile(across, ROWS, COLUMNS)
     rows = of_slots(task, slots, n)
-    label, at = rows[1][:, None], (j * COLUMNS + columns)[None, :]
+    _, labels, _, _ = rows
+    label, at = labels[:, None], (j * COLUMNS + columns)[None, :]
     slot, counts = slots[:, None], (label >= 0) & (at < V)
-    u = tl.load(_address(logits, slots, at, n), counts).to(tl.float32)
+    u = tl.load(_address(logits, slots, at, n), (label >= 0) & (at < padded)).to(tl.float32)
     if entries_ptr is None:
         entry = tl.load(task.scales + slot * SCALE_COLUMNS + ENTRY, slot < n)
     else:
@@ -143,10 +145,10 @@ def _logprobs(
     norms_ptr: tl.tensor,
     slots: tl.tensor,
     at: tl.tensor,
-    real: tl.tensor,
+    held: tl.tensor,
     n: tl.tensor,
 ) -> tl.tensor:
-    z = tl.load(_address(logits, slots, at, n), real).to(tl.float32)
+    z = tl.load(_address(logits, slots, at, n), held).to(tl.float32)
     norm_ptr, inside = norms_ptr + 2 * slots[:, None], slots[:, None] < n
     return (z - tl.load(norm_ptr, inside)) - tl.load(norm_ptr + 1, inside)
 
@@ -158,6 +160,7 @@ def _weigh(
     norms_ptr: tl.tensor,
     parts_ptr: tl.tensor,
     V: tl.tensor,
+    padded: tl.tensor,
     n: tl.tensor,
     across: tl.tensor,
     LOG: tl.constexpr,
@@ -166,11 +169,11 @@ def _weigh(
 ) -> None:
     slots, j, columns = _own_tile(across, ROWS, COLUMNS)
     at = (j * COLUMNS + columns)[None, :]
-    real = (slots[:, None] < n) & (at < V)
-    pulls = tl.load(_address(upstream, slots, at, n), real).to(tl.float32)
+    held = (slots[:, None] < n) & (at < padded)
+    pulls = tl.load(_address(upstream, slots, at, n), held).to(tl.float32)
     if not LOG:
-        pulls *= tl.exp2(_logprobs(logits, norms_ptr, slots, at, real, n) * LOG2E)
-    tl.store(parts_ptr + slots * across + j, tl.sum(tl.where(real, pulls, 0.0), 1), slots < n)
+        pulls *= tl.exp2(_logprobs(logits, norms_ptr, slots, at, held, n) * LOG2E)
+    tl.store(parts_ptr + slots * across + j, tl.sum(tl.where(at < V, pulls, 0.0), 1), slots < n)
 
 
 @triton.jit(do_not_specialize=["n", "across"])
@@ -190,18 +193,18 @@ def _normalise(
 ) -> None:
     slots, j, columns = _own_tile(across, ROWS, COLUMNS)
     at, inside = (j * COLUMNS + columns)[None, :], slots[:, None] < n
-    real = inside & (at < V)
-    logprobs = _logprobs(logits, norms_ptr, slots, at, real, n)
+    held, real = inside & (at < padded), at < V
+    logprobs = _logprobs(logits, norms_ptr, slots, at, held, n)
     if sums_ptr is None:
         values = tl.where(real, logprobs, -INF)
         if not LOG:
             values = tl.exp2(values * LOG2E)
     else:
-        pulls = tl.load(_address(upstream, slots, at, n), real).to(tl.float32)
+        pulls = tl.load(_address(upstream, slots, at, n), held).to(tl.float32)
         p, total = tl.exp2(logprobs * LOG2E), tl.load(sums_ptr + slots[:, None], inside)
         values = tl.where(real, pulls - p * total if LOG else (pulls - total) * p, 0.0)
     address = _address(out, slots, at, n)
-    tl.store(address, narrow(values, address.dtype.element_ty), inside & (at < padded))
+    tl.store(address, narrow(values, address.dtype.element_ty), held)
 
 
 class TritonPasses(Passes):
@@ -210,7 +213,8 @@ class TritonPasses(Passes):
         tiles = Tiles.allocate(values, grid.across, tokens.size, logits.form)
         shares = values.new_empty(tokens.size, interface.PICKED + 1, dtype=torch.float32)
         task = _task(logits, tokens, None, *tiles[:3])
-        grid.launch(_read, _lowered(logits.table), task, shares, logits.start, logits.width)
+        arguments = _lowered(logits.table), task, shares, logits.start
+        grid.launch(_read, *arguments, enable_fp_fusion=False)  # both passes must round z alike
         sums.merge(tiles, logits.form, shares)
         return shares
 
@@ -222,14 +226,14 @@ class TritonPasses(Passes):
             *(_lowered(logits.table), _lowered(out)),
             _task(logits, tokens)._replace(scales=rows.scales, mix=rows.mix),
             *(rows.overrides and rows.overrides[1], factor),
-            *(logits.start, logits.width, out.values.shape[1]),
-            enable_fp_fusion=False,  # as when E is recomputed
+            logits.start,
+            enable_fp_fusion=False,
         )
 
     def weigh(self, logits: Logits, softmax: Softmax, upstream: Table) -> Tensor:
         grid, tables = _Grid(logits), (_lowered(logits.table), _lowered(upstream))
         parts = softmax.norms.new_empty(grid.n, grid.across)
-        grid.launch(_weigh, *tables, softmax.norms, parts, logits.width, LOG=softmax.log)
+        grid.launch(_weigh, *tables, softmax.norms, parts, LOG=softmax.log)
         return parts.sum(1)
 
     def normalise(
@@ -239,27 +243,31 @@ class TritonPasses(Passes):
         _Grid(logits).launch(
             _normalise,
             *(_lowered(logits.table), _lowered(out), upstream, softmax.norms, total),
-            *(logits.width, out.values.shape[1]),
             LOG=softmax.log,
         )
 
 
 class _Grid:
-    """Tiles that cover the padding too. Even a shard with no columns has one for each row."""
+    """Tiles that cover the padding too. Even a shard with no columns has one for each row.
+
+    Padding is loaded and discarded: a mask that ends at an odd class would rule out wide loads.
+    """
 
     def __init__(self, logits: Logits) -> None:
-        self.n, padded = logits.table.rows.shape[0], max(logits.table.values.shape[1], 1)
+        self.n = logits.table.rows.shape[0]
+        self.widths = logits.width, logits.table.values.shape[1]  # without padding, and with it
+        padded = max(self.widths[1], 1)
         self.columns = min(max(triton.next_power_of_2(padded), 64), WIDEST)
         self.across = ceil_div(padded, self.columns)
         # Without wide loads each logit takes an address too, and 64 would not fit in registers.
         down, along = logits.table.values.stride()
-        wide = along == 1 and down % 16 == logits.width % 16 == 0
+        wide = along == 1 and down % 16 == padded % 16 == 0
         self.warps = max(self.columns * (1 if wide else 2) // _PER_WARP, 1)
 
     def launch(self, kernel: Any, *arguments: object, **named: object) -> None:
         named |= {"ROWS": HEIGHT, "COLUMNS": self.columns, "num_warps": self.warps}
         programs = ceil_div(self.n, HEIGHT) * self.across
-        launch(kernel, programs, *arguments, self.n, self.across, **named)
+        launch(kernel, programs, *arguments, *self.widths, self.n, self.across, **named)
 
 
 def _lowered(table: Table) -> tuple[object, ...]:
