@@ -1,6 +1,7 @@
 """Random calls, with every option, and their comparison with float64 on any number of ranks."""
 
 import math
+import random
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
@@ -106,6 +107,20 @@ def cases(draw, backend, ranks=1):
     )
 
 
+def laid_out(tensor, seed):
+    """The same values: as they are, transposed, at an odd address, or with gaps. Gaps hold -1."""
+    kind = random.Random(seed).randrange(6)
+    if not torch.is_tensor(tensor) or not tensor.dim() or kind < 3:
+        return tensor
+    *rows, columns = tensor.shape
+    if kind == 3:
+        place = tensor.new_empty(columns, *rows).movedim(0, -1)
+    else:
+        wide = tensor.new_full((*rows, 2 * columns + 1), -1)
+        place = wide[..., 1 : columns + 1] if kind == 4 else wide[..., 1::2]
+    return leaf(place.copy_(tensor.detach()), tensor.requires_grad)
+
+
 def inputs_of(case):
     """The whole hidden, weight and target, and the options. What is ignored holds rubbish."""
     generator = torch.Generator().manual_seed(case.seed)
@@ -141,11 +156,13 @@ def inputs_of(case):
         ids = torch.where(uniform(*shape, count) < 0.3, ids.flip(-1), ids)  # repeats
         ids = torch.where(uniform(*shape, count) < 0.1, target.clamp(min=0)[..., None], ids)
         options["candidates"] = ids.masked_fill(unscored[..., None], -7).to(DEVICE)
+    for name in options.keys() & {"temperature", "token_weight", "class_weight", "candidates"}:
+        options[name] = laid_out(options[name], case.seed + len(name))
     leaves = (
         leaf(each.to(DEVICE, case.dtype), on)
         for each, on in zip((hidden, weight), case.trains, strict=False)
     )
-    return *leaves, target.to(DEVICE), options
+    return *leaves, laid_out(target.to(DEVICE), case.seed), options
 
 
 def evaluate(case, library, hidden, weight, target, options):
@@ -190,10 +207,12 @@ def run_sharded(case, group, hidden, weight, target, options):
     own = hidden.chunk(ranks, dim)[rank] if mode == "sequence" else hidden
     leaves = {"hidden": leaf(own, hidden.requires_grad), "weight": own_rows(weight, shard)}
     if "bias" in options:
-        leaves["bias"] = options["bias"] = own_rows(options["bias"], shard)
+        leaves["bias"] = own_rows(options["bias"], shard)
+    leaves = {name: laid_out(each, case.seed + ord(name[0])) for name, each in leaves.items()}
+    options |= {"bias": leaves["bias"]} if "bias" in leaves else {}
     if "weight_grad_buffer" in options:
         before = own_rows(options["weight_grad_buffer"], shard).nan_to_num(0) / 1024
-        options["weight_grad_buffer"] = before.clone()
+        options["weight_grad_buffer"] = laid_out(before.clone(), case.seed - 1)
     with nullcontext() if case.schedule is None else scheduled(case.schedule):
         results, terms = evaluate(
             case, vp_xent, leaves["hidden"], leaves["weight"], target, options
@@ -276,6 +295,7 @@ def errors_of(case, group=None):
         size = size.norm()
         if name not in ("loss", "logprob") and few:
             size = max(size, wanted["lse"].norm())  # each is a difference from it
+        size = size + value.numel() ** 0.5 * 1e-15 / VALUE_ERROR[case.dtype]  # float64's own error
         errors[name] = share(value, wanted[name], size, VALUE_ERROR[case.dtype])
     for name, value in gradients.items():
         allowed = GRADIENT_ERROR[case.dtype]

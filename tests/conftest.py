@@ -7,7 +7,12 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when the kernels are imported
 
 pytest.register_assert_rewrite(
-    "tests.cases", "tests.harness", "tests.logit_cases", "tests.recipes", "tests.workloads"
+    "tests.cases",
+    "tests.harness",
+    "tests.logit_cases",
+    "tests.recipes",
+    "tests.subjects",
+    "tests.workloads",
 )
 
 # `test_torchrun` starts the tests in that folder, on every rank.
@@ -15,6 +20,10 @@ collect_ignore = [] if "TORCHELASTIC_RUN_ID" in os.environ else ["ranks"]
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--random-calls", type=int, default=0, help="for each backend, on one device")
 
 
 def pytest_collection_modifyitems(items):

@@ -52,3 +52,16 @@ def test_a_bad_argument_is_named_and_changes_nothing(change, kind, message):
     with pytest.raises(kind, match=message):
         clip_grad_norm_([parameter], **{"max_norm": 1} | change)
     assert parameter.grad.tolist() == [3, 4]
+
+
+def test_an_iterator_that_is_used_up_gets_a_warning():
+    with pytest.warns(UserWarning, match="used-up iterator"):
+        assert clip_grad_norm_(iter([]), 1) == 0
+
+
+def test_the_norm_of_millions_of_unequal_terms():
+    parameter = torch.zeros(5000, 1000, device=DEVICE)
+    parameter.grad = torch.full_like(parameter, 1e-3)
+    parameter.grad[:10] = 1
+    norm = clip_grad_norm_(parameter, torch.inf)
+    assert norm.item() == pytest.approx((1e4 + 4.99) ** 0.5, rel=1e-6)

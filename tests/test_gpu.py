@@ -25,7 +25,7 @@ from tests.harness import (
     run,
     scheduled,
 )
-from tests.test_autograd import objective_of
+from tests.subjects import Subject, every_function
 from vp_xent import kernels
 from vp_xent.plan import GIB
 
@@ -211,15 +211,44 @@ def test_a_cuda_graph_replays_with_other_labels(backend, schedule, dtype):
         assert_matches(results, exact(hidden, weight, target, 100.0), dtype)
 
 
-@each("kind", "loss", "stats")
-def test_no_option_waits_for_the_device(backend, schedule, kind):
-    hidden, weight, target = draw((3, 100), 64, 1101, FP16)
-    function = objective_of(kind, weight, target, backend=backend)
-    graph, want, got = captured(
-        lambda: torch.autograd.grad(function(hidden, weight, target), (hidden, weight))
-    )
-    graph.replay()
-    assert all(error(a, b) < 8e-4 for a, b in zip(got, want, strict=True))
+def check_replays(subject):
+    """With other labels, and other counts of ignored tokens."""
+    hidden, target = subject.batch(300)
+    graph, _, got = captured(lambda: subject.step(hidden, target))
+    for seed, ignored in enumerate([0.0, 0.7]):
+        target.copy_(subject.batch(300, ignored=ignored, seed=seed)[1])
+        graph.replay()
+        assert max(map(error, got, subject.step(hidden, target))) < 8e-4
+
+
+@every_function
+def test_no_function_or_option_waits_under_capture(backend, schedule, name):
+    check_replays(Subject(name, dtype=FP16, backend=backend))
+
+
+@every_function
+def test_a_side_stream(backend, name):
+    """Work on any other stream would read the inputs before they are written."""
+    subject, side = Subject(name, backend=backend), torch.cuda.Stream()
+    hidden, target = subject.batch()
+    want, late = subject.step(hidden, target), torch.full_like(hidden, torch.nan)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(10**8)
+        got = subject.step(late.copy_(hidden.detach()), target)
+    side.synchronize()
+    assert_same_bits(got, want)
+
+
+def test_a_call_works_after_the_card_has_run_out_of_memory():
+    hidden, weight, target = draw(300, 64, 2**20, BF16, ignored=0)
+    tokens = torch.cuda.get_device_properties(0).total_memory // 2**20  # for twice as much of E
+    many = leaf(hidden[:1].expand(tokens, 64)), weight, target[:1].expand(tokens)
+    want, before = fused(hidden, weight, target), torch.cuda.memory_allocated()
+    with pytest.raises(torch.OutOfMemoryError):
+        fused(*many, memory_budget=float("inf"))
+    assert torch.cuda.memory_allocated() == before
+    assert_same_bits(fused(hidden, weight, target), want)
 
 
 @each("name", "kept", "streamed")

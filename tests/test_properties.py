@@ -9,9 +9,10 @@ from tests.harness import DEVICE, FP64, each, interpreted
 
 
 @each("part", *range(4))
-def test_random_calls(backend, part):
+def test_random_calls(backend, part, pytestconfig):
     # On a GPU each new mix compiles kernels, and in the interpreter each call is slow.
     examples = 12 if interpreted(backend) else 25 if backend == "triton" else 100
+    examples = pytestconfig.getoption("random_calls") // 4 or examples
 
     @seed(part)
     @seeded(examples)

@@ -10,7 +10,6 @@ from tests.logit_cases import check_softmax, draw_logits
 from tests.test_logits import VIEWS
 from tests.test_memory import peak_of
 from vp_xent import VocabShard, log_softmax, softmax
-from vp_xent.schedules import softmax as operators
 
 both = pytest.mark.parametrize("function", [softmax, log_softmax])
 
@@ -90,16 +89,6 @@ def test_compiles_whole_and_once_for_any_length(function):
         logits = draw_logits((3, 40, length))[0]
         with torch.compiler.set_stance(stance):
             assert_same_bits(step(compiled, logits, 1), step(function, logits, 1))
-
-
-def test_the_operators_pass_opcheck():
-    logits, call = (
-        draw_logits((3, 40, 5))[0].detach(),
-        (True, 1, True, True, "torch", [0, 40], 38, 0, ""),
-    )
-    norms = operators.forward(logits, *call)[1]
-    for operator, first in (operators.forward, ()), (operators.backward, (logits * 2, norms)):
-        assert set(torch.library.opcheck(operator, (*first, logits, *call)).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ themselves exchanged, to word the error.
 import hashlib
 import json
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from torch.distributed import ProcessGroup
 
 from vp_xent import collectives
 from vp_xent.marks import Mark
-from vp_xent.reading import start_reading
+from vp_xent.reading import may_wait, start_reading
 
 Statement = dict[str, Any]  # what to call each thing in an error, and its value
 
@@ -27,6 +27,23 @@ Statement = dict[str, Any]  # what to call each thing in an error, and its value
 _COUNT, _LOWEST, _HIGHEST, _CHECKSUM, _MARKS = range(5)
 _SIZE, _DIGEST = 16, -1
 RECORD_BYTES = 8 * _SIZE
+
+# What an error calls those fields of a call that are not named after an argument.
+_WORDING = {
+    "function": "the function",
+    "backend": "the backend, given the card and the release of Triton,",
+    "dtype": "the dtype after autocast",
+    **{
+        f"trains_{name}": f"whether {name} gets a gradient"
+        for name in ("hidden", "weight", "bias", "logits")
+    },
+    "biased": "whether there is a bias",
+    "buffered": "whether there is a weight_grad_buffer",
+    "compiled": "whether torch.compile traced the call",
+    "dynamic": "whether it was traced for any number of tokens",
+    "bounds": "where shard cuts the vocabulary",
+    "replicated": "the number of replicated parameters",
+}
 
 
 class Record:
@@ -45,7 +62,7 @@ class Record:
         """Begin the record of `ids`, the int64 argument called `name`."""
         self.live = ids.numel()
         """How many slots may hold a scored token: all until `wait` has learnt better."""
-        self.waits = host_sync and not _capturing(ids.device)
+        self.waits = may_wait(ids.device, host_sync)
         self.fields = _blank(statement, self.waits, ids.device)
         """For `Kernels.sort` to write its summary into, before `send`."""
         self._statement, self._group = statement, group
@@ -99,6 +116,15 @@ class Record:
         return torch.where(in_range & (self._records == first).all(), value, torch.nan)
 
 
+def statement_of(call: NamedTuple) -> Statement:
+    """The fields of a value from `call`, less those that are each process's own."""
+    return {
+        _WORDING.get(name, name): _brief(value) if name == "bounds" else value
+        for name, value in call._asdict().items()
+        if name not in ("rank", "group")
+    }
+
+
 def declare(
     statement: Statement, group: ProcessGroup | None, device: torch.device, host_sync: bool
 ) -> Record | None:
@@ -123,7 +149,7 @@ def refuse(
     if group is None or host_sync is False:
         raise error
     device = collectives.device_for(group, *hints)
-    if _capturing(device):
+    if not may_wait(device):
         raise error
     statement = refusal(error)
     records = collectives.all_gather(_blank(statement, True, device), group)
@@ -158,11 +184,13 @@ def require_same(statements: Sequence[Statement], except_for: str | None = None)
         for key in statements[0]
         if key != except_for and any(each.get(key) != statements[0][key] for each in statements)
     ]
+    if differences and differences[0].startswith(_WORDING["function"]):
+        del differences[1:]  # different functions differ in everything
     if differences:
         raise ValueError("ranks disagree: " + "; ".join(differences))
 
 
-def brief(values: Sequence[int]) -> str:
+def _brief(values: Sequence[int]) -> str:
     """A list that grows with the number of ranks, in a length that a statement has room for."""
     return str(values) if len(values) <= 65 else f"{len(values)} values, digest {_hash(values):x}"
 
@@ -195,15 +223,11 @@ def _explain(
     if "False" in waiting:  # such a rank has gone on, and would not join the exchange
         raise ValueError(f"ranks disagree: host_sync is {_by_rank(waiting)}")
     require_same(exchange(statement, group, device))
-    raise ValueError("ranks disagree: they called different functions")
+    raise ValueError("ranks disagree: they are out of step, in different collectives")
 
 
 def _hash(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest())
-
-
-def _capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _by_rank(values: Sequence[str]) -> str:

@@ -37,17 +37,13 @@ def of_head(
     positions = Positions.of("hidden", hidden, target, sequence_dim, shift, slices)
     checks.beside("target", target, "weight", weight)
     targets, call = _of_tokens(target, positions, shard, dtype, **shared)
-    trains = [
-        torch.is_grad_enabled() and each is not None and each.requires_grad
-        for each in (hidden, weight, bias)
-    ]
     call = call._replace(
         hidden_mode="partial" if shard.group is None else hidden_mode,
         memory_budget=options.byte_count("memory_budget", memory_budget),
-        trains_hidden=trains[0],
-        trains_weight=trains[1],
-        trains_bias=trains[2],
-        buffered=trains[1] and weight_grad_buffer is not None,
+        trains_hidden=trains(hidden),
+        trains_weight=trains(weight),
+        trains_bias=trains(bias),
+        buffered=trains(weight) and weight_grad_buffer is not None,
     )
     return Operands(hidden, weight, bias), targets, call, positions
 
@@ -68,18 +64,19 @@ def of_logits(
     positions = Positions.of("logits", logits, target, sequence_dim, shift)
     checks.beside("target", target, "logits", logits)
     shard = shard or VocabShard._whole(logits.shape[-1])
-    return _of_tokens(target, positions, shard, logits.dtype, **shared)
+    targets, call = _of_tokens(target, positions, shard, logits.dtype, **shared)
+    return targets, call._replace(trains_logits=trains(logits), inplace_backward=inplace_backward)
 
 
 def of_softmax(
-    logits: Tensor, dim: int, shard: VocabShard | None, host_sync: bool, backend: str, log: bool
+    function: str, logits: Tensor, dim: int, shard: VocabShard | None, host_sync: bool, backend: str
 ) -> SoftmaxCall:
     checks.logits_of(logits, options.integer("dim", dim), shard)
     shard = shard or VocabShard._whole(logits.shape[dim])
     return SoftmaxCall(
-        log=log,
+        function=function,
         dim=int(dim) % logits.dim(),
-        trains=torch.is_grad_enabled() and logits.requires_grad,
+        trains_logits=trains(logits),
         host_sync=options.flag("host_sync", host_sync),
         backend=kernels.choose(backend, logits.device, logits.dtype),
         bounds=list(shard._bounds),
@@ -89,19 +86,23 @@ def of_softmax(
     )
 
 
+def trains(tensor: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and tensor is not None and tensor.requires_grad
+
+
 def _of_tokens(
     target: Tensor,
     positions: Positions,
     shard: VocabShard,
     dtype: torch.dtype,
     *,
+    function: str,
     ignore_index: int,
     logit_scale: float,
     softcap: float | None,
     temperature: float | Tensor,
     host_sync: bool,
     backend: str,
-    stats: bool = False,
     # Of the loss:
     reduction: str = "none",
     normalizer: float | Tensor | None = None,
@@ -122,7 +123,8 @@ def _of_tokens(
         )
     per_token = isinstance(temperature, Tensor)
     call = Call(
-        reduction=STATS if stats else reduction,
+        function=function,
+        reduction=STATS if function == "linear_token_stats" else reduction,
         ignore_index=options.integer("ignore_index", ignore_index),
         shift=positions.shift,
         sequence_dim=positions.dim,

@@ -32,6 +32,7 @@ class Targets(NamedTuple):
 
 
 class Call(NamedTuple):
+    function: str
     reduction: str
     ignore_index: int
     shift: bool
@@ -51,7 +52,10 @@ class Call(NamedTuple):
     vocab_size: int
     # These two are each process's own.
     rank: int  # the outputs' shapes depend on it, and ranks share torch.compile's caches
-    group: str  # a name from `collectives.register`
+    group: str  # a name from `collectives.name_of`
+    # Of existing logits only:
+    trains_logits: bool = False
+    inplace_backward: bool = False
     # Of a head only:
     hidden_mode: str = "partial"  # also on one device, where there is nothing to sum
     memory_budget: int | None = None
@@ -59,6 +63,7 @@ class Call(NamedTuple):
     trains_weight: bool = False
     trains_bias: bool = False
     buffered: bool = False  # the weight's gradient goes into a `weight_grad_buffer`
+    dynamic: bool = False  # it was traced with a symbolic number of tokens
 
     @property
     def detailed(self) -> bool:
@@ -74,12 +79,43 @@ class Call(NamedTuple):
 class SoftmaxCall(NamedTuple):
     """From `host_sync` on, as in `Call`."""
 
-    log: bool
+    function: str
     dim: int  # not negative
-    trains: bool
+    trains_logits: bool
     host_sync: bool
     backend: str
     bounds: list[int]
     vocab_size: int
     rank: int
+    group: str
+
+    @property
+    def log(self) -> bool:
+        return self.function == "log_softmax"
+
+
+class ModuleCall(NamedTuple):
+    """A lookup in the embedding, or the head's call for all logits. The fields are as in `Call`."""
+
+    function: str
+    vocab_size: int
+    hidden_size: int
+    dtype: torch.dtype
+    host_sync: bool
+    group: str
+    trains_weight: bool
+    # Of the head only:
+    trains_hidden: bool = False
+    trains_bias: bool = False
+    biased: bool = False
+    logit_scale: float = 1.0
+    softcap: float | None = None
+    temperature: float = 1.0
+
+
+class ClipCall(NamedTuple):
+    function: str
+    max_norm: float
+    replicated: int  # how many of the parameters
+    host_sync: bool
     group: str

@@ -1,11 +1,13 @@
 """The checks on tensor arguments that a rank can make alone, without reading any value."""
 
 from collections.abc import Sequence
+from math import prod
 
 import torch
 from torch import Tensor
 
 from vp_xent.shard import VocabShard
+from vp_xent.sizes import MOST_CLASSES, MOST_FEATURES, MOST_TOKENS
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INTEGERS = (
@@ -39,6 +41,8 @@ def weight_of(weight: Tensor, shard: VocabShard | None) -> None:
         raise ValueError(f"weight must be a [rows, H] matrix with data, got {shape}. {_UNGATHERED}")
     if weight.dim() > 2 or shape[1] == 0:
         raise ValueError(f"weight must be a [rows, H] matrix with H of 1 or more, got {shape}")
+    at_most("weight", shape[0], "rows", MOST_CLASSES)
+    at_most("weight", shape[1], "columns", MOST_FEATURES)
     if shard is None:
         return
     if shape[0] != rows:
@@ -57,6 +61,9 @@ def logits_of(logits: Tensor, dim: int, shard: VocabShard | None) -> None:
         raise ValueError(f"dim must be from {-len(shape)} to {len(shape) - 1}, got {dim}")
     if not shape or (shard is None and shape[dim] == 0):
         raise ValueError(f"logits must have a dimension of 1 or more classes, got {shape}")
+    at_most("logits", shape[dim], "classes", MOST_CLASSES)
+    others = [size for index, size in enumerate(shape) if index != dim % len(shape)]
+    at_most("logits", prod(others), "tokens", MOST_TOKENS)
     if shard is None:
         return
     if shape[dim] != (own := shard.stop - shard.start):
@@ -137,6 +144,11 @@ def constant(
     beside(name, value, called, other)
     if value.requires_grad:
         raise ValueError(f"{name} gets no gradient, but requires one: pass its detach()")
+
+
+def at_most(name: str, count: int, things: str, most: int) -> None:
+    if count > most:
+        raise ValueError(f"{name} has {count} {things}, but a call takes at most {most}")
 
 
 def beside(name: str, value: Tensor, called: str, other: Tensor) -> None:

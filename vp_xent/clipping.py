@@ -1,14 +1,18 @@
 """Gradient clipping for a model of which some parameters are sharded and the others replicated."""
 
 import math
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from vp_xent import agreement, checks, collectives, options
+from vp_xent.call import ClipCall
 from vp_xent.kernels.interface import wide_type
+from vp_xent.schedules import dispatch
 from vp_xent.shard import check_group
 
 
@@ -42,13 +46,17 @@ def clip_grad_norm_(
     try:
         everyone, split = _by_identity("parameters", parameters), _by_identity("sharded", sharded)
         _check_gradients(everyone, split)
-        statement = {
-            "max_norm": options.number("max_norm", max_norm, 0, math.inf),
-            "the number of replicated parameters": len(everyone) - len(split),
-        }
-        options.flag("host_sync", host_sync)
+        call = ClipCall(
+            function="clip_grad_norm_",
+            max_norm=options.number("max_norm", max_norm, 0, math.inf),
+            replicated=len(everyone) - len(split),
+            host_sync=options.flag("host_sync", host_sync),
+            group=collectives.name_of(group),
+        )
     except (TypeError, ValueError) as error:
         agreement.refuse(error, group, host_sync, *everyone.values())
+    if not everyone and isinstance(parameters, Iterator):
+        warnings.warn("parameters is a used-up iterator: nothing is clipped", stacklevel=3)
 
     if group is None:
         device = next((each.device for each in everyone.values()), torch.device("cpu"))
@@ -57,15 +65,9 @@ def clip_grad_norm_(
     wide = torch.float32
     if any(each.dtype == torch.float64 for each in everyone.values()):
         wide = torch.float64
-    record = agreement.declare(statement | {"the norm's dtype": wide}, group, device, host_sync)
     replicated = [each for key, each in everyone.items() if key not in split]
     norms = torch.stack([_norm(part, device, wide) for part in (replicated, split.values())])
-    if record is not None:
-        record.wait()
-        norms = record.poison(norms)
-    norms = collectives.all_gather(norms, group)
-    # Replicas are equal, unless one has overflowed. Their maximum shows that to all.
-    total: Tensor = torch.linalg.vector_norm(torch.cat([norms[:, :1].amax(0), norms[:, 1]]))
+    total: Tensor = (_operator if dispatch.is_traced(norms) else _pool)(norms, *call)
     if max_norm < math.inf:
         torch.nn.utils.clip_grads_with_norm_(everyone.values(), max_norm, total)
     return total
@@ -94,10 +96,40 @@ def _check_gradients(everyone: dict[int, Tensor], split: dict[int, Tensor]) -> N
 
 
 def _norm(parameters: Iterable[Tensor], device: torch.device, wide: torch.dtype) -> Tensor:
-    """16-bit gradients are measured in float32: their norm may overflow, and would be rounded."""
     gradients = [each.grad for each in parameters if each.grad is not None]
-    norms = [torch.linalg.vector_norm(g, dtype=wide_type(g.dtype)).to(device) for g in gradients]
+    norms = [norm.to(device, wide) for gradient in gradients for norm in _partial_norms(gradient)]
     norm: Tensor = torch.linalg.vector_norm(
-        torch.stack([torch.zeros((), dtype=wide, device=device), *norms]).to(wide)
+        torch.stack([torch.zeros((), dtype=wide, device=device), *norms])
     )
     return norm
+
+
+def _partial_norms(gradient: Tensor) -> list[Tensor]:
+    """Never in 16 bits. Nor in float32 on a CPU, where a large weight's would be 1e-3 off."""
+    if not gradient.is_cpu:
+        return [torch.linalg.vector_norm(gradient, dtype=wide_type(gradient.dtype))]
+    pieces = gradient.flatten().split(2**22)  # each is copied to float64
+    return [torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in pieces]
+
+
+def _pool(norms: Tensor, *fields: Any) -> Tensor:
+    """The whole norm, from each rank's of its replicated and of its sharded gradients."""
+    call = ClipCall(*fields)
+    group, statement = collectives.resolve(call.group), agreement.statement_of(call)
+    statement["the norm's dtype"] = norms.dtype
+    if (record := agreement.declare(statement, group, norms.device, call.host_sync)) is not None:
+        record.wait()
+        norms = record.poison(norms)
+    norms = collectives.all_gather(norms, group)
+    # Replicas are equal, unless one has overflowed. Their maximum shows that to all.
+    total: Tensor = torch.linalg.vector_norm(torch.cat([norms[:, :1].amax(0), norms[:, 1]]))
+    return total
+
+
+_operator = torch.library.custom_op(
+    "vp_xent::pool_norms",
+    _pool,
+    mutates_args=(),
+    schema=f"(Tensor norms, {dispatch.schema_of(ClipCall)}) -> Tensor",
+)
+_operator.register_fake(lambda norms, *_: norms.new_empty(()))

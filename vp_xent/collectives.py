@@ -1,12 +1,12 @@
 """The only place that sends anything between ranks. A group of `None` is one device."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import _resolve_process_group
 from torch.distributed import ProcessGroup
 
 TEXT_BYTES = 16384
@@ -15,20 +15,15 @@ TEXT_BYTES = 16384
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
-_groups: weakref.WeakValueDictionary[str, ProcessGroup] = weakref.WeakValueDictionary()
 
-
-def register(group: ProcessGroup | None) -> str:
-    """A name for `group` that can pass through an operator's schema; `resolve` undoes it."""
-    if group is None:
-        return ""
-    name = f"group {group.group_name}"
-    _groups[name] = group
-    return name
+def name_of(group: ProcessGroup | None) -> str:
+    """What stands for `group` in an operator's schema; `resolve` undoes it."""
+    return "" if group is None else group.group_name
 
 
 def resolve(name: str) -> ProcessGroup | None:
-    return _groups[name] if name else None
+    # PyTorch's own collective operators find their groups this way.
+    return _resolve_process_group(name) if name else None  # type: ignore[arg-type]
 
 
 def rank(group: ProcessGroup | None) -> int:
@@ -46,10 +41,13 @@ def device_types(group: ProcessGroup) -> tuple[str, ...]:
 
 def device_for(group: ProcessGroup, *hints: object) -> torch.device:
     """A device that `group` can send from: that of the first tensor among `hints` that suits."""
+    devices = [hint.device for hint in hints if isinstance(hint, Tensor)]
+    if devices and torch.compiler.is_compiling():  # which cannot ask the group
+        return devices[0]
     served = device_types(group)
-    for hint in hints:
-        if isinstance(hint, Tensor) and hint.device.type in served:
-            return hint.device
+    for device in devices:
+        if device.type in served:
+            return device
     return torch.device("cpu" if "cpu" in served else served[0])
 
 

@@ -37,8 +37,8 @@ def cross_entropy(
         logits: `[..., local rows]`, with any strides. The classes come last.
         target: `[...]`, global class ids in any integer dtype.
         inplace_backward: write the gradient over the logits, so that nothing of their size is
-            allocated. A second backward then raises, as does that of anything else that has saved
-            them. Under torch.compile and activation checkpointing they are left alone.
+            allocated. Only for logits that nothing else needs in backward. A second backward then
+            raises. Under torch.compile and non-reentrant checkpointing they are left alone.
 
     See `linear_cross_entropy` for the other arguments, the result and the errors.
     """
@@ -47,6 +47,7 @@ def cross_entropy(
         targets, call = arguments.of_logits(
             logits,
             target,
+            function="cross_entropy",
             inplace_backward=inplace_backward,
             shard=shard,
             sequence_dim=sequence_dim,
@@ -66,7 +67,7 @@ def cross_entropy(
         )
     except (TypeError, ValueError) as error:
         agreement.refuse(error, group, host_sync, logits, target)
-    return schedules.logit_loss.run(logits, targets, call, inplace_backward)
+    return schedules.logit_loss.run(logits, targets, call)
 
 
 def softmax(
@@ -87,7 +88,7 @@ def softmax(
         host_sync: with a group, wait for the device once, to raise the same error on every rank.
         backend: as in `linear_cross_entropy`.
     """
-    return _softmax(logits, dim, shard, host_sync, backend, log=False)
+    return _softmax("softmax", logits, dim, shard, host_sync, backend)
 
 
 def log_softmax(
@@ -99,15 +100,15 @@ def log_softmax(
     backend: str = "auto",
 ) -> Tensor:
     """The logarithm of `softmax`, computed without it. Padding gets -inf."""
-    return _softmax(logits, dim, shard, host_sync, backend, log=True)
+    return _softmax("log_softmax", logits, dim, shard, host_sync, backend)
 
 
 def _softmax(
-    logits: Tensor, dim: int, shard: VocabShard | None, host_sync: bool, backend: str, log: bool
+    function: str, logits: Tensor, dim: int, shard: VocabShard | None, host_sync: bool, backend: str
 ) -> Tensor:
     group = group_of(shard)
     try:
-        call = arguments.of_softmax(logits, dim, shard, host_sync, backend, log)
+        call = arguments.of_softmax(function, logits, dim, shard, host_sync, backend)
     except (TypeError, ValueError) as error:
         agreement.refuse(error, group, host_sync, logits)
     return schedules.softmax.run(logits, call)

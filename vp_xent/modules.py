@@ -9,12 +9,15 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from vp_xent import agreement, checks, exchanges, options, state
+from vp_xent.arguments import trains
+from vp_xent.call import ModuleCall
 from vp_xent.linear import linear_cross_entropy
-from vp_xent.marks import summarise
+from vp_xent.schedules.module_record import taint
 from vp_xent.shard import VocabShard
-from vp_xent.sizes import spans
+from vp_xent.sizes import MOST_FEATURES, spans
 
 _ROWS_PER_SEED = 1024
+_OPTIONS = frozenset(linear_cross_entropy.__kwdefaults__ or ())
 
 
 class _ShardedRows(nn.Module):
@@ -31,7 +34,7 @@ class _ShardedRows(nn.Module):
         super().__init__()
         self.shard = VocabShard.split(vocab_size, group)
         self.vocab_size = self.shard.vocab_size
-        self.hidden_size = options.integer("hidden_size", hidden_size, least=1)
+        self.hidden_size = options.integer("hidden_size", hidden_size, 1, MOST_FEATURES)
         rows = self.shard.stop - self.shard.start
         weight = torch.empty(rows, self.hidden_size, device=device, dtype=dtype)
         checks.floating("dtype", weight)
@@ -61,27 +64,16 @@ class _ShardedRows(nn.Module):
             own = block[first - rows.start : rows.stop - rows.start]
             parameter[first - start : rows.stop - start] = own
 
-    def _agree(self, ids: Tensor, statement: agreement.Statement, host_sync: bool) -> None:
-        """Raise on every rank if `ids` leave the vocabulary, or if the ranks were asked unalike."""
-        if not host_sync or torch.compiler.is_compiling() or ids.is_meta:
-            return
-        shared = {
-            "vocab_size": self.vocab_size,
-            "hidden_size": self.hidden_size,
-            "weight's dtype": str(self.weight.dtype),
-        }
-        record = agreement.Record(
-            ids,
-            shared | statement,
-            self.shard.group,
-            name="ids",
+    def _call(self, function: str, dtype: torch.dtype, host_sync: bool) -> ModuleCall:
+        return ModuleCall(
+            function=function,
             vocab_size=self.vocab_size,
-            host_sync=True,
+            hidden_size=self.hidden_size,
+            dtype=dtype,
+            host_sync=options.flag("host_sync", host_sync),
+            group=self.shard._group_name,
+            trains_weight=trains(self.weight),
         )
-        summary = summarise(ids.flatten(), torch.ones_like(ids, dtype=torch.bool).flatten())
-        record.fields[: len(summary)] = summary
-        record.send()
-        record.wait()
 
 
 def _save_as_shard(module: _ShardedRows, tensors: dict[str, Any], prefix: str, *_: object) -> None:
@@ -126,25 +118,25 @@ class VocabParallelEmbedding(_ShardedRows):
     def forward(self, ids: Tensor, *, host_sync: bool = True) -> Tensor:
         """`[..., H]` for global `ids`, `[...]`. Both are the same on every rank.
 
-        Waits for the device once to check the ids, and sends one all-reduce. Without `host_sync`,
-        and under torch.compile, it does not wait, and an id outside the vocabulary gives NaN.
+        Waits for the device once to check the ids, and sends a small all-gather and an all-reduce.
+        Without `host_sync` it does not wait, and ids that are bad or differ by rank give NaN.
         """
         weight, shard = self.weight, self.shard
         try:
             checks.weight_of(weight, shard)
             checks.class_ids("ids", ids)
             checks.beside("ids", ids, "weight", weight)
-            options.flag("host_sync", host_sync)
+            call = self._call("VocabParallelEmbedding", weight.dtype, host_sync)
         except (TypeError, ValueError) as error:
             agreement.refuse(error, shard.group, host_sync, weight, ids)
         ids = ids.long()
-        self._agree(ids, {"the shape of ids": list(ids.shape)}, host_sync)
+        zero = taint(ids, call) if host_sync or shard.group is not None else weight.new_zeros(())
 
-        held = (ids >= shard.start) & (ids < shard.stop)
+        held = (ids >= shard.start) & (ids < shard.stop) & (zero == 0)
         table = weight if len(weight) else F.pad(weight, (0, 0, 0, 1))
         found = F.embedding(torch.where(held, ids - shard.start, 0), table)
-        elsewhere = torch.where((ids >= 0) & (ids < self.vocab_size), 0.0, torch.nan)
-        term = torch.where(held[..., None], found, elsewhere[..., None].to(found.dtype))
+        elsewhere = torch.where((ids >= 0) & (ids < self.vocab_size), zero, torch.nan)
+        term = torch.where(held[..., None], found, elsewhere[..., None])
         return term if shard.group is None else exchanges.SumOfDisjoint.apply(term, shard.group)
 
 
@@ -189,6 +181,9 @@ class VocabParallelHead(_ShardedRows):
         own: dict[str, Any] = {"shard": self.shard} | (
             {} if self.bias is None else {"bias": self.bias}
         )
+        if stray := [name for name in options if name in own or name not in _OPTIONS]:
+            error = TypeError(f"{', '.join(stray)} is not an option of this head's loss")
+            agreement.refuse(error, self.shard.group, options.get("host_sync"), self.weight)
         return linear_cross_entropy(hidden, self.weight, target, **own, **options)
 
     def _logits(
@@ -206,20 +201,19 @@ class VocabParallelHead(_ShardedRows):
                 raise TypeError(f"{', '.join(unused)} applies to the loss: pass a target too")
             checks.weight_of(weight, self.shard)
             checks.bias_for(self.bias, weight)
-            options.flag("host_sync", host_sync)
-            statement = {
-                "the dtype after autocast": checks.hidden_for(hidden, weight),
-                "hidden's shape": list(hidden.shape),
-                "whether hidden gets a gradient": torch.is_grad_enabled() and hidden.requires_grad,
-                "logit_scale": options.factor("logit_scale", logit_scale),
-                "softcap": None if softcap is None else options.factor("softcap", softcap),
-                "temperature": options.factor("temperature", temperature),
-            }
+            dtype = checks.hidden_for(hidden, weight)
+            call = self._call("VocabParallelHead, for logits", dtype, host_sync)._replace(
+                trains_hidden=trains(hidden),
+                trains_bias=trains(self.bias),
+                biased=self.bias is not None,
+                logit_scale=options.factor("logit_scale", logit_scale),
+                softcap=None if softcap is None else options.factor("softcap", softcap),
+                temperature=options.factor("temperature", temperature),
+            )
         except (TypeError, ValueError) as error:
             agreement.refuse(error, group, host_sync, weight, hidden)
         if group is not None:
-            self._agree(hidden.new_empty(0, dtype=torch.int64), statement, host_sync)
-            hidden = exchanges.FanOut.apply(hidden, group)
+            hidden = exchanges.FanOut.apply(hidden + taint(hidden, call), group)
 
         logits, gain = F.linear(hidden, weight, self.bias), (softcap or logit_scale) / temperature
         if softcap is not None:

@@ -21,11 +21,13 @@ def flag(name: str, value: bool) -> bool:
     return value
 
 
-def integer(name: str, value: object, least: int = -_LARGEST - 1) -> int:
+def integer(name: str, value: object, least: int = -_LARGEST - 1, most: int = _LARGEST) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     if not least <= int(value) <= _LARGEST:
         raise ValueError(f"{name} must be at least {least} and fit in 64 bits, got {value}")
+    if int(value) > most:
+        raise ValueError(f"{name} must be at most {most}, got {value}")
     return int(value)
 
 

@@ -6,9 +6,11 @@ plan and run the same sequence of collectives.
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import lru_cache
+from itertools import groupby
 from typing import NamedTuple
 
-from vp_xent.sizes import PACKED_RUN, ceil_div, pitch, round_up
+from vp_xent.sizes import MOST_TOKENS, PACKED_RUN, ceil_div, pitch, round_up
 
 MIB, GIB = 2**20, 2**30
 
@@ -58,12 +60,18 @@ class Plan(NamedTuple):
     scratch: int  # bytes that a block operation may take for temporaries
     packed: bool = False  # dW is summed in float16, in the gradient's own memory
 
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """All that the shapes of the saved tensors depend on."""
+        return self.streamed, self.kept, self.packed
+
 
 def default_budget(problem: Problem) -> int:
     shard = problem.classes * problem.hidden_size * problem.weight_bytes
     return max(5 * GIB // 2, 3 * shard // 2, 2 * problem.besides)
 
 
+@lru_cache(maxsize=1024)
 def make_plan(problem: Problem, budget: int | None) -> Plan:
     """The fastest plan within `budget`; failing that, one within an eighth of the least memory.
 
@@ -122,6 +130,20 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
     if packs:
         plans.append(grow(lambda size: stream(size)._replace(packed=True), fewest, whole.chunk))
     return min(plans, key=lambda plan: (not fits(plan), cost(problem, plan)))
+
+
+def shared_plan(plan_for: Callable[[int], Plan], tokens: int) -> Plan:
+    """That for the next power of two, so that one compiled graph can serve many lengths.
+
+    `tokens` may be symbolic. It is then compared only with the lengths at which the layout
+    changes, since each comparison narrows what the graph serves, and only the layout is right.
+    """
+    lengths = [1 << k for k in range(_TOKEN_STEP.bit_length() - 1, MOST_TOKENS.bit_length())]
+    if isinstance(tokens, int):
+        plan = plan_for(lengths[bisect_left(lengths, tokens)])
+        return plan._replace(chunk=min(plan.chunk, max(tokens, 1)))
+    longest = (max(alike) for _, alike in groupby(lengths, lambda n: plan_for(n).layout))
+    return plan_for(next(length for length in longest if tokens <= length))
 
 
 def _chunk(tokens: int, most: int) -> int:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from vp_xent import checks, options
+from vp_xent.sizes import MOST_TOKENS
 
 
 class Positions(NamedTuple):
@@ -47,6 +48,7 @@ class Positions(NamedTuple):
                 f"target must be {shape}, one label for each token in {name} of "
                 f"{list(rows.shape)}{where}, got {list(target.shape)}"
             )
+        checks.at_most("target", target.numel(), "tokens", MOST_TOKENS)
         return cls(dim % dims, slices, shift)
 
     def shifted(self, values: Tensor, last: int) -> Tensor:

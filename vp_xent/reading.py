@@ -11,6 +11,11 @@ from torch import Tensor
 _idle: defaultdict[tuple[object, ...], list[tuple[Tensor, torch.Event]]] = defaultdict(list)
 
 
+def may_wait(device: torch.device, host_sync: bool = True) -> bool:
+    """Whatever the caller allows, nothing waits while a CUDA graph is captured."""
+    return host_sync and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+
+
 def start_reading(values: Tensor) -> Callable[[], Any]:
     """Queue the copy. Call the result once, to wait for it and get `values.tolist()`."""
     if not values.is_cuda:

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Self
 
+from torch.compiler import is_compiling
 from torch.distributed import ProcessGroup
 
 from vp_xent import agreement, collectives
 from vp_xent.options import integer
-from vp_xent.sizes import ceil_div
+from vp_xent.sizes import MOST_CLASSES, MOST_RANKS, ceil_div
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class VocabShard:
         Sends nothing.
         """
         check_group(group)
-        vocab_size = integer("vocab_size", vocab_size, least=1)
+        vocab_size = integer("vocab_size", vocab_size, 1, MOST_CLASSES)
         ranks = collectives.size(group)
         piece = ceil_div(vocab_size, ranks)
         bounds = (min(rank * piece, vocab_size) for rank in range(ranks + 1))
@@ -65,6 +66,7 @@ class VocabShard:
         statements = agreement.exchange(statement, group)
         agreement.require_same(statements, except_for="local_rows")
         bounds = [0, *accumulate(each["local_rows"] for each in statements)]
+        integer("the sum of local_rows", bounds[-1], most=MOST_CLASSES)
         vocab_size = statement["vocab_size"] or bounds[-1]
         if not 0 < vocab_size <= bounds[-1]:
             raise ValueError(
@@ -83,8 +85,8 @@ class VocabShard:
         cls, bounds: Iterable[int], vocab_size: int, group: ProcessGroup | None
     ) -> Self:
         bounds, rank = tuple(bounds), collectives.rank(group)
-        served = None if group is None else collectives.device_types(group)
-        name = collectives.register(group)
+        served = None if group is None or is_compiling() else collectives.device_types(group)
+        name = collectives.name_of(group)
         return cls(bounds[rank], bounds[rank + 1], vocab_size, group, bounds, rank, name, served)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
@@ -104,3 +106,4 @@ def check_group(group: object) -> None:
             "group must be a ProcessGroup that this rank belongs to, or None for one device, "
             f"got {type(group).__name__}"
         )
+    integer("the size of group", collectives.size(group), most=MOST_RANKS)

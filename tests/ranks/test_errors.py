@@ -125,7 +125,9 @@ def test_one_ranks_candidates_are_bad_or_differ(several):
     }.items():
         with raises_everywhere(several, ValueError, message):
             linear_token_stats(**arguments(several), candidates=own if last else candidates)
-    with raises_everywhere(several, ValueError, "reduction is mean on .* but per-token statistics"):
+    with raises_everywhere(
+        several, ValueError, "function is linear_cross_entropy on .* but .*_stats"
+    ):
         (linear_token_stats if last else fused)(**arguments(several))
 
 
@@ -174,5 +176,5 @@ def test_the_modules(several):
         embedding(ids[: 2 + last])
     with raises_everywhere(several, TypeError, "ids must be a tensor"):
         embedding([1, 2] if last else ids)
-    with raises_everywhere(several, ValueError, "hidden's shape"):
+    with raises_everywhere(several, ValueError, "the shape of hidden"):
         head(torch.zeros(2 + last, 8, device=several.device))

@@ -46,6 +46,7 @@ def forecast(
             torch.empty(own_tokens, hidden_size, dtype=dtype, requires_grad=True),
             torch.empty(classes, hidden_size, dtype=dtype, requires_grad=not frozen_head),
             torch.empty(tokens, dtype=torch.int64),
+            function="linear_cross_entropy",
             bias=None,
             shard=VocabShard._from_bounds(bounds, vocab_size, None),
             hidden_mode=hidden_mode,
@@ -63,7 +64,7 @@ def forecast(
         )
     # `of_head` saw neither a GPU nor a group.
     call = call._replace(backend="gluon", hidden_mode=hidden_mode if ranks > 1 else "partial")
-    problem = problem_of(operands, targets, call, Form(), classes)
+    problem = problem_of(tokens, operands, targets, call, Form(), classes)
     plan = make_plan(problem, call.memory_budget)
     return Forecast(
         ranks=ranks,

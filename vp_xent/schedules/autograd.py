@@ -27,7 +27,10 @@ def run(
 class _Step(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, buffer: Tensor | None, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
-        step = Step(*operators.grouped(tensors), call)
+        operands, targets = operators.grouped(tensors)
+        if isinstance(targets.target.numel(), torch.SymInt):
+            call = call._replace(dynamic=True)
+        step = Step(operands, targets, call)
         results, saved = _forward(step)
         ctx.save_for_backward(*tensors, *saved)
         # The buffer is no saved tensor: other micro-batches may add to it in the meantime.

@@ -12,12 +12,13 @@ _PER_WEIGHT, _PER_DETAIL, _PER_CANDIDATE, _PER_LEADER, _PER_CLASS = 16, 40, 28, 
 
 
 def problem_of(
-    operands: Operands, targets: Targets, call: Call, form: Form, widest: int
+    tokens: int, operands: Operands, targets: Targets, call: Call, form: Form, widest: int
 ) -> Problem:
+    """Of the call, were it on that many `tokens`. Any other size that is symbolic gets fixed."""
     hidden, weight = operands.hidden, operands.weight
-    tokens, hidden_size, ranks = targets.target.numel(), weight.shape[1], len(call.bounds) - 1
+    hidden_size, ranks = int(weight.shape[1]), len(call.bounds) - 1
     wide = wide_type(call.dtype).itemsize
-    candidates = 0 if targets.candidates is None else targets.candidates.shape[-1]
+    candidates = 0 if targets.candidates is None else int(targets.candidates.shape[-1])
     weights = targets.temperatures, targets.token_weight, targets.class_weight
 
     per_token = _PER_WEIGHT * any(each is not None for each in weights)

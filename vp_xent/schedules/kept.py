@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from vp_xent.kernels.interface import Rows, Stored, Tokens, cut
 from vp_xent.plan import NARROWEST_TILE
+from vp_xent.reading import may_wait
 from vp_xent.schedules import chunk, directions, ranging
 from vp_xent.schedules.hidden_gradient import HiddenGradient
 from vp_xent.schedules.objectives import objective
@@ -21,6 +23,8 @@ from vp_xent.schedules.scores import Scores
 from vp_xent.schedules.step import Step
 from vp_xent.schedules.weight_gradient import BufferedGradient, WeightGradient, allocate_spill
 from vp_xent.sizes import ceil_div, pitch, spans
+
+_host_copies = WeakTensorKeyDictionary()  # of a `Saved.live` that is on the device
 
 
 class Saved(NamedTuple):
@@ -34,12 +38,13 @@ class Saved(NamedTuple):
     positions: Tensor
     labels: Tensor
     scored: Tensor
-    live: Tensor  # on the host: the slots that forward worked on
+    live: Tensor  # the slots that forward worked on; see `_live_slots`
     divisor: Tensor
 
     @classmethod
     def allocate(cls, step: Step, tokens: Tokens, scores: Scores, divisor: Tensor) -> "Saved":
         origins = (1 + ceil_div(step.kept.stop, NARROWEST_TILE)) * overwritten(step)
+        counted_on = divisor.device if step.call.compiled else "cpu"
         return cls(
             step.empty(step.tokens, pitch(step.kept.stop), dtype=step.call.dtype),
             step.empty(origins, step.tokens),
@@ -47,7 +52,7 @@ class Saved(NamedTuple):
             scores.scales,
             step.empty(0) if scores.details is None else scores.details,
             *tokens[:3],
-            torch.empty((), dtype=torch.int64, device="cpu"),
+            torch.empty((), dtype=torch.int64, device=counted_on),
             divisor,
         )
 
@@ -74,6 +79,8 @@ def forward(step: Step) -> tuple[list[Tensor], Saved]:
             chunk.finish(step, part, cut(e, slice(0, part.size)), rows, stored)
         del stored
     saved.live.fill_(record.live)
+    if step.call.compiled:
+        _host_copies[saved.live] = record.live
     scores.blank_from(record.live)
     return goal.results(scores, saved.divisor), saved
 
@@ -82,13 +89,13 @@ def backward(
     step: Step, upstreams: Sequence[Tensor | None], saved: Saved, buffer: Tensor | None
 ) -> list[Tensor | None]:
     """The gradients of hidden, weight and bias."""
-    call, live = step.call, int(saved.live)
+    call, (live, divisor) = step.call, _live_slots(step, saved)
     if step.gathers:
         step.states = saved.states
     everyone = step.furnish(Tokens(saved.positions, saved.labels, saved.scored))
     tokens = everyone.part(0, live)
     scores = Scores(saved.scales, saved.details if call.detailed else None).part(tokens.slots)
-    pull = objective(step, tokens).pull(scores, upstreams, saved.divisor)
+    pull = objective(step, tokens).pull(scores, upstreams, divisor)
     rows, factor = directions.rows_for(step, tokens, scores, pull)
 
     grad_weight = None
@@ -126,6 +133,20 @@ def backward(
 def gradients_in(step: Step, saved: Saved) -> list[Tensor | None]:
     """Those that backward leaves in what was saved, and does not return."""
     return [None, None, None]
+
+
+def _live_slots(step: Step, saved: Saved) -> tuple[int, Tensor]:
+    """How many slots backward works on, and its divisor.
+
+    A compiler may put forward in a CUDA graph, whose replay cannot write to the host. So a compiled
+    call saves the count on the device, and reads it there only if it gets back another tensor.
+    """
+    call, live = step.call, saved.live
+    if call.compiled and not may_wait(live.device, call.host_sync):
+        # A forward that did wait has left part of E unwritten, which must not pass for a gradient.
+        return step.tokens, torch.where(live == step.tokens, saved.divisor, torch.nan)
+    known = _host_copies.get(live) if call.compiled else None
+    return int(live) if known is None else known, saved.divisor
 
 
 def _set_aside(stored: Stored, origins: Tensor) -> None:

@@ -23,13 +23,13 @@ _TARGETS = len(Targets._fields)
 _ARGUMENTS = f"Tensor logits, {dispatch.schema_of(Targets, Call)}"
 
 
-def run(logits: Tensor, targets: Targets, call: Call, in_place: bool) -> Tensor:
+def run(logits: Tensor, targets: Targets, call: Call) -> Tensor:
     """The loss, attached to the graph."""
     loss: Tensor
     if call.compiled:
         loss = torch.ops.vp_xent.logit_loss(logits, *targets, *call)
     else:
-        loss = _Loss.apply(call, in_place, logits, *targets)
+        loss = _Loss.apply(call, logits, *targets)
     return loss
 
 
@@ -64,10 +64,8 @@ class _Pass(Scoring):
         return outputs
 
     def outputs(self, tokens: Tokens, scores: Scores, poison: Any) -> list[Tensor]:
-        goal, details = (
-            Loss(self, tokens),
-            self.empty(0) if scores.details is None else scores.details,
-        )
+        goal = Loss(self, tokens)
+        details = self.empty(0) if scores.details is None else scores.details
         divisor = poison(goal.divisor())
         return [
             *goal.results(scores, divisor),
@@ -95,13 +93,13 @@ class _Pass(Scoring):
 
 class _Loss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, in_place: bool, logits: Tensor, *targets: Any) -> Tensor:
+    def forward(ctx: Any, call: Call, logits: Tensor, *targets: Any) -> Tensor:
         arguments: tuple[Any, ...] = logits, *targets, *call
         traced = call.compiled or dispatch.is_traced(logits)
         loss, *saved = forward(*arguments) if traced else _Pass(*arguments).forward()
         ctx.save_for_backward(logits, *targets, *saved)
-        ctx.call, ctx.once, ctx.used_up = call, in_place, False
-        ctx.overwrites = in_place and not _saves_through_hooks()
+        ctx.call, ctx.used_up = call, False
+        ctx.overwrites = call.inplace_backward and not _saves_through_hooks()
         return loss
 
     @staticmethod
@@ -112,7 +110,7 @@ class _Loss(torch.autograd.Function):
                 "the first backward gave up the logits: a second needs inplace_backward=False"
             )
         logits, *tensors = ctx.saved_tensors
-        ctx.used_up = ctx.once
+        ctx.used_up = ctx.call.inplace_backward  # even where it gets memory of its own
         arguments, saved = (logits, *tensors[:_TARGETS], *ctx.call), _Saved(*tensors[_TARGETS:])
         if ctx.call.compiled or dispatch.is_traced(logits):
             gradient = backward(upstream, list(saved), *arguments)
@@ -122,7 +120,7 @@ class _Loss(torch.autograd.Function):
             gradient = _Pass(*arguments).backward(upstream, saved, logits.detach())
         else:
             gradient = _Pass(*arguments).backward(upstream, saved, torch.empty_like(logits))
-        return None, None, gradient, *[None] * _TARGETS
+        return None, gradient, *[None] * _TARGETS
 
 
 def _saves_through_hooks() -> bool:
@@ -168,5 +166,5 @@ torch.library.define("vp_xent::logit_loss", f"({_ARGUMENTS}) -> Tensor")
 
 @torch.library.impl("vp_xent::logit_loss", "CompositeImplicitAutograd")
 def _(logits: Tensor, *others: Any) -> Tensor:
-    loss: Tensor = _Loss.apply(Call(*others[_TARGETS:]), False, logits, *others[:_TARGETS])
+    loss: Tensor = _Loss.apply(Call(*others[_TARGETS:]), logits, *others[:_TARGETS])
     return loss

@@ -5,24 +5,10 @@ from torch import Tensor
 
 from vp_xent import agreement, collectives, options
 from vp_xent.agreement import Record
-from vp_xent.call import Call
 from vp_xent.kernels.interface import Tokens
 from vp_xent.marks import Mark
 from vp_xent.schedules.scoring import Scoring
 from vp_xent.schedules.step import Step
-
-# How an error calls those fields of `Call` that are not named after an argument.
-_WORDING = {
-    "backend": "the backend, given the card and the release of Triton,",
-    "dtype": "the dtype after autocast",
-    "trains_hidden": "whether hidden gets a gradient",
-    "trains_weight": "whether weight gets a gradient",
-    "trains_bias": "whether bias gets a gradient",
-    "buffered": "whether there is a weight_grad_buffer",
-    "compiled": "whether torch.compile traced the call",
-    "bounds": "where shard cuts the vocabulary",
-}
-_SETTINGS = [_WORDING.get(name, name) for name in Call._fields]
 
 
 def open_step(step: Step) -> tuple[Tokens, Record]:
@@ -52,14 +38,13 @@ def open_call(step: Scoring, sources: dict[str, Tensor | None]) -> tuple[Tokens,
 
 
 def _statement(step: Scoring, sources: dict[str, Tensor | None]) -> agreement.Statement:
-    settings, candidates = step.call._replace(rank=0, group=""), step.targets.candidates
+    candidates = step.targets.candidates
     tensors, hidden = sources | step.targets._asdict(), sources.get("hidden")
     return {
-        **dict(zip(_SETTINGS, settings, strict=True)),
+        **agreement.statement_of(step.call),
         **{
             f"the dtype of {name}": each.dtype for name, each in sources.items() if each is not None
         },
-        _WORDING["bounds"]: agreement.brief(settings.bounds),
         "target's shape": list(step.targets.target.shape),
         "hidden's shape": hidden if hidden is None else list(hidden.shape),
         "which tensors are given": [name for name, each in tensors.items() if each is not None],

@@ -65,12 +65,9 @@ class _Pass:
         call, shape = self._call, list(map(str, self._tensor.shape))
         shape[call.dim] = "classes"
         return {
-            "the function": "log_softmax" if call.log else "softmax",
+            **agreement.statement_of(call),
             "the shape of logits": f"[{', '.join(shape)}]",
             "the dtype of logits": self._tensor.dtype,
-            "whether logits gets a gradient": call.trains,
-            "where shard cuts the vocabulary": agreement.brief(call.bounds),
-            "vocab_size": call.vocab_size,
         }
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from vp_xent import agreement, kernels
 from vp_xent.call import Call, Operands, Targets
 from vp_xent.kernels.interface import Classes, Gathering, Tokens, cut, headroom
-from vp_xent.plan import Plan, make_plan
+from vp_xent.plan import Plan, make_plan, shared_plan
 from vp_xent.schedules.demands import problem_of
 from vp_xent.schedules.scoring import Scoring
 from vp_xent.sizes import pitch, spans
@@ -39,9 +39,7 @@ class Step(Scoring):
         self.probes = not (self.lift or self.form.moment)
         """Whether E is stored against a reference, so that most rows need no mending."""
 
-        self.plan = plan or make_plan(
-            problem_of(operands, targets, call, self.form, max(self.widths)), call.memory_budget
-        )
+        self.plan = plan or self._make_plan()
         self.kept = slice(0, min(self.plan.kept, self.width))
         self.blocks = spans(self.kept.stop, self.width, self.plan.block)  # of the other columns
         self.scratch = self.plan.scratch
@@ -87,6 +85,13 @@ class Step(Scoring):
         """An uninitialised operand, with its rows padded."""
         padded = self.empty(rows, pitch(columns), dtype=self.call.dtype)
         return padded if pitch(columns) == columns else padded[:, :columns]
+
+    def _make_plan(self) -> Plan:
+        def plan_for(tokens: int) -> Plan:
+            values = self.operands, self.targets, self.call, self.form
+            return make_plan(problem_of(tokens, *values, max(self.widths)), self.call.memory_budget)
+
+        return shared_plan(plan_for, self.tokens) if self.call.dynamic else plan_for(self.tokens)
 
     @cached_property
     def _bias(self) -> Tensor | None:

@@ -1,0 +1,72 @@
+"""Every public function in one form, for the tests of what they all must do."""
+
+import torch
+import torch.nn.functional as F
+
+import vp_xent
+from tests.harness import BF16, DEVICE, draw, each, leaf
+
+CLASSES, WIDTH = 600, 64
+NAMES = "loss", "options", "stats", "logits", "softmax", "modules", "sampling"
+every_function = each("name", *NAMES)
+
+
+class Subject:
+    """Call it with `batch` for a scalar. `shared` are options that every function takes."""
+
+    def __init__(self, name, group=None, dtype=BF16, **shared):
+        torch.manual_seed(0)
+        place = {"group": group, "device": DEVICE, "dtype": dtype}
+        self.head = vp_xent.VocabParallelHead(WIDTH, CLASSES, **place)
+        self.embedding = vp_xent.VocabParallelEmbedding(CLASSES, WIDTH, **place)
+        self.weight = self.embedding.weight = self.head.weight
+        self.bias = self.weight.detach()[:, 0].clone()
+        self.class_weight = 1 + torch.rand(CLASSES, device=DEVICE)
+        self.function, self.shared = getattr(self, name), shared
+        self.options_given = shared | {"shard": self.head.shard}
+
+    def batch(self, tokens=150, **how):
+        hidden, _, target = draw(tokens, WIDTH, CLASSES, self.weight.dtype, **how)
+        return hidden, target
+
+    def step(self, hidden, target, function=None):
+        """The scalar, and the gradients of hidden and of the weight."""
+        hidden, self.weight.grad = leaf(hidden), None
+        value = (function or self.function)(hidden, target)
+        (100 * value).backward()
+        gradient, self.weight.grad = self.weight.grad, None
+        return value.detach(), hidden.grad, gradient
+
+    def loss(self, hidden, target):
+        return vp_xent.linear_cross_entropy(hidden, self.weight, target, **self.options_given)
+
+    def options(self, hidden, target):
+        options = self._of_the_logits(target) | {"label_smoothing": 0.1, "z_loss": 0.01}
+        options |= {"token_weight": target % 3, "class_weight": self.class_weight, "normalizer": 77}
+        return vp_xent.linear_cross_entropy(hidden, self.weight, target, **options)
+
+    def stats(self, hidden, target):
+        ids = torch.stack([target.abs(), target.abs() // 2], -1)
+        options = self._of_the_logits(target) | {"entropy": True, "top_k": 2, "candidates": ids}
+        got = vp_xent.linear_token_stats(hidden, self.weight, target, **options)
+        return (got.logprob + got.entropy * got.top_logprobs[..., 1] + got[3].sum(-1)).mean()
+
+    def logits(self, hidden, target):
+        return vp_xent.cross_entropy(F.linear(hidden, self.weight), target, **self.options_given)
+
+    def softmax(self, hidden, target):
+        logits, options = F.linear(hidden, self.weight), self.options_given
+        both = vp_xent.softmax(logits, **options) * vp_xent.log_softmax(logits, **options)
+        return (both.float().sum(-1) * (target >= 0)).mean()
+
+    def modules(self, hidden, target):
+        found = self.embedding(target.abs(), host_sync=self.shared.get("host_sync", True))
+        return self.head(hidden + found, target, **self.shared)
+
+    def sampling(self, hidden, target):
+        logits = self.head(hidden, temperature=0.5, host_sync=self.shared.get("host_sync", True))
+        return F.cross_entropy(logits.float(), target)
+
+    def _of_the_logits(self, target):
+        options = {"bias": self.bias, "softcap": 9.0, "shift": True}
+        return self.options_given | options | {"temperature": 1 + target.abs() / CLASSES}
