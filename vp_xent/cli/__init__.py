@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from vp_xent.cli import plan, train
+from vp_xent.cli import plan, train, verify
 from vp_xent.cli.errors import CommandError
 
 
@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None, *, only_check: bool = False) ->
         prog="python -m vp_xent", description="A fused, vocabulary-parallel head and loss."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in ("train", train), ("plan", plan):
+    for name, module in ("train", train), ("plan", plan), ("verify", verify):
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     parsed = parser.parse_args(arguments)
     try:

@@ -41,3 +41,10 @@ def joined(timeout: timedelta = timedelta(minutes=5)) -> Iterator[World]:
     dist.init_process_group("nccl" if gpus else "gloo", timeout=timeout)
     yield World(device, dist.group.WORLD, dist.get_rank(), dist.get_world_size(), shares_gpus)
     dist.destroy_process_group()  # not after an exception: it could wait for the other ranks
+
+
+def describe(world: World) -> str:
+    on_gpu = world.device.type == "cuda"
+    where = torch.cuda.get_device_name(world.device) if on_gpu else "the CPU"
+    over = "" if world.group is None else f" over {dist.get_backend(world.group)}"
+    return f"{world.size} on {where}{over}" + ", sharing GPUs (slow)" * world.shares_gpus

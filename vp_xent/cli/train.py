@@ -74,7 +74,7 @@ def _train(corpus: text.Corpus, arguments: argparse.Namespace, world: ranks.Worl
     steps, precision = arguments.steps, arguments.precision
     learner = Learner(model, world, PRECISIONS[precision])
     say(f"text    {corpus.name}: {len(corpus.ids):,} tokens, {corpus.vocab_size:,} classes")
-    say(f"ranks   {_describe(world)}; the first holds {len(model.head.weight):,} classes")
+    say(f"ranks   {ranks.describe(world)}; the first holds {len(model.head.weight):,} classes")
 
     losses: list[float] = []
     began, speed, skipped = 0.0, "", 0
@@ -132,13 +132,6 @@ def _check(
     if errors.max() > tolerance:
         raise CommandError(f"step {step} is off the dense float64 reference. Errors: {report}")
     return f"step {step} matches the dense float64 reference. Errors: {report}"
-
-
-def _describe(world: ranks.World) -> str:
-    on_gpu = world.device.type == "cuda"
-    where = torch.cuda.get_device_name(world.device) if on_gpu else "the CPU"
-    over = "" if world.group is None else f" over {dist.get_backend(world.group)}"
-    return f"{world.size} on {where}{over}" + ", sharing GPUs (slow)" * world.shares_gpus
 
 
 def _write(path: Path, losses: list[float]) -> None:
