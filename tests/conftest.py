@@ -65,3 +65,10 @@ def given(request):
 
     width, dtype = 1 if request.param == "narrow" else 64, BF16 if "16" in request.param else FP32
     return lambda logits, labels: with_logits(logits, labels, width, dtype)
+
+
+@pytest.fixture
+def uncached():
+    """Inductor's caches would outlive a change to the library, or to a plan that a test forces."""
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield

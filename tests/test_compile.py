@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
 
 import vp_xent
 from tests.harness import (
@@ -103,15 +104,22 @@ def test_a_compiled_step_adds_to_the_buffer_and_takes_new_counts(schedule):
     assert (buffers[0] != 1).any()
 
 
+@every_function
+def test_checkpointing_inside_the_graph(name):
+    subject = Subject(name)
+    compiled = whole(lambda *batch: checkpoint(subject.function, *batch, use_reentrant=False))
+    assert_same_bits(subject.step(*subject.batch(), compiled), subject.step(*subject.batch()))
+
+
 def test_a_compiled_embedding_refuses_a_bad_id():
     subject = Subject("modules")
     with pytest.raises(ValueError, match="ids holds 600, outside the vocabulary"):
         whole(subject.embedding)(subject.batch()[1].clamp(min=600))
 
 
-def test_inductor_with_reduced_overhead(monkeypatch):
+@pytest.mark.usefixtures("uncached")
+def test_inductor_with_reduced_overhead():
     """On a GPU the first calls warm up and record, and the others replay."""
-    monkeypatch.setattr(torch.compiler.config, "force_disable_caches", True)
     subject = Subject("loss", dtype=FP32)
     functions = [getattr(subject, name) for name in NAMES if name != "sampling"]
 
@@ -147,7 +155,7 @@ def test_what_a_compiled_forward_saves_is_on_its_device(schedule):
     hidden, weight, target = draw(150, 64, 600, BF16, device="meta")
     with Recording() as recording, mock.patch("torch.compiler.is_compiling", return_value=True):
         vp_xent.linear_cross_entropy(hidden, weight, target)
-    ((_, outputs),) = recording.calls[torch.ops.vp_xent.forward.default]
+    ((_, outputs),) = recording.calls[torch.ops.vp_xent.forward_after.default]
     assert all(each.is_meta for each in outputs)
 
 
@@ -183,7 +191,13 @@ def calls_of(function, *inputs):
     with Recording() as recording:
         if (result := function(*inputs)).requires_grad:
             result.backward()
-    return calls | {operator: seen[0][0] for operator, seen in recording.calls.items()}
+    for operator, ((arguments, _), *_) in recording.calls.items():
+        calls[operator] = arguments
+        if (name := operator.__name__).endswith("_after.default"):
+            calls[getattr(torch.ops.vp_xent, name.removesuffix("_after.default")).default] = (
+                arguments[1:]
+            )
+    return calls
 
 
 def test_every_operator_passes_opcheck(monkeypatch):

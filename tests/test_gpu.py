@@ -252,8 +252,8 @@ def test_a_call_works_after_the_card_has_run_out_of_memory():
 
 
 @each("name", "kept", "streamed")
-def test_inductor_adds_to_the_buffer(name, monkeypatch):
-    monkeypatch.setattr(torch.compiler.config, "force_disable_caches", True)
+@pytest.mark.usefixtures("uncached")
+def test_inductor_adds_to_the_buffer(name):
     torch.compiler.reset()
     inputs = draw(300, 64, 1101, BF16)
     buffer = torch.zeros_like(inputs[1], dtype=FP32)
@@ -265,9 +265,8 @@ def test_inductor_adds_to_the_buffer(name, monkeypatch):
 
 
 @each("name", "kept", "streamed")
-def test_inductor_gives_the_same_bits(name, monkeypatch):
-    # Its caches cannot know that the plan was forced.
-    monkeypatch.setattr(torch.compiler.config, "force_disable_caches", True)
+@pytest.mark.usefixtures("uncached")
+def test_inductor_gives_the_same_bits(name):
     torch.compiler.reset()
     inputs = draw(300, 64, 1101, BF16)
     with scheduled(name):

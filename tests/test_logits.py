@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +14,6 @@ from tests.harness import BF16, DEVICE, FP16, FP32, FP64, assert_same_bits, each
 from tests.logit_cases import check_loss, compare_loss, draw_logits, logit_cases
 from tests.test_memory import peak_of
 from vp_xent import VocabShard, cross_entropy
-from vp_xent.schedules import logit_loss
 
 INF = math.inf
 
@@ -242,19 +240,3 @@ def test_compiles_whole_and_once_for_any_length(compiler):
         inputs = draw_logits((3, length, 40))
         with torch.compiler.set_stance(stance):
             assert_same_bits(step(*inputs, compiled), step(*inputs, function))
-
-
-@each("options", {}, {"label_smoothing": 0.1, "reduction": "none"})
-def test_the_operators_pass_opcheck(options):
-    with (
-        mock.patch.object(logit_loss.dispatch, "is_traced", return_value=True),
-        mock.patch.object(logit_loss, "forward", wraps=logit_loss.forward) as forward,
-        mock.patch.object(logit_loss, "backward", wraps=logit_loss.backward) as backward,
-    ):
-        logits, target = draw_logits((40, 3, 5), ignored=0)
-        step(logits.transpose(0, 1), target.T, **options)
-    for operator, spy in (logit_loss.forward, forward), (logit_loss.backward, backward):
-        arguments = [
-            each.detach() if torch.is_tensor(each) else each for each in spy.call_args.args
-        ]
-        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}

@@ -126,10 +126,10 @@ def _pool(norms: Tensor, *fields: Any) -> Tensor:
     return total
 
 
-_operator = torch.library.custom_op(
-    "vp_xent::pool_norms",
+_operator = dispatch.sending(
+    "pool_norms",
+    f"Tensor norms, {dispatch.schema_of(ClipCall)}",
+    "Tensor",
     _pool,
-    mutates_args=(),
-    schema=f"(Tensor norms, {dispatch.schema_of(ClipCall)}) -> Tensor",
+    lambda norms, *_: norms.new_empty(()),
 )
-_operator.register_fake(lambda norms, *_: norms.new_empty(()))

@@ -7,7 +7,7 @@ import torch
 
 import vp_xent
 from tests.cases import own_rows
-from tests.harness import FP16, FP32, assert_same_bits, each
+from tests.harness import FP16, FP32, assert_same_bits, draw, each
 from tests.ranks.test_errors import raises_everywhere
 from tests.subjects import NAMES, Subject, every_function
 from tests.test_clipping import holding
@@ -32,6 +32,23 @@ def two(world):
 @each("host_sync", True, False)
 def test_one_graph_serves_any_length(two, name, host_sync):
     check_any_length(Subject(name, two.group, host_sync=host_sync))
+
+
+@pytest.mark.usefixtures("uncached")
+def test_inductor_keeps_independent_losses_in_order_on_unequal_ranks(two):
+    """Left to itself it runs the second rank's backwards in another order, and dX mixes them."""
+    rows = (3000, 3000, 3000) if two.rank == 0 else (10, 3000, 500)
+    shards = [VocabShard.gather(count, two.group) for count in rows]
+    drawn = [draw(300, 64, shard.vocab_size, seed=i) for i, shard in enumerate(shards)]
+    hiddens, weights, targets = zip(*drawn, strict=True)
+    weights = list(map(own_rows, weights, shards))
+
+    def losses():
+        heads = zip(hiddens, weights, targets, shards, strict=True)
+        return [vp_xent.linear_cross_entropy(*inputs, shard=shard) for *inputs, shard in heads]
+
+    got, want = (torch.autograd.grad(f(), hiddens) for f in (whole(losses, "inductor"), losses))
+    assert_same_bits(got, want)
 
 
 def test_clipping_and_the_adapters_compile(two):

@@ -3,13 +3,18 @@
 A small step is bound by the host, of whose time the dispatch of two operators would take a fifth.
 """
 
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import get_type_hints
+from typing import Any, get_type_hints
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+Function = Callable[..., Any]
+
+_last_sent: WeakKeyDictionary[object, Tensor] = WeakKeyDictionary()  # in each graph being traced
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -53,3 +58,36 @@ def setting(device: torch.device) -> ExitStack:
 def refuse_second_derivative() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError("vp_xent has no second derivative: create_graph must be False")
+
+
+def sending(
+    name: str, arguments: str, returns: str, real: Function, fake: Function, *mutated: str
+) -> Function:
+    """Define an operator that may send to its argument `group`.
+
+    Inductor orders independent operators by their memory, which depends on a rank's own rows. Two
+    losses could then swap their collectives on one rank, unnoticed. So in a traced graph each such
+    operator takes an output of the one before it, which it does not read.
+    """
+    chained = torch.library.custom_op(
+        f"vp_xent::{name}_after",
+        lambda previous, *given: real(*given),
+        mutates_args=mutated,
+        schema=f"(Tensor? previous, {arguments}) -> {returns}",
+    )
+    chained.register_fake(lambda previous, *given: fake(*given))
+    group = arguments.split(", ").index("str group")
+
+    def in_turn(*given: Any) -> Any:
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
+
+        if not given[group] or (mode := get_proxy_mode()) is None:
+            return chained(None, *given)
+        outputs = chained(_last_sent.get(mode.tracer), *given)
+        _last_sent[mode.tracer] = outputs if isinstance(outputs, Tensor) else outputs[-1]
+        return outputs
+
+    torch.library.define(f"vp_xent::{name}", f"({arguments}) -> {returns}")
+    torch.library.impl(f"vp_xent::{name}", "CompositeImplicitAutograd", in_turn)
+    operator: Function = getattr(torch.ops.vp_xent, name).default
+    return operator

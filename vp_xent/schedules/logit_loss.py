@@ -96,7 +96,7 @@ class _Loss(torch.autograd.Function):
     def forward(ctx: Any, call: Call, logits: Tensor, *targets: Any) -> Tensor:
         arguments: tuple[Any, ...] = logits, *targets, *call
         traced = call.compiled or dispatch.is_traced(logits)
-        loss, *saved = forward(*arguments) if traced else _Pass(*arguments).forward()
+        loss, *saved = (forward if traced else _forward)(*arguments)
         ctx.save_for_backward(logits, *targets, *saved)
         ctx.call, ctx.used_up = call, False
         ctx.overwrites = call.inplace_backward and not _saves_through_hooks()
@@ -132,18 +132,17 @@ def _saves_through_hooks() -> bool:
         return True
 
 
-@torch.library.custom_op(
-    "vp_xent::logit_loss_forward", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]"
-)
-def forward(*arguments: Any) -> list[Tensor]:
+def _forward(*arguments: Any) -> list[Tensor]:
     return _Pass(*arguments).forward()
 
 
-@forward.register_fake
-def _(*arguments: Any) -> list[Tensor]:
+def _fake_forward(*arguments: Any) -> list[Tensor]:
     step = _Pass(*arguments)
     tokens = step.unfilled_tokens()
     return step.outputs(tokens, Scores.allocate(step, tokens), lambda divisor: divisor)
+
+
+forward = dispatch.sending("logit_loss_forward", _ARGUMENTS, "Tensor[]", _forward, _fake_forward)
 
 
 @torch.library.custom_op(

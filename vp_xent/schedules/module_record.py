@@ -16,7 +16,7 @@ def taint(given: Tensor, call: ModuleCall) -> Tensor:
 
     Otherwise it raises on every rank; or if it may not wait, it is NaN on every rank.
     """
-    result: Tensor = (operator if dispatch.is_traced(given) else _taint)(given.detach(), *call)
+    result: Tensor = (_operator if dispatch.is_traced(given) else _taint)(given.detach(), *call)
     return result
 
 
@@ -39,14 +39,10 @@ def _taint(given: Tensor, *fields: Any) -> Tensor:
         return record.poison(given.new_zeros((), dtype=call.dtype))
 
 
-operator = torch.library.custom_op(
-    "vp_xent::taint",
+_operator = dispatch.sending(
+    "taint",
+    f"Tensor given, {dispatch.schema_of(ModuleCall)}",
+    "Tensor",
     _taint,
-    mutates_args=(),
-    schema=f"(Tensor given, {dispatch.schema_of(ModuleCall)}) -> Tensor",
+    lambda given, *fields: given.new_empty((), dtype=ModuleCall(*fields).dtype),
 )
-
-
-@operator.register_fake
-def _(given: Tensor, *fields: Any) -> Tensor:
-    return given.new_zeros((), dtype=ModuleCall(*fields).dtype)

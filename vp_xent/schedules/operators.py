@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from vp_xent.call import Call, Operands, Targets
 from vp_xent.schedules import kept, streamed
-from vp_xent.schedules.dispatch import schema_of, setting
+from vp_xent.schedules.dispatch import schema_of, sending, setting
 from vp_xent.schedules.objectives import objective
 from vp_xent.schedules.scores import Scores
 from vp_xent.schedules.step import Step
@@ -53,15 +52,13 @@ def run_backward(
     return gradients
 
 
-@torch.library.custom_op("vp_xent::forward", mutates_args=(), schema=f"({ARGUMENTS}) -> Tensor[]")
-def forward(*arguments: Any) -> list[Tensor]:
+def _forward(*arguments: Any) -> list[Tensor]:
     """The results, followed by the schedule's `Saved`."""
     results, saved = run_forward(Step(*unflatten(arguments)))
     return [*results, *saved]
 
 
-@forward.register_fake
-def _(*arguments: Any) -> list[Tensor]:
+def _fake_forward(*arguments: Any) -> list[Tensor]:
     step = Step(*unflatten(arguments))
     if step.gathers:
         ranks = len(step.call.bounds) - 1
@@ -72,13 +69,7 @@ def _(*arguments: Any) -> list[Tensor]:
     return [*objective(step, tokens).results(scores, divisor), *saved]
 
 
-@torch.library.custom_op(
-    "vp_xent::backward",
-    mutates_args=("spent", "buffer"),
-    schema="(Tensor(a!)[] spent, Tensor(b!)? buffer, Tensor[] saved, Tensor?[] upstreams, "
-    f"{ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
-)
-def backward(
+def _backward(
     spent: list[Tensor],
     buffer: Tensor | None,
     saved: list[Tensor],
@@ -95,8 +86,9 @@ def backward(
     return tuple(step.empty(0) if gradient is None else gradient for gradient in gradients)
 
 
-@backward.register_fake
-def _(spent: Any, buffer: Any, saved: Any, upstreams: Any, *arguments: Any) -> tuple[Tensor, ...]:
+def _fake_backward(
+    spent: Any, buffer: Any, saved: Any, upstreams: Any, *arguments: Any
+) -> tuple[Tensor, ...]:
     step = Step(*unflatten(arguments))
     call, hidden, weight, kept = step.call, step.hidden, step.weight, not step.plan.streamed
     return (
@@ -104,3 +96,14 @@ def _(spent: Any, buffer: Any, saved: Any, upstreams: Any, *arguments: Any) -> t
         weight.new_empty(weight.shape) if kept and call.returns_weight else step.empty(0),
         step.empty(weight.shape[0] * call.trains_bias),
     )
+
+
+forward = sending("forward", ARGUMENTS, "Tensor[]", _forward, _fake_forward)
+backward = sending(
+    "backward",
+    f"Tensor(a!)[] spent, Tensor(b!)? buffer, Tensor[] saved, Tensor?[] upstreams, {ARGUMENTS}",
+    "(Tensor, Tensor, Tensor)",
+    _backward,
+    _fake_backward,
+    *("spent", "buffer"),
+)

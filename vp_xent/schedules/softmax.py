@@ -85,29 +85,21 @@ def _backward(upstream: Tensor, norms: Tensor, logits: Tensor, *call: Any) -> Te
         return _Pass(logits, SoftmaxCall(*call)).backward(upstream, norms)
 
 
-forward = torch.library.custom_op(
-    "vp_xent::softmax_forward",
-    _forward,
-    mutates_args=(),
-    schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)",
-)
-backward = torch.library.custom_op(
-    "vp_xent::softmax_backward",
-    _backward,
-    mutates_args=(),
-    schema=f"(Tensor upstream, Tensor norms, {_ARGUMENTS}) -> Tensor",
-)
-
-
-@forward.register_fake
-def _(logits: Tensor, *call: Any) -> tuple[Tensor, Tensor]:
+def _fake_forward(logits: Tensor, *call: Any) -> tuple[Tensor, Tensor]:
     rows = _row_count(logits, SoftmaxCall(*call))
     return logits.new_empty(logits.shape), logits.new_empty(rows, 2, dtype=wide_type(logits.dtype))
 
 
-@backward.register_fake
-def _(upstream: Tensor, norms: Tensor, logits: Tensor, *call: Any) -> Tensor:
-    return logits.new_empty(logits.shape)
+forward = dispatch.sending(
+    "softmax_forward", _ARGUMENTS, "(Tensor, Tensor)", _forward, _fake_forward
+)
+backward = dispatch.sending(
+    "softmax_backward",
+    f"Tensor upstream, Tensor norms, {_ARGUMENTS}",
+    "Tensor",
+    _backward,
+    lambda upstream, norms, logits, *_: logits.new_empty(logits.shape),
+)
 
 
 class _Softmax(torch.autograd.Function):
