@@ -127,9 +127,10 @@ def exact_in_strips(hidden, weight, target, upstream):
 
 
 def error(got, want):
-    """Relative, in the 2-norm. Zero demands zero, and NaN passes no bound."""
+    """Relative, in the 2-norm. Zero demands zero, and NaN is infinite: `max` would drop it."""
     assert got.shape == want.shape
-    return ((got.double() - want).norm() / want.double().norm().clamp(min=1e-300)).item()
+    relative = (got.double() - want).norm() / want.double().norm().clamp(min=1e-300)
+    return relative.nan_to_num(torch.inf, torch.inf).item()
 
 
 def assert_matches(got, want, dtype, slack=1):

@@ -65,7 +65,7 @@ class Subject:
 
     def sampling(self, hidden, target):
         logits = self.head(hidden, temperature=0.5, host_sync=self.shared.get("host_sync", True))
-        return F.cross_entropy(logits.float(), target)
+        return F.cross_entropy(logits.float().flatten(0, -2), target.flatten())
 
     def _of_the_logits(self, target):
         options = {"bias": self.bias, "softcap": 9.0, "shift": True}

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -27,6 +28,7 @@ from tests.harness import (
 )
 from tests.subjects import NAMES, Subject, every_function
 from tests.test_memory import measure
+from vp_xent.compat import apex, liger, popxl, unsloth
 from vp_xent.plan import MIB
 from vp_xent.schedules import kept
 from vp_xent.schedules.scoring import Scoring
@@ -121,7 +123,7 @@ def test_a_compiled_embedding_refuses_a_bad_id():
 def test_inductor_with_reduced_overhead():
     """On a GPU the first calls warm up and record, and the others replay."""
     subject = Subject("loss", dtype=FP32)
-    functions = [getattr(subject, name) for name in NAMES if name != "sampling"]
+    functions = [getattr(subject, name) for name in NAMES]
 
     def everything(hidden, target):
         return sum([function(hidden, target) for function in functions])
@@ -200,7 +202,16 @@ def calls_of(function, *inputs):
     return calls
 
 
-def test_every_operator_passes_opcheck(monkeypatch):
+@pytest.fixture
+def group():
+    """Of this process alone. Some operators are for sharded calls only."""
+    backend = "nccl" if DEVICE == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_every_operator_passes_opcheck(group, monkeypatch):
     # It compares whole outputs, of which some have memory that nothing writes or reads.
     empty = Scoring.empty
     monkeypatch.setattr(Scoring, "empty", lambda *a, **k: empty(*a, **k).zero_())
@@ -212,13 +223,27 @@ def test_every_operator_passes_opcheck(monkeypatch):
             assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
             checked.add(operator.name())
 
-    for name, plan in [
-        *[("loss", "streamed"), ("options", "chunked"), ("stats", "kept")],
-        *[(name, "kept") for name in ("logits", "softmax", "modules")],
-    ]:
-        subject = Subject(name, dtype=FP32)
+    plans = {"loss": "streamed", "options": "chunked"}
+    for name in NAMES:
+        subject, plan = Subject(name, group, FP32), plans.get(name, "kept")
         with scheduled(plan):
             check(subject.function, *subject.batch((3, 50)))
     check(lambda: vp_xent.clip_grad_norm_(subject.weight, 1.0))
     names = torch._C._dispatch_get_all_op_names()
     assert checked == {name for name in names if name.startswith("vp_xent::")}
+
+
+def test_the_adapters_compile():
+    hidden, weight, target = draw((2, 9), 64, 600, ignored=0)
+
+    def function(hidden, weight, target):
+        flat, labels = hidden.flatten(0, 1), target.flatten()
+        return (
+            unsloth.unsloth_fused_ce_loss(None, hidden, weight, None, target, scaling=8.0)
+            + liger.LigerFusedLinearCrossEntropyLoss()(weight, flat, labels)
+            + apex.SoftmaxCrossEntropyLoss.apply(flat @ weight.T, labels).mean()
+            + popxl.cross_entropy(flat @ weight.T, labels)
+        )
+
+    got, want = (run(each, hidden, weight, target) for each in (whole(function), function))
+    assert max(map(error, got, want)) < 1e-6

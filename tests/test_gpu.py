@@ -141,6 +141,18 @@ def test_tensors_on_a_device_that_is_not_current(backend, schedule):
         assert torch.cuda.current_device() == 0
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@every_function
+def test_every_function_on_a_device_that_is_not_current(name):
+    with torch.cuda.device(1):
+        subject = Subject(name)
+        batch = subject.batch()
+        want = subject.step(*batch)
+    with torch.cuda.device(0):
+        assert_same_bits(subject.step(*batch), want)
+        assert torch.cuda.current_device() == 0
+
+
 def test_tf32_follows_pytorchs_switch(backend):
     inputs = draw(512, 256, 2000)
     want = exact(*inputs)

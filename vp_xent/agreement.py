@@ -40,7 +40,7 @@ _WORDING = {
     "biased": "whether there is a bias",
     "buffered": "whether there is a weight_grad_buffer",
     "compiled": "whether torch.compile traced the call",
-    "dynamic": "whether it was traced for any number of tokens",
+    "dynamic": "whether the plan is one for a compiled graph",
     "bounds": "where shard cuts the vocabulary",
     "replicated": "the number of replicated parameters",
 }

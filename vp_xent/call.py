@@ -63,7 +63,7 @@ class Call(NamedTuple):
     trains_weight: bool = False
     trains_bias: bool = False
     buffered: bool = False  # the weight's gradient goes into a `weight_grad_buffer`
-    dynamic: bool = False  # it was traced with a symbolic number of tokens
+    dynamic: bool = False  # its plan must serve other numbers of tokens too
 
     @property
     def detailed(self) -> bool:

@@ -81,10 +81,3 @@ def start_scattered_sum(term: Tensor, own: Tensor, group: ProcessGroup) -> Calla
     work: Any = _reduce_scatter(own, term, group=group, async_op=True)
     wait: Callable[[], object] = work.wait
     return wait
-
-
-def summed(term: Tensor, group: ProcessGroup, dtype: torch.dtype) -> Tensor:
-    """A new tensor with the sum of `term` over the ranks, added up in `dtype`."""
-    total = term.to(dtype, copy=True, memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=group)
-    return total.to(term.dtype)

@@ -137,7 +137,7 @@ class VocabParallelEmbedding(_ShardedRows):
         found = F.embedding(torch.where(held, ids - shard.start, 0), table)
         elsewhere = torch.where((ids >= 0) & (ids < self.vocab_size), zero, torch.nan)
         term = torch.where(held[..., None], found, elsewhere[..., None])
-        return term if shard.group is None else exchanges.SumOfDisjoint.apply(term, shard.group)
+        return term if shard.group is None else exchanges.SumOfDisjoint.apply(term, call.group)
 
 
 class VocabParallelHead(_ShardedRows):
@@ -213,7 +213,7 @@ class VocabParallelHead(_ShardedRows):
         except (TypeError, ValueError) as error:
             agreement.refuse(error, group, host_sync, weight, hidden)
         if group is not None:
-            hidden = exchanges.FanOut.apply(hidden + taint(hidden, call), group)
+            hidden = exchanges.FanOut.apply(hidden, taint(hidden, call), call.group)
 
         logits, gain = F.linear(hidden, weight, self.bias), (softcap or logit_scale) / temperature
         if softcap is not None:

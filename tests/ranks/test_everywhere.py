@@ -7,7 +7,7 @@ import torch
 
 import vp_xent
 from tests.cases import own_rows
-from tests.harness import FP16, FP32, assert_same_bits, draw, each
+from tests.harness import FP16, FP32, assert_same_bits, draw, each, error
 from tests.ranks.test_errors import raises_everywhere
 from tests.subjects import NAMES, Subject, every_function
 from tests.test_clipping import holding
@@ -51,6 +51,33 @@ def test_inductor_keeps_independent_losses_in_order_on_unequal_ranks(two):
     assert_same_bits(got, want)
 
 
+@pytest.mark.usefixtures("uncached")
+def test_inductor_keeps_the_order_where_a_shard_is_empty(two):
+    head = vp_xent.VocabParallelHead(16, 1, group=two.group, device=two.device)
+    hidden = draw(8, 16, 1)[0]
+    with torch.no_grad():
+        assert error(whole(head, "inductor")(hidden), head(hidden)) < 1e-6
+
+
+@each("trains", False, True)
+def test_a_compiled_rank_sends_for_a_result_that_it_drops(two, trains):
+    subject = Subject("loss", two.group)
+    hidden, target = subject.batch(9)
+
+    def function(hidden, target):
+        loss = subject.loss(hidden, target)
+        with torch.no_grad():
+            logged = subject.loss(2 * hidden, target)
+        return loss, logged if two.rank == 0 else None
+
+    results = []
+    for each_way in whole(function), function:
+        with torch.set_grad_enabled(trains):
+            loss, _ = each_way(hidden, target)
+        results.append([loss, *(torch.autograd.grad(loss, hidden) if trains else ())])
+    assert_same_bits(*results)
+
+
 def test_clipping_and_the_adapters_compile(two):
     subject, parameters = Subject("loss", two.group), [holding(3), holding(2 + two.rank)]
     hidden, target = subject.batch(9)
@@ -69,8 +96,11 @@ def test_clipping_and_the_adapters_compile(two):
 @each("name", "loss", "modules", "sampling", "softmax")
 def test_compiled_ranks_that_disagree(two, name):
     subject = Subject(name, two.group)
+    compiled = whole(subject.function)
+    want = compiled(*subject.batch(5))
     with raises_everywhere(two, ValueError, r"ranks disagree: .*\[5.* on rank 0 but \[6"):
-        whole(subject.function)(*subject.batch(5 + two.rank))
+        compiled(*subject.batch(5 + two.rank))
+    assert compiled(*subject.batch(5)) == want  # though N is now dynamic on one rank only
 
 
 @pytest.mark.gpu

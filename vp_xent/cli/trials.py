@@ -71,7 +71,8 @@ class Bench:
 def _error(part: Tensor | None, whole: Tensor | None, index: Any) -> float:
     if part is None or whole is None:
         return math.inf
-    share = math.sqrt(max(part.numel(), 1) / whole.numel())  # of the norm, on average
+    # The part's share of the norm. A small one's roundings would not average out.
+    share = math.sqrt(max(part.numel() / whole.numel(), 1 / 8))
     error = (part.detach() - whole[index]).norm() / (share * whole.norm())
     return float(error.detach().nan_to_num(math.inf, math.inf))
 
@@ -112,13 +113,30 @@ def _options(bench: Bench) -> Errors:
     )
 
 
+def _buffered(bench: Bench) -> Errors:
+    own, whole = bench.weight[bench.rows].requires_grad_(), bench.weight.double().requires_grad_()
+    buffer = torch.zeros_like(own, dtype=torch.float32)
+    how: dict[str, Any] = {"shard": bench.shard, "backend": bench.backend}
+    for _ in range(2):
+        loss = vp_xent.linear_cross_entropy(
+            bench.hidden, own, bench.target, weight_grad_buffer=buffer, **how
+        )
+        loss.backward()
+    want = vp_xent.reference.linear_cross_entropy(bench.hidden.double(), whole, bench.target)
+    (gradient,) = torch.autograd.grad(want, whole)
+    return Errors(_error(loss, want, ...), _error(buffer, 2 * gradient, bench.rows))
+
+
 def _statistics(bench: Bench) -> Errors:
     candidates = bench.uniform(0, bench.classes - 1, bench.tokens, 3).long()
 
     def statistics(library: Any, x: Tensor, w: Tensor, **how: Any) -> list[Tensor]:
         how |= {"entropy": True, "top_k": 4, "candidates": candidates}
         got = library.linear_token_stats(x, w, bench.target, **how)
-        best = got.top_logprobs.sum(-1) + got.logprob  # so that it has a gradient, like the rest
+        # Classes within rounding of each other may swap places, so compare what the ids are worth.
+        how["candidates"] = got.top_ids
+        worth = library.linear_token_stats(x.detach(), w.detach(), bench.target, **how)
+        best = (got.top_logprobs + worth.candidate_logprobs).sum(-1) + got.logprob  # for a gradient
         return [got.logprob, got.lse, got.entropy, got.candidate_logprobs, best]
 
     return bench.compare(
@@ -149,7 +167,7 @@ def _softmax(bench: Bench) -> Errors:
 
 
 def _modules(bench: Bench) -> Errors:
-    """A tied embedding and head, and the norm of their gradient."""
+    """A tied embedding and head: their loss, its clipped gradient, and a few tokens' logits."""
     world, ids = bench.world, bench.target.roll(1).abs()
     place: dict[str, Any] = {"group": world.group, "device": world.device, "dtype": bench.dtype}
     embedding = vp_xent.VocabParallelEmbedding(*bench.weight.shape, **place)
@@ -157,13 +175,16 @@ def _modules(bench: Bench) -> Errors:
     own = embedding.weight = head.weight = torch.nn.Parameter(bench.weight[bench.rows].clone())
     loss = head(embedding(ids), bench.target, backend=bench.backend)
     loss.backward()
-    norm = vp_xent.clip_grad_norm_(own, math.inf, sharded=own, group=world.group)
+    norm = vp_xent.clip_grad_norm_(own, 1e-3, sharded=own, group=world.group)
 
     whole = bench.weight.double().requires_grad_()
     want = vp_xent.reference.linear_cross_entropy(whole[ids], whole, bench.target)
     (gradient,) = torch.autograd.grad(want, whole)
-    errors = _error(own.grad, gradient, bench.rows), _error(norm, gradient.norm(), ...)
-    return Errors(_error(loss, want, ...), max(errors))
+    clipped, few = gradient * 1e-3 / (gradient.norm() + 1e-6), bench.hidden[:8]
+    return Errors(
+        max(_error(loss, want, ...), _error(head(few), F.linear(few.double(), whole), ...)),
+        max(_error(own.grad, clipped, bench.rows), _error(norm, gradient.norm(), ...)),
+    )
 
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -174,6 +195,7 @@ TRIALS: list[tuple[str, torch.dtype, Callable[[Bench], Errors]]] = [
     ("loss on slices of the sequence", BF16, partial(_loss, sliced=True)),
     ("loss without a wait", BF16, partial(_loss, host_sync=False)),
     ("loss with every option", BF16, _options),
+    ("loss into a gradient buffer", BF16, _buffered),
     ("per-token statistics", BF16, _statistics),
     ("loss on existing logits", BF16, _on_logits),
     ("softmax and log_softmax", FP32, _softmax),

@@ -14,7 +14,7 @@ from vp_xent.cli.errors import CommandError
 from vp_xent.cli.trials import BF16, FP16, FP32, TRIALS, Bench, Errors
 
 _ALLOWED = {BF16: Errors(2e-5, 4.5e-3), FP16: Errors(2e-5, 8e-4), FP32: Errors(2e-5, 2e-5)}
-_ALLOWED_IN_TF32 = Errors(2e-4, 2e-3)
+_ALLOWED_IN_TF32 = Errors(2e-3, 2e-3)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -28,7 +28,8 @@ class _Step(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, buffer: Tensor | None, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
         operands, targets = operators.grouped(tensors)
-        if isinstance(targets.target.numel(), torch.SymInt):
+        # Ranks must plan alike, though the compiler may have taken N for dynamic on only some.
+        if isinstance(targets.target.numel(), torch.SymInt) or (call.compiled and call.group):
             call = call._replace(dynamic=True)
         step = Step(operands, targets, call)
         results, saved = _forward(step)

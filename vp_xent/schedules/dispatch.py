@@ -67,7 +67,8 @@ def sending(
 
     Inductor orders independent operators by their memory, which depends on a rank's own rows. Two
     losses could then swap their collectives on one rank, unnoticed. So in a traced graph each such
-    operator takes an output of the one before it, which it does not read.
+    operator takes an output of the one before it, which it does not read. Nor may a compiler drop
+    one whose result only some ranks use.
     """
     chained = torch.library.custom_op(
         f"vp_xent::{name}_after",
@@ -76,6 +77,7 @@ def sending(
         schema=f"(Tensor? previous, {arguments}) -> {returns}",
     )
     chained.register_fake(lambda previous, *given: fake(*given))
+    torch.fx.has_side_effect(chained._opoverload)
     group = arguments.split(", ").index("str group")
 
     def in_turn(*given: Any) -> Any:
@@ -90,4 +92,5 @@ def sending(
     torch.library.define(f"vp_xent::{name}", f"({arguments}) -> {returns}")
     torch.library.impl(f"vp_xent::{name}", "CompositeImplicitAutograd", in_turn)
     operator: Function = getattr(torch.ops.vp_xent, name).default
+    torch.fx.has_side_effect(operator)
     return operator

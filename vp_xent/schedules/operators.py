@@ -94,7 +94,7 @@ def _fake_backward(
     return (
         hidden.new_empty(hidden.shape) if kept and call.trains_hidden else step.empty(0),
         weight.new_empty(weight.shape) if kept and call.returns_weight else step.empty(0),
-        step.empty(weight.shape[0] * call.trains_bias),
+        step.empty(weight.shape[0] if call.trains_bias else 0),
     )
 
 

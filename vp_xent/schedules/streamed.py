@@ -42,12 +42,14 @@ class Saved(NamedTuple):
         row_bytes = step.hidden_size * step.weight.itemsize
         return cls(
             step.empty(
-                step.own_tokens * call.trains_hidden, step.hidden_size, dtype=step.hidden.dtype
+                step.own_tokens if call.trains_hidden else 0,
+                step.hidden_size,
+                dtype=step.hidden.dtype,
             ),
-            step.empty(rows * call.returns_weight, row_bytes, dtype=torch.uint8),
+            step.empty(rows if call.returns_weight else 0, row_bytes, dtype=torch.uint8),
             step.empty(step.width, step.hidden_size) if call.buffered else allocate_spill(step),
-            step.empty(rows * call.trains_bias),
-            step.empty(step.tokens * call.trains_hidden),
+            step.empty(rows if call.trains_bias else 0),
+            step.empty(step.tokens if call.trains_hidden else 0),
             step.empty(),
         )
 
