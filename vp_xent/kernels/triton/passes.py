@@ -193,7 +193,7 @@ def _normalise(
 ) -> None:
     slots, j, columns = _own_tile(across, ROWS, COLUMNS)
     at, inside = (j * COLUMNS + columns)[None, :], slots[:, None] < n
-    held, real = inside & (at < padded), at < V
+    held, real = inside & (at < padded), columns[None, :] < V - j * COLUMNS
     logprobs = _logprobs(logits, norms_ptr, slots, at, held, n)
     if sums_ptr is None:
         values = tl.where(real, logprobs, -INF)
