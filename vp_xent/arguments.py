@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vp_xent import checks, kernels, options
+from vp_xent import checks, dtensors, kernels, options
 from vp_xent.call import STATS, Call, Operands, SoftmaxCall, Targets
 from vp_xent.kernels.interface import wide_type
 from vp_xent.positions import Positions
@@ -25,16 +25,24 @@ def of_head(
     memory_budget: float | None,
     weight_grad_buffer: Tensor | None,
     **shared: Any,
-) -> tuple[Operands, Targets, Call, Positions]:
+) -> tuple[Operands, Targets, Tensor | None, Call, Positions]:
+    """The tensor is the buffer, if the weight's gradient is to go there."""
+    options.one_of("hidden_mode", hidden_mode, ("replicated", "sequence", "partial"))
+    weight, bias = (
+        dtensors.own_rows("weight", weight, shard),
+        dtensors.own_rows("bias", bias, shard),
+    )
+    buffer = dtensors.own_rows("weight_grad_buffer", weight_grad_buffer, shard)
+    hidden, hidden_mode, cut, length = dtensors.hidden_of(hidden, hidden_mode, shard)
+
     checks.weight_of(weight, shard)
     dtype = checks.hidden_for(hidden, weight)
     checks.bias_for(bias, weight)
-    checks.buffer_for(weight_grad_buffer, weight)
+    checks.buffer_for(buffer, weight)
     shard = shard or VocabShard._whole(weight.shape[0])
 
-    options.one_of("hidden_mode", hidden_mode, ("replicated", "sequence", "partial"))
     slices = len(shard._bounds) - 1 if hidden_mode == "sequence" else None
-    positions = Positions.of("hidden", hidden, target, sequence_dim, shift, slices)
+    positions = Positions.of("hidden", hidden, target, sequence_dim, shift, slices, cut, length)
     checks.beside("target", target, "weight", weight)
     targets, call = _of_tokens(target, positions, shard, dtype, **shared)
     call = call._replace(
@@ -43,9 +51,15 @@ def of_head(
         trains_hidden=trains(hidden),
         trains_weight=trains(weight),
         trains_bias=trains(bias),
-        buffered=trains(weight) and weight_grad_buffer is not None,
+        buffered=trains(weight) and buffer is not None,
     )
-    return Operands(hidden, weight, bias), targets, call, positions
+    return (
+        Operands(hidden, weight, bias),
+        targets,
+        buffer if call.buffered else None,
+        call,
+        positions,
+    )
 
 
 def of_logits(
@@ -160,8 +174,9 @@ def _of_tokens(
     if candidates is not None:
         checks.candidates_for(candidates, target)
         candidates = positions.by_rank(candidates.long())
+    labels = positions.shifted(target.long(), call.ignore_index)
     targets = Targets(
-        target=positions.by_rank(positions.shifted(target.long(), call.ignore_index)),
+        target=positions.by_rank(labels, call.ignore_index),
         temperatures=temperatures,
         token_weight=token_weight,
         class_weight=class_weight,

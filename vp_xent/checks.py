@@ -6,6 +6,7 @@ from math import prod
 import torch
 from torch import Tensor
 
+from vp_xent.dtensors import is_dtensor
 from vp_xent.shard import VocabShard
 from vp_xent.sizes import MOST_CLASSES, MOST_FEATURES, MOST_TOKENS
 
@@ -156,10 +157,6 @@ def beside(name: str, value: Tensor, called: str, other: Tensor) -> None:
         raise ValueError(
             f"{name} is on {value.device} but {called} is on {other.device}: move one of them"
         )
-
-
-def is_dtensor(value: Tensor) -> bool:
-    return hasattr(value, "device_mesh")  # DTensor's own module is slow to import
 
 
 def _sendable(name: str, value: Tensor, shard: VocabShard) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from vp_xent import agreement, checks, collectives, options
+from vp_xent import agreement, checks, collectives, dtensors, options
 from vp_xent.call import ClipCall
 from vp_xent.kernels.interface import wide_type
 from vp_xent.schedules import dispatch
@@ -33,7 +33,8 @@ def clip_grad_norm_(
         parameters: one that is listed twice counts once, and one without a gradient not at all.
         max_norm: not negative. `math.inf` only measures.
         sharded: those of `parameters` that are split over `group`, and whose parts add up. Each of
-            the others is taken to have the same gradient on every rank, and counts once.
+            the others is taken to have the same gradient on every rank, and counts once. A
+            DTensor, on a 1-D mesh of the group's ranks, goes by its placement.
         group: `None` is one device.
         host_sync: with a group, wait for the device once, to raise the same error on every rank.
 
@@ -46,6 +47,9 @@ def clip_grad_norm_(
     try:
         everyone, split = _by_identity("parameters", parameters), _by_identity("sharded", sharded)
         _check_gradients(everyone, split)
+        placed = {key: each for key, each in everyone.items() if dtensors.is_dtensor(each)}
+        split = {key: each for key, each in split.items() if key not in placed}
+        split |= {key: each for key, each in placed.items() if _is_sharded(each, group)}
         call = ClipCall(
             function="clip_grad_norm_",
             max_norm=options.number("max_norm", max_norm, 0, math.inf),
@@ -69,7 +73,9 @@ def clip_grad_norm_(
     norms = torch.stack([_norm(part, device, wide) for part in (replicated, split.values())])
     total: Tensor = (_operator if dispatch.is_traced(norms) else _pool)(norms, *call)
     if max_norm < math.inf:
-        torch.nn.utils.clip_grads_with_norm_(everyone.values(), max_norm, total)
+        plain = [each for key, each in everyone.items() if key not in placed]
+        for alike in plain, list(placed.values()):  # one operator cannot take both kinds
+            torch.nn.utils.clip_grads_with_norm_(alike, max_norm, total)
     return total
 
 
@@ -86,17 +92,26 @@ def _check_gradients(everyone: dict[int, Tensor], split: dict[int, Tensor]) -> N
         if key not in everyone:
             raise ValueError(f"sharded holds a {list(each.shape)} tensor that parameters does not")
     for each in everyone.values():
-        if checks.is_dtensor(each):
-            raise TypeError(
-                "parameters must be plain tensors, got a DTensor: "
-                "torch.nn.utils.clip_grad_norm_ knows how those are split"
-            )
         if each.grad is not None:
-            checks.floating("each gradient in parameters", each.grad)
+            checks.floating("each gradient in parameters", dtensors.local(each.grad))
+
+
+def _is_sharded(parameter: Any, group: ProcessGroup | None) -> bool:
+    """Of a DTensor."""
+    if group is None or parameter.device_mesh.ndim != 1:
+        raise ValueError(
+            "a DTensor in parameters must be on a 1-D mesh, whose group is passed as group. "
+            "Under FSDP, use torch.nn.utils.clip_grad_norm_"
+        )
+    dtensors.require_ranks("a DTensor in parameters", parameter, group, "group")
+    (placement,) = (parameter if parameter.grad is None else parameter.grad).placements
+    if placement.is_partial():
+        raise ValueError("a gradient in parameters is placed Partial(): redistribute it first")
+    return not placement.is_replicate()
 
 
 def _norm(parameters: Iterable[Tensor], device: torch.device, wide: torch.dtype) -> Tensor:
-    gradients = [each.grad for each in parameters if each.grad is not None]
+    gradients = [dtensors.local(each.grad) for each in parameters if each.grad is not None]
     norms = [norm.to(device, wide) for gradient in gradients for norm in _partial_norms(gradient)]
     norm: Tensor = torch.linalg.vector_norm(
         torch.stack([torch.zeros((), dtype=wide, device=device), *norms])

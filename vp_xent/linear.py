@@ -43,6 +43,10 @@ def linear_cross_entropy(
     else alike. Each gets the whole loss and the gradients of its rows. A call sends one small
     all-gather, an all-gather of four floats a token, and what `hidden_mode` needs.
 
+    `weight`, `bias` and `weight_grad_buffer` may be DTensors, placed `Shard(0)` on a 1-D mesh of
+    the shard's ranks. So may `hidden`, placed `Replicate()` or `Shard(d)` on a dimension of the
+    tokens, which is then its mode. Gradients keep those placements, and the result is plain.
+
     Args:
         hidden: `[..., H]`, with any strides. Under autocast it is cast as by `F.linear`.
         weight: `[local rows, H]`, likewise.
@@ -172,9 +176,10 @@ def linear_token_stats(
 def _run(hidden: Tensor, weight: Tensor, target: Tensor, **given: Any) -> list[Tensor]:
     group = group_of(given["shard"])
     try:
-        operands, targets, call, positions = arguments.of_head(hidden, weight, target, **given)
+        operands, targets, buffer, call, positions = arguments.of_head(
+            hidden, weight, target, **given
+        )
     except (TypeError, ValueError) as error:
         agreement.refuse(error, group, given["host_sync"], weight, hidden, target)
-    buffer = given["weight_grad_buffer"] if call.buffered else None
     results = schedules.run(operands, targets, buffer, call)
     return [positions.restored(result) if result.dim() else result for result in results]

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
-from vp_xent import agreement, checks, exchanges, options, state
+from vp_xent import agreement, checks, dtensors, exchanges, options, state
 from vp_xent.arguments import trains
 from vp_xent.call import ModuleCall
 from vp_xent.linear import linear_cross_entropy
@@ -21,24 +22,40 @@ _OPTIONS = frozenset(linear_cross_entropy.__kwdefaults__ or ())
 
 
 class _ShardedRows(nn.Module):
-    """This rank's rows of a `[vocab_size, hidden_size]` weight, as a plain local parameter."""
+    """This rank's rows of a `[vocab_size, hidden_size]` weight: plain, or on a mesh a DTensor."""
 
     def __init__(
         self,
         vocab_size: int,
         hidden_size: int,
-        group: ProcessGroup | None,
+        group: ProcessGroup | DeviceMesh | None,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
+        biased: bool = False,
     ) -> None:
         super().__init__()
-        self.shard = VocabShard.split(vocab_size, group)
+        mesh = group if isinstance(group, DeviceMesh) else None
+        if isinstance(group, DeviceMesh):
+            if group.ndim != 1:
+                raise ValueError(
+                    f"group must be a 1-D mesh, got one of {list(group.shape)}: "
+                    'pass its tensor-parallel dimension, such as mesh["tp"]'
+                )
+            group = group.get_group()
+        self.shard, self._on_mesh = VocabShard.split(vocab_size, group), mesh is not None
         self.vocab_size = self.shard.vocab_size
         self.hidden_size = options.integer("hidden_size", hidden_size, 1, MOST_FEATURES)
-        rows = self.shard.stop - self.shard.start
-        weight = torch.empty(rows, self.hidden_size, device=device, dtype=dtype)
-        checks.floating("dtype", weight)
-        self.weight = nn.Parameter(weight)
+
+        def parameter(*row: int) -> nn.Parameter:
+            rows = torch.empty(self.shard.stop - self.shard.start, *row, device=device, dtype=dtype)
+            checks.floating("dtype", rows)
+            return nn.Parameter(
+                rows if mesh is None else dtensors.from_rows(rows, mesh, vocab_size)
+            )
+
+        self.weight = parameter(self.hidden_size)
+        if biased:
+            self.register_parameter("bias", parameter())
         self.register_state_dict_post_hook(_save_as_shard)
         self.register_load_state_dict_pre_hook(_load_own_rows)
 
@@ -55,7 +72,8 @@ class _ShardedRows(nn.Module):
         seed = int(torch.randint(2**62, (), device="cpu"))
         if parameter.is_meta:
             return
-        start, stop = self.shard.start, self.shard.stop
+        start, parameter = dtensors.first_row(parameter, self.shard), dtensors.local(parameter)
+        stop = start + len(parameter)
         generator = torch.Generator(parameter.device)
         block = parameter.new_empty(_ROWS_PER_SEED, *parameter.shape[1:], dtype=torch.float32)
         for rows in spans(start - start % _ROWS_PER_SEED, stop, _ROWS_PER_SEED):
@@ -77,13 +95,18 @@ class _ShardedRows(nn.Module):
 
 
 def _save_as_shard(module: _ShardedRows, tensors: dict[str, Any], prefix: str, *_: object) -> None:
-    for key in _sharded_keys(tensors, prefix):
-        tensors[key] = state.as_shard(key, tensors[key], module.shard)
+    if not module._on_mesh:
+        for key in _sharded_keys(tensors, prefix):
+            tensors[key] = state.as_shard(key, tensors[key], module.shard)
 
 
 def _load_own_rows(module: _ShardedRows, tensors: dict[str, Any], prefix: str, *_: object) -> None:
-    if not checks.is_dtensor(module.weight):  # else FSDP has cut it, and loads it in its own way
-        for key in _sharded_keys(tensors, prefix):
+    parameters = dict(module.named_parameters())
+    for key in _sharded_keys(tensors, prefix):
+        parameter = parameters.get(key.removeprefix(prefix))
+        if module._on_mesh and parameter is not None:
+            tensors[key] = state.placed_like(key, tensors[key], parameter, module.shard)
+        elif not dtensors.is_dtensor(parameter):  # else FSDP has cut it, and loads it its own way
             tensors[key] = state.own_rows(key, tensors[key], module.shard)
 
 
@@ -96,7 +119,8 @@ def _sharded_keys(tensors: dict[str, Any], prefix: str) -> list[str]:
 class VocabParallelEmbedding(_ShardedRows):
     """`nn.Embedding`, with its rows cut over `group` by `VocabShard.split`.
 
-    The same seed gives the same weight on any number of ranks.
+    The same seed gives the same weight on any number of ranks. It is a plain local tensor, or a
+    DTensor if `group` is a 1-D `DeviceMesh`.
     """
 
     def __init__(
@@ -104,7 +128,7 @@ class VocabParallelEmbedding(_ShardedRows):
         vocab_size: int,
         hidden_size: int,
         *,
-        group: ProcessGroup | None = None,
+        group: ProcessGroup | DeviceMesh | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -123,6 +147,7 @@ class VocabParallelEmbedding(_ShardedRows):
         """
         weight, shard = self.weight, self.shard
         try:
+            weight = dtensors.own_rows("weight", weight, shard)
             checks.weight_of(weight, shard)
             checks.class_ids("ids", ids)
             checks.beside("ids", ids, "weight", weight)
@@ -143,8 +168,8 @@ class VocabParallelEmbedding(_ShardedRows):
 class VocabParallelHead(_ShardedRows):
     """A language model's last layer, with its classes cut over `group` by `VocabShard.split`.
 
-    The same seed gives the same weight on any number of ranks. To tie it to an embedding,
-    assign `head.weight = embedding.weight`.
+    The same seed gives the same weight on any number of ranks. It is a plain local tensor, or a
+    DTensor if `group` is a 1-D `DeviceMesh`. To tie it, assign `head.weight = embedding.weight`.
     """
 
     def __init__(
@@ -153,14 +178,14 @@ class VocabParallelHead(_ShardedRows):
         vocab_size: int,
         *,
         bias: bool = False,
-        group: ProcessGroup | None = None,
+        group: ProcessGroup | DeviceMesh | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(vocab_size, hidden_size, group, device, dtype)
+        super().__init__(vocab_size, hidden_size, group, device, dtype, options.flag("bias", bias))
         self.bias: nn.Parameter | None
-        rows = self.weight.new_empty(len(self.weight))
-        self.register_parameter("bias", nn.Parameter(rows) if options.flag("bias", bias) else None)
+        if not bias:
+            self.register_parameter("bias", None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -199,8 +224,13 @@ class VocabParallelHead(_ShardedRows):
         try:
             if unused:
                 raise TypeError(f"{', '.join(unused)} applies to the loss: pass a target too")
+            weight = dtensors.own_rows("weight", weight, self.shard)
+            bias = dtensors.own_rows("bias", self.bias, self.shard)
+            hidden, _, cut, _ = dtensors.hidden_of(hidden, "replicated", self.shard)
+            if cut is not None:
+                raise ValueError(f"hidden must be placed Replicate() for logits, got Shard({cut})")
             checks.weight_of(weight, self.shard)
-            checks.bias_for(self.bias, weight)
+            checks.bias_for(bias, weight)
             dtype = checks.hidden_for(hidden, weight)
             call = self._call("VocabParallelHead, for logits", dtype, host_sync)._replace(
                 trains_hidden=trains(hidden),
@@ -215,7 +245,7 @@ class VocabParallelHead(_ShardedRows):
         if group is not None:
             hidden = exchanges.FanOut.apply(hidden, taint(hidden, call), call.group)
 
-        logits, gain = F.linear(hidden, weight, self.bias), (softcap or logit_scale) / temperature
+        logits, gain = F.linear(hidden, weight, bias), (softcap or logit_scale) / temperature
         if softcap is not None:
             logits = torch.tanh(logits * (logit_scale / softcap))
         if gain != 1:

@@ -1,4 +1,4 @@
-"""What happens along `sequence_dim`: the shift of the labels, and each rank's slice of tokens."""
+"""What happens along the sequence: the shift of the labels, and each rank's slice of tokens."""
 
 from typing import NamedTuple, Self
 
@@ -6,13 +6,16 @@ import torch
 from torch import Tensor
 
 from vp_xent import checks, options
-from vp_xent.sizes import MOST_TOKENS
+from vp_xent.dtensors import padded
+from vp_xent.sizes import MOST_TOKENS, ceil_div
 
 
 class Positions(NamedTuple):
     dim: int
-    slices: int  # that the ranks hold of `hidden`; 1 where each has all of it
     shift: bool
+    slices: int = 1  # that the ranks hold of `hidden`; 1 where each has all of it
+    cut: int = 0  # the dimension along which they do
+    length: int = 0  # of that dimension. The last slices may end in padding
 
     @classmethod
     def of(
@@ -23,10 +26,13 @@ class Positions(NamedTuple):
         dim: int,
         shift: bool,
         slices: int | None = None,
+        cut: int | None = None,
+        length: int | None = None,
     ) -> Self:
         """Also checks that `target` has a label for each token in `rows`, the argument `name`.
 
-        `slices` is the number of ranks, in sequence mode.
+        `slices` is the number of ranks, in sequence mode. Only a DTensor has its own `cut` and
+        `length`; other slices are equal, and lie along `dim`.
         """
         checks.class_ids("target", target)
         shape, sliced = list(rows.shape[:-1]), slices is not None
@@ -41,15 +47,17 @@ class Positions(NamedTuple):
 
         slices, where = slices or 1, ""
         if slices > 1:
-            shape[dim] *= slices
-            where = f" on each of {slices} ranks (hidden_mode='sequence', sequence_dim={dim})"
+            how = f"hidden_mode='sequence', sequence_dim={dim}" if cut is None else f"Shard({cut})"
+            where = f" on each of {slices} ranks ({how})"
+            cut = dim % dims if cut is None else cut
+            shape[cut] = length = shape[cut] * slices if length is None else length
         if list(target.shape) != shape:
             raise ValueError(
                 f"target must be {shape}, one label for each token in {name} of "
                 f"{list(rows.shape)}{where}, got {list(target.shape)}"
             )
         checks.at_most("target", target.numel(), "tokens", MOST_TOKENS)
-        return cls(dim % dims, slices, shift)
+        return cls(dim % dims, shift, slices, cut or 0, 0 if length is None else length)
 
     def shifted(self, values: Tensor, last: int) -> Tensor:
         """Each position gets the value of the next one, if there is a shift."""
@@ -58,15 +66,17 @@ class Positions(NamedTuple):
         first, later = values.split([1, values.shape[self.dim] - 1], self.dim)
         return torch.cat([later, torch.full_like(first, last)], self.dim)
 
-    def by_rank(self, values: Tensor) -> Tensor:
+    def by_rank(self, values: Tensor, padding: int = 0) -> Tensor:
         """In the order in which an all-gather lays out the ranks' tokens."""
         if self.slices == 1:
             return values
-        pieces = self.slices, values.shape[self.dim] // self.slices
-        return torch.unflatten(values, self.dim, pieces).movedim(self.dim, 0)
+        piece = ceil_div(self.length, self.slices)
+        values = padded(values, self.cut, self.slices * piece, padding)
+        return torch.unflatten(values, self.cut, (self.slices, piece)).movedim(self.cut, 0)
 
     def restored(self, values: Tensor) -> Tensor:
         """The inverse of `by_rank`."""
         if self.slices == 1:
             return values
-        return values.movedim(0, self.dim).flatten(self.dim, self.dim + 1)
+        values = values.movedim(0, self.cut).flatten(self.cut, self.cut + 1)
+        return values.narrow(self.cut, 0, self.length)

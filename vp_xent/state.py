@@ -1,9 +1,12 @@
 """A sharded parameter in a state dict. There it is a DTensor, so a checkpoint knows what it is."""
 
-from torch import Size, Tensor
+from typing import Any
+
+from torch import Tensor
 from torch.distributed import get_process_group_ranks
 from torch.distributed.device_mesh import DeviceMesh
 
+from vp_xent import dtensors
 from vp_xent.shard import VocabShard
 
 
@@ -11,19 +14,29 @@ def as_shard(key: str, local: Tensor, shard: VocabShard) -> Tensor:
     """`local` as this rank's part of the whole, sharing its memory. Sends nothing."""
     if shard.group is None:
         return local
-    from torch.distributed.tensor import DTensor, Shard  # slow to import
-
-    if isinstance(local, DTensor):
+    if dtensors.is_dtensor(local):
         raise ValueError(
             f"{key} is cut by a process group and again by FSDP, which a state dict cannot "
-            "describe: leave this module out of fully_shard"
+            "describe: give this module a DeviceMesh as its group"
         )
     served = shard._device_types or ()
     device_type = served[0] if local.is_meta else local.device.type
     mesh = DeviceMesh.from_group(shard.group, device_type)
-    row = local.shape[1:]
-    shape = Size((shard.vocab_size, *row))
-    return DTensor.from_local(local, mesh, [Shard(0)], shape=shape, stride=(*row, 1))
+    return dtensors.from_rows(local, mesh, shard.vocab_size)
+
+
+def placed_like(key: str, saved: Tensor, parameter: Any, shard: VocabShard) -> Tensor:
+    """`saved`, which is the whole tensor or a DTensor, cut as the DTensor `parameter` is."""
+    from torch.distributed.tensor import DTensor, distribute_tensor
+
+    mesh, placements = parameter.device_mesh, parameter.placements
+    if mesh.ndim == 1:
+        return dtensors.from_rows(own_rows(key, saved, shard), mesh, shard.vocab_size)
+    if isinstance(saved, DTensor):  # FSDP has cut the parameter again
+        if (saved.device_mesh, saved.placements) == (mesh, placements):
+            return saved
+        saved = saved.full_tensor()
+    return distribute_tensor(saved, mesh, placements, src_data_rank=None)
 
 
 def own_rows(key: str, saved: Tensor, shard: VocabShard) -> Tensor:
