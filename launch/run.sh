@@ -6,12 +6,14 @@ usage="Usage: launch/run.sh [OPTION...]
 
 Train a small transformer with a vocabulary-sharded embedding and head, under torchrun.
 
-  --ranks N      processes (default: one for each GPU, or 2 on the CPU)
-  --text FILE    what to learn (default: Python's documentation)
-  --steps N      default: 100
-  --precision P  fp32 (the default), bf16, or fp16 with a loss scale
-  --max-norm X   clip the gradients to this 2-norm (default: 1), or with inf not at all
-  --losses FILE  write each step's loss there, one to a line"
+  --ranks N          processes (default: one for each GPU, or 2 on the CPU)
+  --text FILE        what to learn (default: Python's documentation)
+  --steps N          in all (default: 100)
+  --precision P      fp32 (the default), bf16, or fp16 with a loss scale
+  --max-norm X       clip the gradients to this 2-norm (default: 1), or with inf not at all
+  --losses FILE      write each step's loss there, one to a line
+  --checkpoints DIR  resume from the latest one there, and save one at the end
+  --save-every N     also save one after every N steps"
 
 arguments=()
 while (($#)); do

@@ -8,15 +8,14 @@ if not torch.cuda.is_available():
 
 pytest.register_assert_rewrite(
     "tests.cases",
+    "tests.frameworks.models",
     "tests.harness",
     "tests.logit_cases",
+    "tests.patching",
     "tests.recipes",
     "tests.subjects",
     "tests.workloads",
 )
-
-# `test_torchrun` starts the tests in that folder, on every rank.
-collect_ignore = [] if "TORCHELASTIC_RUN_ID" in os.environ else ["ranks"]
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -24,6 +23,17 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--random-calls", type=int, default=0, help="for each backend, on one device")
+    parser.addoption("--slow", action="store_true", help="on a CPU, also run those marked slow")
+    parser.addoption("--frameworks", action="store_true", help="also run tests/frameworks")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`test_torchrun` starts the tests in each `ranks` folder, on every rank."""
+    wanted = {
+        "ranks": "TORCHELASTIC_RUN_ID" in os.environ,
+        "frameworks": config.getoption("frameworks"),
+    }
+    return None if wanted.get(collection_path.name, True) else True
 
 
 def pytest_collection_modifyitems(items):
@@ -41,6 +51,9 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    wanted = item.config.getoption("slow") or torch.cuda.is_available()
+    if item.get_closest_marker("slow") and not wanted:
+        pytest.skip("needs --slow, or a GPU")
 
 
 @pytest.fixture(params=["torch", "triton"])

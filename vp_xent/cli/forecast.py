@@ -42,7 +42,7 @@ def forecast(
     bounds = (min(rank * classes, vocab_size) for rank in range(ranks + 1))
     own_tokens = tokens // ranks if hidden_mode == "sequence" else tokens
     with torch.device("meta"), torch.enable_grad():
-        operands, targets, call, _ = arguments.of_head(
+        operands, targets, _, call, _ = arguments.of_head(
             torch.empty(own_tokens, hidden_size, dtype=dtype, requires_grad=True),
             torch.empty(classes, hidden_size, dtype=dtype, requires_grad=not frozen_head),
             torch.empty(tokens, dtype=torch.int64),

@@ -1,6 +1,8 @@
 """One training step in a given precision: autocast, loss scaling, clipping and the update."""
 
+import json
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from vp_xent.cli.ranks import World
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _LEARNING_RATE, _WARM_UP = 3e-3, 20
+_MOMENTS = "exp_avg", "exp_avg_sq"
 
 
 class Learner:
@@ -53,6 +56,36 @@ class Learner:
             self._warm_up.step()
         return taken
 
+    def state_dict(self) -> dict[str, Any]:
+        """All that a later step depends on. Its tensors share this learner's memory."""
+        weights, moments = self._model.state_dict(), {}
+        for name, parameter in self._model.named_parameters():
+            state = self.optimizer.state[parameter]
+            if not state:  # AdamW would make these at its first step
+                state["step"] = torch.zeros(())
+                state.update({key: torch.zeros_like(parameter) for key in _MOMENTS})
+            moments[name] = state | {key: _placed(state[key], weights[name]) for key in _MOMENTS}
+        rates = {"warm_up": self._warm_up.state_dict(), "scaler": self.scaler.state_dict()}
+        return {"model": weights, "moments": moments, "rates": json.dumps(rates)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Of a `state_dict()` whose tensors a checkpoint has filled in place."""
+        rates = json.loads(state["rates"])
+        self._warm_up.load_state_dict(rates["warm_up"])
+        (self.optimizer.param_groups[0]["lr"],) = self._warm_up.get_last_lr()
+        self.scaler.load_state_dict(rates["scaler"])
+
     def _clip(self, max_norm: float) -> Tensor:
         model, group = self._model, self._world.group
         return clip_grad_norm_(model.parameters(), max_norm, sharded=model.head.weight, group=group)
+
+
+def _placed(moment: Tensor, saved: Any) -> Tensor:
+    """Cut like its `saved` parameter, or a checkpoint would keep one rank's moment for all."""
+    if not hasattr(saved, "device_mesh"):
+        return moment
+    mesh, placements = saved.device_mesh, saved.placements
+    placed: Tensor = saved.from_local(
+        moment, mesh, placements, shape=saved.shape, stride=saved.stride()
+    )
+    return placed

@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import time
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tqdm import tqdm
 
 from vp_xent import reference
 from vp_xent.cli import ranks, text
+from vp_xent.cli.checkpoints import Checkpoints
 from vp_xent.cli.errors import CommandError
 from vp_xent.cli.learner import PRECISIONS, Learner
 from vp_xent.cli.model import CONTEXT, Transformer
@@ -26,7 +28,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--text", type=Path, metavar="FILE", help="what to learn (default: Python's documentation)"
     )
-    parser.add_argument("--steps", type=_positive, default=100, help="default: %(default)s")
+    parser.add_argument(
+        "--steps", type=_positive, default=100, help="in all (default: %(default)s)"
+    )
     parser.add_argument(
         "--precision",
         choices=PRECISIONS,
@@ -43,6 +47,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--losses", type=Path, metavar="FILE", help="write each step's loss there, one to a line"
     )
+    parser.add_argument(
+        "--checkpoints",
+        type=Path,
+        metavar="DIR",
+        help="resume from the latest one there, on any number of ranks, and save one at the end",
+    )
+    parser.add_argument(
+        "--save-every", type=_positive, metavar="N", help="also save one after every N steps"
+    )
     parser.set_defaults(check=_prepare, run=run)
 
 
@@ -52,6 +65,13 @@ def _prepare(arguments: argparse.Namespace) -> text.Corpus:
         if arguments.text and losses.exists() and losses.samefile(arguments.text):
             raise CommandError(f"--losses would overwrite the text, {losses}")
         _write(losses, [])  # to fail now, if at all
+    if folder := arguments.checkpoints:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise CommandError(f"cannot make the folder {folder}: {error.strerror}") from error
+    elif arguments.save_every:
+        raise CommandError("--save-every needs --checkpoints")
     return corpus
 
 
@@ -77,26 +97,35 @@ def _train(corpus: text.Corpus, arguments: argparse.Namespace, world: ranks.Worl
     say(f"ranks   {ranks.describe(world)}; the first holds {len(model.head.weight):,} classes")
 
     losses: list[float] = []
-    began, speed, skipped = 0.0, "", 0
-    progress = tqdm(range(steps), "train", disable=world.rank != 0, unit="step", mininterval=0.5)
-    for step in progress:
+    checkpoints = None
+    if arguments.checkpoints:
+        name = f"a run in {precision} on text {zlib.crc32(corpus.ids.numpy().tobytes()):08x}"
+        checkpoints = Checkpoints(arguments.checkpoints, learner, batches, world, name)
+        if losses := checkpoints.resume():
+            say(f"resume  after step {len(losses)}")
+    first, began, speed, skipped = len(losses), 0.0, "", 0
+    quiet = world.rank != 0 or first >= steps
+    progress = tqdm(range(first, steps), "train", disable=quiet, unit="step", mininterval=0.5)
+    for done, step in enumerate(progress):
         ids, target = (part.to(world.device) for part in corpus.batch(_BATCH, CONTEXT, batches))
         loss = learner.differentiate(ids, target)
-        if step == skipped and not learner.overflowed():  # the first that counts
+        if done == skipped and not learner.overflowed():  # the first that counts
             verdict = _check(model, ids, target, loss, world, step + 1, _TOLERANCE[precision])
             say(f"check   {verdict}")
         skipped += not learner.update(arguments.max_norm)
         losses.append(loss.item())
-        if step == 0:  # which compiled the kernels and made the check
+        if done == 0:  # which compiled the kernels and made the check
             began = time.perf_counter()
         else:
-            speed = f", {step * ids.numel() / (time.perf_counter() - began):,.0f} tokens/s"
+            speed = f", {done * ids.numel() / (time.perf_counter() - began):,.0f} tokens/s"
         progress.set_postfix_str(f"loss {losses[-1]:.3f}{speed}", refresh=False)
+        if checkpoints and (step + 1 == steps or (step + 1) % (arguments.save_every or steps) == 0):
+            say(f"saved   {checkpoints.save(losses)}")
 
     last = statistics.mean(losses[-max(min(steps // 10, 10), 1) :])
     if learner.scaler.is_enabled():
         say(f"scale   {learner.scaler.get_scale():g}, after {skipped} steps skipped for overflow")
-    say(f"done    {steps} {precision} steps, loss {losses[0]:.3f} -> {last:.3f}{speed}")
+    say(f"done    {len(losses)} {precision} steps, loss {losses[0]:.3f} -> {last:.3f}{speed}")
     return losses
 
 
