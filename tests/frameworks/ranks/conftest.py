@@ -1,0 +1,1 @@
+from tests.ranks.conftest import several, world  # noqa: F401

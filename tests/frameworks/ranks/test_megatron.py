@@ -1,0 +1,176 @@
+"""A patched Megatron-core GPTModel against the stock one, with all ranks tensor-parallel."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+pytest.importorskip("megatron.core")
+
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.tensor_parallel import random
+from megatron.core.transformer import TransformerConfig
+
+from tests.cases import all_rows
+from tests.frameworks.models import assert_same_step
+from tests.harness import BF16, DEVICE, FP32, each, error
+from tests.patching import fused, warns_once
+from vp_xent import VocabShard, reference
+from vp_xent.integrations.megatron import patch, unpatch
+
+PADDED, REAL = 256, 101  # on 2 ranks, the second holds only padding
+
+
+@pytest.fixture(scope="module", autouse=True)
+def megatron(world):
+    with contextlib.ExitStack() as stack:
+        if DEVICE == "cpu":
+            stack.enter_context(mock.patch("torch.cuda.current_device", lambda: "cpu"))
+            fork = lambda *_: contextlib.nullcontext()  # noqa: E731
+            stack.enter_context(mock.patch.object(random.CudaRNGStatesTracker, "fork", fork))
+        parallel_state.initialize_model_parallel(world.size)
+        if DEVICE == "cuda":
+            tensor_parallel.model_parallel_cuda_manual_seed(0)
+        yield
+        parallel_state.destroy_model_parallel()
+
+
+def build(tied=False, sequence=False, post_process=True, **settings):
+    ranks = parallel_state.get_tensor_model_parallel_world_size()
+    config = TransformerConfig(
+        num_layers=1,
+        hidden_size=32,
+        num_attention_heads=4,
+        tensor_model_parallel_size=ranks,
+        use_cpu_initialization=True,
+        init_method_std=0.2,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        **settings,
+    )
+    torch.manual_seed(0)
+    # Without Apex, Megatron's norm refuses sequence parallelism, though it works token by token.
+    with mock.patch("megatron.core.transformer.torch_norm.WrappedTorchNorm.__new__", norm):
+        config.sequence_parallel = sequence and ranks > 1
+        model = GPTModel(
+            config,
+            get_gpt_layer_local_spec(),
+            PADDED,
+            8,
+            share_embeddings_and_output_weights=tied,
+            post_process=post_process,
+        )
+    return model.to(DEVICE).train()
+
+
+def norm(_, config, hidden_size, eps=1e-5, **__):
+    return torch.nn.LayerNorm(hidden_size, eps)
+
+
+def batch(seed=0):
+    ids, labels = torch.randint(REAL, (2, 3, 8), generator=torch.Generator().manual_seed(seed))
+    future = torch.ones(1, 1, 8, 8, dtype=torch.bool).triu(1)
+    inputs = ids, torch.arange(8).expand(3, 8), future, labels
+    names = "input_ids", "position_ids", "attention_mask", "labels"
+    return {name: each.to(DEVICE) for name, each in zip(names, inputs, strict=True)}
+
+
+def step(model, seed=0):
+    model.zero_grad()
+    losses = model(**batch(seed))
+    assert (losses.shape, losses.dtype, losses.is_contiguous()) == ((3, 8), FP32, True)
+    losses.backward(torch.linspace(-1, 2, 24, device=DEVICE).view(3, 8))
+    found = {name: each.grad for name, each in model.named_parameters()}
+    return losses.detach(), {name: each for name, each in found.items() if each is not None}
+
+
+@each("sequence", False, True)
+@each("tied", False, True)
+def test_the_loss_and_all_gradients(tied, sequence, backend):
+    want, model = step(build(tied, sequence)), patch(build(tied, sequence), backend=backend)
+    with fused():
+        assert_same_step(step(model), want)
+    assert_same_step(step(unpatch(model)), want, 1e-7)
+
+
+def test_the_scale_of_mup():
+    settings = {"use_mup": True, "mup_base_hidden_size": 8}
+    want = step(build(**settings))
+    with fused():
+        assert_same_step(step(patch(build(**settings))), want)
+
+
+def test_padding_counts_unless_the_real_size_is_given(world):
+    model, seen = patch(build(), vocab_size=REAL), []
+    model.output_layer.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+    with fused():
+        losses, gradients = step(model)
+    shard = VocabShard.split(PADDED, world.group)
+    weight = all_rows(model.output_layer.weight.detach(), shard)[:REAL].double().requires_grad_()
+    (hidden,) = seen  # so the layer's hooks have run once
+    want = reference.linear_cross_entropy(
+        hidden.detach().double(), weight, batch()["labels"].T, reduction="none"
+    ).T
+    want.backward(torch.linspace(-1, 2, 24, device=DEVICE).view(3, 8))
+    gradient = all_rows(gradients["output_layer.weight"], shard)
+    assert max(error(losses, want), error(gradient[:REAL], weight.grad)) < 2e-5
+    assert not gradient[REAL:].any()
+    assert (step(build())[0] > losses).all()
+
+
+def main_grads(model, fusion, wide):
+    """After two micro-batches under Megatron's DDP. Only the output layer's fusion is on."""
+    model.output_layer.gradient_accumulation_fusion = fusion
+    settings = DistributedDataParallelConfig(grad_reduce_in_fp32=wide, overlap_grad_reduce=True)
+    wrapped = DistributedDataParallel(model.config, settings, model)
+    with wrapped.no_sync():
+        losses = [step(wrapped, seed)[0] for seed in (0, 1)]
+    return losses[1], {name: each.main_grad for name, each in model.named_parameters()}
+
+
+@each("fusion", False, True)
+@each("tied", False, True)
+def test_main_grad(tied, fusion):
+    want = main_grads(build(tied, True), False, True)
+    with fused():
+        assert_same_step(main_grads(patch(build(tied, True)), fusion, True), want)
+
+
+@each("wide", False, True)
+def test_main_grad_of_a_bfloat16_model(wide):
+    want = main_grads(build(True), False, True)
+    with fused():
+        got = main_grads(patch(build(True, params_dtype=BF16).to(BF16)), True, wide)
+    name = "embedding.word_embeddings.weight"
+    assert got[1][name].dtype == (FP32 if wide else BF16)
+    assert error(got[1][name], want[1][name]) < 3e-2
+
+
+def test_evaluation_and_other_stages_are_unchanged():
+    stock, model, inputs = build().eval(), patch(build()).eval(), batch()
+    assert torch.equal(model(**inputs), stock(**inputs))
+    del inputs["labels"]
+    assert torch.equal(model(**inputs), stock(**inputs))
+    first = patch(build(post_process=False), z_loss=0.1)
+    assert torch.equal(first(**batch()), build(post_process=False)(**batch()))
+
+
+def test_what_is_not_understood_takes_the_stock_path():
+    models = build(), patch(build())
+    for model in models:
+        model.output_layer.register_forward_hook(lambda _, __, result: (2 * result[0], None))
+    with warns_once("has hooks"):
+        assert_same_step(step(models[1]), step(models[0]), 1e-7)
+
+
+def test_what_cannot_work_is_refused():
+    model = build()
+    with pytest.raises(ValueError, match="at most the model's 256"):
+        patch(model, vocab_size=257)
+    model.config.defer_embedding_wgrad_compute = True
+    with pytest.raises(ValueError, match="defer_embedding_wgrad_compute must be False"):
+        patch(model)

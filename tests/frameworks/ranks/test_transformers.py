@@ -1,0 +1,125 @@
+"""A patched Hugging Face model under DDP, FSDP2 and tensor parallelism, against one process."""
+
+import tempfile
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.frameworks.models import assert_same_step, batch, build, step, stock_step, transformers
+from tests.frameworks.test_transformers import adapted
+from tests.harness import BF16, each, error
+from tests.patching import fused, warns_once
+from vp_xent.integrations.transformers import patch
+
+
+def own_step(model, parts, part, call=None):
+    """On this rank's rows of the batch, with the loss averaged over all ranks."""
+    inputs = {key: value.chunk(parts)[part] for key, value in batch().items()}
+    loss, gradients = step(model, inputs, call)
+    dist.all_reduce(loss)
+    return loss / dist.get_world_size(), gradients
+
+
+def test_ddp(world):
+    model = build("gemma2")
+    want, wrapped = stock_step(model, batch()), patch(DistributedDataParallel(model))
+    for _ in range(2):
+        with fused():
+            assert_same_step(own_step(model, world.size, world.rank, wrapped), want)
+
+
+def in_units(model, head, **settings):
+    for layer in model.model.layers:
+        fully_shard(layer, **settings)
+    if head != "in the root":
+        unit = model.lm_head if head == "alone" else [model.model.norm, model.lm_head]
+        fully_shard(unit, reshard_after_forward=True, **settings)
+    return fully_shard(model, **settings)
+
+
+@each("order", "patched first", "sharded first")
+@each("head", "in the root", "alone", "with the norm")
+def test_fsdp(world, head, order):
+    model = build("granite")
+    want = stock_step(model, batch())
+    model = (
+        in_units(patch(model), head) if order == "patched first" else patch(in_units(model, head))
+    )
+    for _ in range(2):
+        with fused():
+            assert_same_step(own_step(model, world.size, world.rank), want)
+
+
+@each("head", "in the root", "alone")
+def test_fsdp_compiled(world, head, uncached):
+    torch.compiler.reset()
+    model = build("granite", num_hidden_layers=1)
+    want = stock_step(model, batch())
+    compiled = torch.compile(patch(in_units(model, head)), backend="aot_eager")
+    for _ in range(2):
+        assert_same_step(own_step(model, world.size, world.rank, compiled), want)
+    assert compiled(**batch()).logits is None
+
+
+def test_fsdp_does_not_round_the_loss_with_the_heads_output(world):
+    losses = []
+    for output in None, BF16:
+        model = patch(build())
+        fully_shard(model.lm_head, mp_policy=MixedPrecisionPolicy(BF16, output_dtype=output))
+        with fused():
+            losses.append(step(fully_shard(model), batch())[0])
+    assert torch.equal(*losses)
+    assert error(losses[0], stock_step(build(), batch())[0]) < 2e-3
+
+
+@each("unit", "the head", "its adapter")
+def test_fsdp_with_lora_on_the_head(world, unit):
+    model = adapted(build(), r=4)
+    want, head = stock_step(model, batch()), model.get_output_embeddings()
+    fully_shard(head if unit == "the head" else head.lora_B["default"])
+    with fused() if unit == "the head" else warns_once("by itself"):
+        assert_same_step(own_step(patch(fully_shard(model)), world.size, world.rank), want)
+
+
+def loaded(model, world, **parallel):
+    """`model` as transformers itself cuts it."""
+    with tempfile.TemporaryDirectory() as folder:
+        names = [folder]
+        dist.broadcast_object_list(names, device=world.device)
+        model.save_pretrained(names[0])
+        dist.barrier()
+        settings = transformers.distributed.DistributedConfig(**parallel)
+        model = type(model).from_pretrained(names[0], distributed_config=settings)
+        dist.barrier()
+    return model.train()
+
+
+@each("name", "llama", "gemma2", "phi")
+def test_tensor_parallelism_and_on_four_ranks_fsdp_too(several, name):
+    model, replicas = build(name, vocab_size=212 if name == "gemma2" else 211), several.size // 2
+    want, model = stock_step(model, batch()), loaded(model, several, tp_size=2, fsdp_size=replicas)
+    assert len(model.lm_head.weight.to_local()) <= 106
+    with fused():
+        assert_same_step(own_step(patch(model), replicas, several.rank // 2), want)
+
+
+def test_tensor_parallelism_compiled(several, uncached):
+    if several.size != 2:
+        pytest.skip("needs two ranks")
+    torch.compiler.reset()
+    model = build(num_hidden_layers=1)
+    want, model = stock_step(model, batch()), patch(loaded(model, several, tp_size=2))
+    compiled = torch.compile(model, backend="aot_eager")
+    assert_same_step(step(model, batch(), compiled), want)
+    assert compiled(**batch()).logits is None
+
+
+def test_a_head_that_is_split_by_features_takes_the_stock_path(several):
+    plan = {"lm_head": "rowwise_split_input"}
+    want, replicas = stock_step(build(), batch()), several.size // 2
+    model = loaded(build(), several, tp_size=2, fsdp_size=replicas, tp_plan=plan)
+    with warns_once("does not split its head by classes"):
+        assert_same_step(own_step(patch(model), replicas, several.rank // 2), want)

@@ -1,0 +1,118 @@
+"""A patched model under Hugging Face's Trainer."""
+
+import copy
+import runpy
+import sys
+
+import pytest
+import torch
+
+from tests.frameworks.models import assert_same_step, batch, build, step, transformers
+from tests.harness import DEVICE, error
+from tests.patching import fused, warns_once
+from vp_xent.integrations.transformers import patch, unpatch
+
+pytest.importorskip("accelerate")
+
+
+def examples():
+    """With ever fewer labels, so that a mean of the micro-batches' means would be wrong."""
+    inputs = {key: value.cpu() for key, value in batch(rows=8).items()}
+    for row, labels in enumerate(inputs["labels"]):
+        labels[: 3 + row] = -100
+    return [{"unused": 0} | {key: value[row] for key, value in inputs.items()} for row in range(8)]
+
+
+def trainer(model, folder, **changes):
+    settings = {
+        "max_steps": 4,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "optim": "sgd",  # Adam would hide a wrong scale
+        "learning_rate": 0.05,
+        "max_grad_norm": 0,
+        "logging_steps": 1,
+        "save_steps": 2,
+        "use_cpu": DEVICE == "cpu",
+        "disable_tqdm": True,
+    }
+    return transformers.Trainer(
+        model,
+        transformers.TrainingArguments(folder, **settings | changes),
+        train_dataset=examples(),
+        eval_dataset=examples(),
+        compute_metrics=lambda result: {"top": float(result.predictions.max())},
+    )
+
+
+def losses_of(run):
+    return [entry["loss"] for entry in run.state.log_history if "loss" in entry]
+
+
+def assert_same_weights(model, stock, tolerance=1e-5):
+    assert max(map(error, model.parameters(), stock.parameters())) < tolerance
+
+
+def test_accumulation_evaluation_saving_and_resuming(tmp_path):
+    stock = trainer(build("gemma2"), tmp_path / "stock")
+    stock.train()
+    ours = trainer(patch(build("gemma2")), tmp_path / "ours")
+    with fused():
+        ours.train()
+    assert losses_of(ours) == pytest.approx(losses_of(stock), rel=1e-4)
+    assert_same_weights(ours.model, stock.model)
+    got, want = ours.evaluate(), stock.evaluate()
+    for key in "eval_loss", "eval_top":
+        assert got[key] == pytest.approx(want[key], rel=1e-5)
+
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours/checkpoint-4")
+    assert all(map(torch.equal, loaded.to(DEVICE).parameters(), ours.model.parameters()))
+    resumed = trainer(patch(build("gemma2")), tmp_path / "resumed")
+    with fused():
+        resumed.train(str(tmp_path / "ours/checkpoint-2"))
+    assert_same_weights(resumed.model, ours.model)
+
+
+def test_mixed_precision_wraps_the_patch_and_it_can_still_be_copied_and_undone(tmp_path):
+    stock, ours = (trainer(each, tmp_path, bf16=True) for each in (build(), patch(build())))
+    stock.train()
+    with fused():
+        ours.train()
+    assert losses_of(ours) == pytest.approx(losses_of(stock), rel=5e-3)
+
+    model, twin = ours.model.train(), copy.deepcopy(ours.model).train()
+    model.zero_grad()
+    with fused():
+        got = step(twin, batch())
+    assert all(each.grad is None for each in model.parameters())
+    assert unpatch(model)(**batch()).logits is not None
+    assert_same_step(got, step(model, batch()), 3e-2)
+    with fused():
+        assert_same_step(step(patch(model), batch()), got, 1e-7)
+
+
+def test_the_trainers_own_smoothing_warns_and_ours_equals_it(tmp_path):
+    stock = trainer(patch(build()), tmp_path, label_smoothing_factor=0.1)
+    with warns_once("without labels"):
+        stock.train()
+    ours = trainer(patch(build(), label_smoothing=0.1), tmp_path)
+    with fused():
+        ours.train()
+    assert_same_weights(ours.model, stock.model)
+
+
+def test_the_example_follows_the_stock_curve(pytestconfig, monkeypatch):
+    """On the real distilgpt2, which is downloaded."""
+    try:
+        transformers.AutoConfig.from_pretrained("distilbert/distilgpt2")
+    except OSError:
+        pytest.skip("distilgpt2 cannot be downloaded")
+    train = runpy.run_path(pytestconfig.rootpath / "examples/finetune.py")["main"]
+    monkeypatch.setattr(sys, "argv", ["finetune.py", "--steps=12", "--stock"])
+    want = train()
+    sys.argv.pop()
+    with fused():
+        got = train()
+    print(got, want)
+    assert got == pytest.approx(want, abs=1e-3)
+    assert got[-1] < got[0] - 0.1

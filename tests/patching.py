@@ -1,0 +1,30 @@
+"""Which way a patched model has gone."""
+
+import warnings
+from contextlib import contextmanager
+from unittest import mock
+
+from vp_xent import schedules
+from vp_xent.integrations._deferral import _Call
+
+
+@contextmanager
+def fused():
+    """The fused loss runs, no logits are computed, and nothing warns."""
+    with (
+        warnings.catch_warnings(),
+        mock.patch.object(schedules, "run", wraps=schedules.run) as run,
+        mock.patch.object(_Call, "compute", side_effect=AssertionError("logits were computed")),
+    ):
+        warnings.filterwarnings("error", "vp_xent")
+        yield
+    assert run.called
+
+
+@contextmanager
+def warns_once(reason):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    (message,) = (str(each.message) for each in caught if "vp_xent:" in str(each.message))
+    assert reason in message

@@ -1,0 +1,300 @@
+"""What a patched model may do with its logits, on a small model that needs no framework."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.harness import BF16, DEVICE, draw, each, error
+from tests.patching import fused, warns_once
+from vp_xent import reference
+from vp_xent.integrations.transformers import patch, unpatch
+
+V = 37
+
+
+def plain(z, y, **options):
+    return F.cross_entropy(z.view(-1, V), y.reshape(-1), **options)
+
+
+class Model(nn.Module):
+    def __init__(self, ending=plain):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.lm_head, self.ending = nn.Linear(16, 16), nn.Linear(16, V), ending
+        self.to(DEVICE)
+
+    def get_output_embeddings(self):
+        return self.lm_head
+
+    def forward(self, states, labels=None, cache=None):
+        logits = self.lm_head(self.body(states).to(self.lm_head.weight.dtype))
+        return {"loss": None if labels is None else self.ending(logits, labels), "logits": logits}
+
+
+def step(model, call=None, **named):
+    states, _, labels = draw((3, 5), 16, V)
+    model.zero_grad()
+    call = model if call is None else call
+    loss = call(states.detach().to(model.body.weight), labels, **named)["loss"]
+    loss.backward()
+    return loss.detach(), *(each.grad for each in model.parameters())
+
+
+def assert_like_stock(model, call=None, **options):
+    want = step(unpatch(copy.deepcopy(model)).double())
+    patch(model, **options)
+    for _ in range(2):
+        assert max(map(error, step(model, call), want)) < 2e-5
+
+
+def ramp(z):
+    return torch.linspace(0.5, 2, V, device=z.device, dtype=z.dtype)
+
+
+SERVED = {
+    "plain": plain,
+    "scaled": lambda z, y: plain(2 * z.mul(0.4).div(3) * 5, y),
+    "capped": lambda z, y: plain((torch.tanh(z * 3 / 2) * 2).div(0.7), y),
+    "only tanh": lambda z, y: plain(z.tanh(), y),
+    "cast": lambda z, y: plain(z.float().to(y.device), y),
+    "shifted": lambda z, y: plain(z[..., :-1, :].contiguous(), y[..., 1:]),
+    "masked": lambda z, y: F.cross_entropy(z[y > 9], y[y > 9]),
+    "repeated": lambda z, y: F.cross_entropy(z[y[0] % 3, 1], y[y[0] % 3, 1]),
+    "measured": lambda z, y: F.cross_entropy(z.reshape(z.shape[0] * z.size(1), -1), y.flatten()),
+    "options": lambda z, y: plain(z, y, weight=ramp(z), label_smoothing=0.2, reduction="sum"),
+    "per token": lambda z, y: plain(z, y, reduction="none").square().mean(),
+    "twice": lambda z, y: plain(z, y) + plain(z / 2, y.flip(0)),
+    "a module": lambda z, y: nn.CrossEntropyLoss()(z.view(-1, V), y.view(-1)),
+}
+
+
+@each("ending", *SERVED)
+def test_what_is_served_never_makes_logits(ending):
+    model = Model(SERVED[ending])
+    with fused():
+        assert_like_stock(model)
+
+
+class Reversed(torch.autograd.Function):
+    """Only its backward shows that it has run."""
+
+    @staticmethod
+    def forward(ctx, z, factor):
+        return z if factor == 1 else factor * z
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return -upstream, None
+
+
+def written_through_a_view(z, y):
+    flat, halved = z.view(-1, V), z / 2
+    z[..., 3] = 0
+    return F.cross_entropy(flat, y.view(-1)) + plain(halved, y)
+
+
+def scaled_in_place(z, y):
+    flat = z.view(-1, V)
+    z /= 3
+    return F.cross_entropy(flat, y.view(-1))
+
+
+def read_without_gradients(z, y):
+    with torch.no_grad():
+        top = z.max()
+    return top * plain(z, y)
+
+
+NOT_SERVED = {
+    "`add`": lambda z, y: plain(z + ramp(z), y),
+    "`sub`": lambda z, y: plain(ramp(z) - z, y),
+    "`mul": lambda z, y: plain(z * -1, y),
+    "`mul`": lambda z, y: plain(z.mul(ramp(z)[0]), y),
+    "`rdiv`": lambda z, y: plain(1 / (3 + 0 * ramp(z)) * (1 / z).tanh(), y),
+    "`div`": lambda z, y: plain(z.div(2, rounding_mode="floor") + z, y),
+    "`tanh`": lambda z, y: plain(z.tanh().tanh(), y),
+    "`getitem`": lambda z, y: F.cross_entropy(z[0, :, 1:], y[0].clamp(max=9)),
+    "`view`": lambda z, y: F.cross_entropy(z.view(3, -1), y[:, 0].abs()),
+    "`cat`": lambda z, y: plain(torch.cat([z, z]), torch.cat([y, y.flip(1)])),
+    "`transpose`": lambda z, y: F.cross_entropy(z.transpose(1, 2), y),
+    "`cross_entropy`": lambda z, y: F.cross_entropy(z[0], ramp(z).softmax(0).expand(5, V)),
+    "`logsumexp`": lambda z, y: plain(z, y) + z.logsumexp(-1).mean(),
+    "`setitem`": written_through_a_view,
+    "div`": scaled_in_place,
+    "`max`": read_without_gradients,
+    "custom autograd function": lambda z, y: plain(Reversed.apply(z, 2), y),
+    "autograd function": lambda z, y: plain(Reversed.apply(z, 1), y),
+    "function, or": lambda z, y: checkpoint(plain, z, y, use_reentrant=True),
+    "checkpointing": lambda z, y: checkpoint(plain, z, y, use_reentrant=False),
+    "`T`": lambda z, y: F.cross_entropy(z[0].T.T, y[0]),
+}
+
+
+@each("reason", *NOT_SERVED)
+def test_all_else_gets_real_logits_and_one_warning(reason):
+    model = Model(NOT_SERVED[reason])
+    with warns_once(reason):
+        assert_like_stock(model)
+    assert model(*draw((3, 5), 16, V)[::2])["logits"].shape == (3, 5, V)
+
+
+def test_logits_that_get_no_loss_are_returned():
+    model, inputs = Model(lambda z, y: None), draw((3, 5), 16, V)[::2]
+    want = model(*inputs)["logits"]
+    with warns_once("not seen to go into a cross-entropy"):
+        assert torch.equal(patch(model)(*inputs)["logits"], want)
+
+
+def test_hidden_states_that_change_after_the_head():
+    class Rewrites(Model):
+        def forward(self, states, labels):
+            hidden = self.body(states)
+            logits = self.lm_head(hidden)
+            hidden.detach().zero_()
+            return {"loss": plain(logits, labels)}
+
+    model = Rewrites()
+    model.lm_head.requires_grad_(False)
+    want = step(model)[:3]
+    with warns_once("in place"):
+        assert max(map(error, step(patch(model))[:3], want)) < 1e-6
+
+
+def test_a_forward_that_cannot_start_again_raises():
+    model = patch(Model(NOT_SERVED["custom autograd function"]))
+    with pytest.raises(RuntimeError, match="Unpatch the model"):
+        step(model, cache=[])
+
+
+class Louder(nn.Linear):
+    def forward(self, hidden):
+        return 2 * super().forward(hidden)
+
+
+HEADS = {
+    "has hooks": lambda head: head.register_forward_hook(lambda _, __, logits: 2 * logits),
+    "has hooks,": lambda head: head.register_forward_pre_hook(lambda _, x: x[0].flip(1)),
+    "not an nn.Linear": lambda head: setattr(head, "__class__", Louder),
+    "has been replaced": lambda head: setattr(
+        head, "forward", (lambda self, x: 2 * nn.Linear.forward(self, x)).__get__(head)
+    ),
+}
+
+
+@each("reason", *HEADS)
+def test_a_head_that_is_not_understood_takes_the_stock_path(reason):
+    model = Model()
+    HEADS[reason](model.lm_head)
+    with warns_once(reason):
+        assert_like_stock(model)
+
+
+def test_a_parametrized_head_is_computed_once():
+    model = Model()
+    nn.utils.parametrizations.spectral_norm(model.lm_head)
+    stock = copy.deepcopy(model).double()
+    with fused():
+        assert max(map(error, step(patch(model)), step(stock))) < 2e-5
+
+
+def test_the_head_keeps_the_autocast_that_it_was_called_under():
+    def ending(z, y):
+        assert z.dtype == BF16
+        with torch.autocast(DEVICE, enabled=False):
+            return plain(z.float(), y)
+
+    class Mixed(Model):
+        def forward(self, states, labels):
+            return {"loss": ending(self.lm_head(self.body(states)), labels)}
+
+    with torch.autocast(DEVICE, BF16):
+        want = step(Mixed())
+        with fused():
+            assert max(map(error, step(patch(Mixed())), want)) < 1e-2
+
+
+def test_options_reach_the_loss_and_are_never_dropped():
+    model, (states, _, labels) = Model(), draw((3, 5), 16, V)
+    options, head = {"z_loss": 0.1, "label_smoothing": 0.2}, copy.deepcopy(model.lm_head).double()
+    hidden = model.body(states).double()
+    want = reference.linear_cross_entropy(hidden, head.weight, labels, bias=head.bias, **options)
+    assert error(step(patch(model, memory_budget=2**20, **options))[0], want) < 2e-5
+    model.ending = NOT_SERVED["`add`"]
+    with pytest.raises(ValueError, match=r"cannot apply z_loss or label_smoothing: .*`add`"):
+        step(model)
+    assert type(model.lm_head) is nn.Linear
+
+
+def test_bad_arguments_change_nothing():
+    model = Model()
+    before = dict(vars(model))
+    with pytest.raises(TypeError, match="softcap is not an option of patch"):
+        patch(model, softcap=3)
+    with pytest.raises(ValueError, match="label_smoothing must be"):
+        patch(model, label_smoothing=2)
+    with pytest.raises(TypeError, match="must be or wrap a PreTrainedModel"):
+        patch(model.body)
+    assert vars(model) == before
+    assert vars(unpatch(unpatch(patch(patch(model))))) == before
+
+
+def test_logits_that_outlive_the_forward_raise():
+    kept = []
+    step(patch(Model(lambda z, y: kept.append(z) or plain(z, y))))
+    with pytest.raises(RuntimeError, match="no logits to use afterwards"):
+        kept[0].sum()
+
+
+def test_a_data_parallel_replica_runs_itself():
+    model, other = patch(Model()), Model()
+    replica = model._replicate_for_data_parallel()
+    replica.body, replica.lm_head = other.body, other.lm_head
+    with fused():
+        assert max(map(error, step(other, replica), step(Model().double()))) < 2e-5
+    assert model.lm_head.weight.grad is None
+
+
+def broken(z, y, classes=V):
+    z = z / 2
+    torch._dynamo.graph_break()
+    return F.cross_entropy(z.view(-1, classes), y.view(-1))
+
+
+@each("ending", *SERVED, "broken", *NOT_SERVED)
+@pytest.mark.filterwarnings("ignore:vp_xent")
+def test_compiled(ending, uncached):
+    torch.compiler.reset()
+    model = Model((SERVED | NOT_SERVED | {"broken": broken})[ending])
+    whole = ending in SERVED and ending not in ("masked", "a module")
+    compiled = torch.compile(model, fullgraph=whole, backend="aot_eager")
+    assert_like_stock(model, compiled)
+    assert type(model.lm_head) is nn.Linear
+    spared = compiled(*draw((3, 5), 16, V)[::2])["logits"] is None
+    assert spared == (ending not in (*NOT_SERVED, "a module"))
+
+
+def test_a_graph_break_allocates_nothing_of_the_size_of_the_logits(uncached):
+    torch.compiler.reset()
+    model = Model(lambda z, y: broken(z, y, 8192))
+    model.lm_head = nn.Linear(16, 8192, device=DEVICE)
+    compiled = torch.compile(patch(model, memory_budget=2**22), backend="aot_eager")
+    states, _, labels = draw(2048, 16, 8192)
+    for _ in range(2):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            compiled(states, labels)["loss"].backward()
+    sizes = [
+        max(each.self_cpu_memory_usage, each.self_device_memory_usage) for each in profile.events()
+    ]
+    assert 0 < max(sizes) < 2048 * 8192
+
+
+def test_importing_needs_no_framework():
+    names = {"transformers", "peft", "accelerate", "megatron", "torchtitan"}
+    code = "import sys, vp_xent.integrations.transformers; print(*sys.modules)"
+    assert not names & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

@@ -1,0 +1,191 @@
+"""One training forward in which the head is called late, and the ways back to the stock path."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from vp_xent.integrations._logits import Form, Logits, Promise
+from vp_xent.integrations._patching import Function, Patch
+
+
+class Head(Protocol):
+    """A framework's head, which is understood. `given` are its arguments beside `hidden`."""
+
+    module: nn.Module
+    owner: nn.Module  # that holds it as `name`
+    name: str
+    by_token: bool  # as in `Source`
+
+    def split(self, *args: Any, **kwargs: Any) -> tuple[Tensor | None, dict[str, Any]]:
+        """`hidden` and `given`, of a call's arguments. None if it cannot be put off."""
+
+    def shape(self, hidden: Tensor) -> tuple[int, ...]:
+        """Of the logits."""
+
+    def result(self, logits: Logits) -> Any:
+        """What the module would return."""
+
+    def logits(self, hidden: Tensor, given: dict[str, Any]) -> Tensor: ...
+
+    def loss(
+        self, hidden: Tensor, given: dict[str, Any], target: Tensor, options: dict[str, Any]
+    ) -> Tensor: ...
+
+
+class _TooLate(Exception):
+    """The logits are needed where they can no longer be what the stock forward would have had."""
+
+
+def run(
+    patch: Patch,
+    model: nn.Module,
+    understand: Callable[[Any], Head | str],
+    stock: Function,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """The model's forward. `understand` gives its head, or the reason why it cannot."""
+    if not (model.training and torch.is_grad_enabled()):
+        return stock(*args, **kwargs)
+    if not patch.has_labels(args, kwargs):
+        patch.warn("it trains without labels, so the loss is computed elsewhere")
+        return stock(*args, **kwargs)
+    head = patch.retired or understand(model)
+    if isinstance(head, str):
+        patch.give_way(head)
+        return stock(*args, **kwargs)
+
+    stand_in = _StandIn(patch, head)
+    children: dict[str, Any] = head.owner._modules
+    children[head.name] = stand_in
+    try:
+        output = stock(*args, **kwargs)
+        if not stand_in._calls:
+            patch.give_way(f"its loss does not come from a plain call of {head.name}")
+        if not all([call.scored or len(call.real) > 0 for call in stand_in._calls]):
+            # Or one has read them unseen, as torch.compile's own nn.CrossEntropyLoss does.
+            raise _TooLate("its logits are not seen to go into a cross-entropy")
+        return _settled(output)
+    except _TooLate as error:
+        patch.retired = str(error)
+    finally:
+        children[head.name] = head.module
+        for call in stand_in._calls:
+            call.close()
+
+    if not all([_is_inert(each) for each in (*args, *kwargs.values())]):
+        raise RuntimeError(
+            f"vp_xent cannot fuse the loss of {patch.name}: {patch.retired}. Nor can it start the "
+            "forward again, which may have changed an argument such as a cache. Unpatch the model"
+        )
+    patch.give_way(patch.retired)
+    return stock(*args, **kwargs)
+
+
+class _StandIn:
+    """In the place of the head, whose hooks must not run yet. Its attributes are the head's."""
+
+    def __init__(self, patch: Patch, head: Head) -> None:
+        self._patch, self._head = patch, head
+        self._calls: list[_Call] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        hidden, given = self._head.split(*args, **kwargs)
+        if hidden is None or not torch.is_grad_enabled():
+            return self._head.module(*args, **kwargs)
+        call = _Call(self._patch, self._head, hidden, given)
+        self._calls.append(call)
+        dtype = hidden.dtype if call.autocast is None else call.autocast
+        promise = Promise(call, 0, hidden, Form(), self._head.shape(hidden), dtype)
+        return self._head.result(Logits.of(promise))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_patch", "_head", "_calls"):  # not set yet
+            raise AttributeError(name)
+        return getattr(self._head.module, name)
+
+
+class _Call:
+    """A `Source` of logits: one call of the head, put off."""
+
+    def __init__(self, patch: Patch, head: Head, hidden: Tensor, given: dict[str, Any]) -> None:
+        self._patch, self._head, self._hidden, self._given = patch, head, hidden, given
+        self._steps: list[tuple[int, Callable[[Tensor], Tensor]]] = []
+        self._version, self._saving, self._open = _version(hidden), _saving(), True
+        self.by_token, self.autocast, self.scored = head.by_token, _autocast(hidden), False
+        self.real: list[Tensor] = []
+
+    def note(self, parent: int, step: Callable[[Tensor], Tensor]) -> int:
+        self._steps.append((parent, step))
+        return len(self._steps)
+
+    def compute(self, use: str) -> None:
+        """Call the stock head, and catch up on all that has been noted."""
+        if self.real:
+            return
+        with self._as_when_called(), torch.enable_grad():
+            reason = f"its logits go into {use}"
+            (self._patch.warn if self.scored else self._patch.give_way)(reason)
+            real = [self._head.logits(self._hidden, self._given)]
+            for parent, step in self._steps:
+                real.append(step(real[parent]))
+        self.real = real
+
+    def loss(self, hidden: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
+        with self._as_when_called():
+            self.scored = True
+            return self._head.loss(hidden, self._given, target, options | self._patch.options)
+
+    def close(self) -> None:
+        self._open = False
+
+    def _as_when_called(self) -> AbstractContextManager[Any]:
+        if not self._open:
+            raise RuntimeError(
+                f"{self._patch.name} is patched by vp_xent, so its training forward has no logits "
+                "to use afterwards. Unpatch it, or call it in evaluation mode"
+            )
+        # Only an autograd function and inference mode turn forward-mode gradients off too.
+        if not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled():
+            raise _TooLate("its logits go into a custom autograd function, or inference mode")
+        if _saving() != self._saving:
+            raise _TooLate("its logits go into a region under activation checkpointing")
+        if _version(self._hidden) != self._version:
+            raise _TooLate("it changes the hidden states in place after calling its head")
+        if _autocast(self._hidden) == self.autocast:
+            return nullcontext()
+        return torch.autocast(self._hidden.device.type, self.autocast, self.autocast is not None)
+
+
+def _autocast(tensor: Tensor) -> torch.dtype | None:
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if torch.compiler.is_compiling() else tensor._version
+
+
+def _saving() -> object:
+    """The hooks through which autograd saves tensors, of which a checkpoint has its own."""
+    if torch.compiler.is_compiling():
+        return None
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def _is_inert(value: object) -> bool:
+    return value is None or isinstance(value, (Tensor, int, float, str))
+
+
+def _settled(output: Any) -> Any:
+    """With None for the logits that were never needed. A ModelOutput then drops their key."""
+    if isinstance(output, Logits):
+        return None if output.promise.is_open() else output.promise.real("its output")
+    if isinstance(output, Mapping) and any([isinstance(each, Logits) for each in output.values()]):
+        return type(output)(**{key: _settled(value) for key, value in output.items()})
+    if type(output) in (tuple, list):
+        return type(output)([_settled(each) for each in output])
+    return output
