@@ -37,15 +37,17 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_collection_modifyitems(items):
-    """In the interpreter, most tests would learn nothing from a second schedule that recomputes."""
+    """The interpreter is slow, and "recomputed" runs the kernels of "kept" and "chunked" too."""
     if torch.cuda.is_available():
         return
     for item in items:
         given = item.callspec.params if hasattr(item, "callspec") else {}
         triton = given.get("backend") == "triton" or item.path.name == "test_kernels.py"
-        slow = triton and given.get("schedule") == "chunked"
-        if slow and item.originalname != "test_matches_float64":
-            item.add_marker(pytest.mark.skip("slow in the interpreter; runs on a GPU"))
+        if triton and item.originalname != "test_matches_float64":
+            if given.get("schedule") == "chunked":
+                item.add_marker(pytest.mark.skip("slow in the interpreter; runs on a GPU"))
+            elif given.get("schedule") == "kept":
+                item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

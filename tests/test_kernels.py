@@ -10,7 +10,7 @@ import torch
 
 from tests import cases, logit_cases
 from tests.cases import DIFFERENTIABLE, RANDOM, Case, check_case
-from tests.harness import BF16, DEVICE, FP16, FP32, draw, each, leaf
+from tests.harness import BF16, DEVICE, FP16, FP32, draw, each, leaf, slow
 from vp_xent.kernels import load
 
 pytest.importorskip("triton")
@@ -20,7 +20,7 @@ PASSES = {"_read", "_differentiate", "_weigh", "_normalise"}
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
 
 
-@each("capability", 80, 90, 100)
+@each("capability", slow(80), 90, slow(100))
 def test_kernels_compile_without_a_gpu(capability, pytestconfig):
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "tests.compile_offline", str(capability)]

@@ -18,6 +18,7 @@ from tests.harness import (
     exact_in_strips,
     interpreted,
     leaf,
+    slow,
 )
 from vp_xent.plan import MIB
 
@@ -57,7 +58,7 @@ def measure(
     return results, peak - sum(gradient.nbytes for gradient in results[1:])
 
 
-@each("reduction", "mean", "none")
+@each("reduction", "mean", slow("none"))
 def test_a_gibibyte_of_logits_in_128_mib_on_the_cpu(reduction):
     hidden, weight, target = draw(2048, 16, 131072, FP32, ignored=0, device="cpu")
     got, peak = measure(hidden, weight, target, reduction=reduction, memory_budget=128 * MIB)

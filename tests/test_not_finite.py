@@ -5,7 +5,7 @@ import math
 import torch
 
 import vp_xent
-from tests.harness import BF16, DEVICE, FP16, draw, each, fused, interpreted, leaf, run
+from tests.harness import BF16, DEVICE, FP16, draw, each, fused, interpreted, leaf, run, slow
 from vp_xent import reference
 
 PLACES = {  # token 1 has the label 9, token 2 is ignored, and no label is 2 or 555
@@ -48,7 +48,7 @@ def shown_by_the_reference(*inputs, **options):
     return [~each.isfinite() for each in step(reference, *wide, **options)]
 
 
-@each("mix", *MIXES)
+@each("mix", "plain", "cap", *map(slow, list(MIXES)[2:]))
 def test_it_shows_in_each_element_where_the_reference_has_it(backend, schedule, mix):
     for index, place in enumerate(PLACES):
         for value in [math.nan, math.inf][index % 2 if interpreted(backend) else 0 :]:

@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import vp_xent
-from tests.harness import BF16, DEVICE, draw, each, error, leaf
+from tests.harness import BF16, DEVICE, draw, each, error, leaf, slow
 from tests.test_memory import measure
 from vp_xent import VocabShard
 from vp_xent.cli.forecast import forecast
@@ -61,7 +61,7 @@ def test_ids_that_float32_cannot_tell_apart():
     assert error(got.logprob, weight.double().log_softmax(0)[-3]) < 2e-5
 
 
-@each("reduction", "mean", "none")
+@each("reduction", slow("mean"), "none")
 def test_ten_times_the_tokens_take_ten_times_the_work_in_the_same_budget(reduction, monkeypatch):
     monkeypatch.setattr("vp_xent.schedules.dispatch.is_traced", lambda _: False)  # to see inside
     options, work = {"reduction": reduction, "memory_budget": 6 * MIB, "backend": "torch"}, []

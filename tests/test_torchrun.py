@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from tests.faulty_rank import TIMEOUT
-from tests.harness import DEVICE, each
+from tests.harness import DEVICE, each, slow
 
 
 def torchrun(ranks, *module, **environment):
@@ -25,20 +25,22 @@ def torchrun(ranks, *module, **environment):
     return result
 
 
-@each("ranks", 1, 2, 3, 4)
-def test_on_ranks(ranks):
+@each("ranks", slow(1), 2, 3, slow(4))
+def test_on_ranks(ranks, pytestconfig):
     """The tests in `ranks/`, on every rank."""
     # A rank that fails exits, and torchrun then ends the others, which would wait for it.
     tests = ["pytest", "tests/ranks", "--exitfirst", "--quiet", "-p", "no:cacheprovider"]
+    everything = pytestconfig.getoption("slow")
+    tests += ["--slow"] * everything
     if DEVICE == "cpu" and ranks != 2:  # the interpreter is slow
-        tests += ["-k", "not triton" + " or random_calls or uneven" * (ranks == 3)]
+        tests += ["-k", "not triton" + " or random_calls or uneven" * (ranks == 3 and everything)]
     result = torchrun(ranks, *tests)
     assert result.returncode == 0
     assert result.stdout.count(" passed") == ranks
 
 
 @each("fault", "killed", "stalled")
-@each("phase", "forward", "backward")
+@each("phase", slow("forward"), "backward")
 def test_the_others_fail_in_time_when_one_rank_does(fault, phase):
     # NCCL's watchdog would otherwise linger, for the sake of its debug dump.
     result = torchrun(

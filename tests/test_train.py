@@ -9,16 +9,17 @@ import sys
 import pytest
 import torch
 
-from tests.harness import each
+from tests.harness import each, slow
 from vp_xent import linear_cross_entropy, modules
 from vp_xent.cli import main, text
 
 PROSE = "The loss falls, and the naïve model learns.\n" * 20
 
 
-def test_losses_fall_and_agree_on_1_2_and_3_ranks(pytestconfig, tmp_path):
+@each("several", 2, slow(3))
+def test_losses_fall_and_agree_on_any_number_of_ranks(several, pytestconfig, tmp_path):
     curves = []
-    for ranks in 1, 2, 3:
+    for ranks in 1, several:
         command = ["launch/run.sh", f"--ranks={ranks}", "--steps=20", f"--losses={tmp_path}/losses"]
         environment = os.environ | {"PYTHON": sys.executable}
         output = subprocess.check_output(
