@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import each
+from tests.harness import each, slow
 from tests.test_torchrun import torchrun
 from tests.test_train import PROSE, losses_of
 from vp_xent.cli import main
@@ -16,7 +16,7 @@ def test_a_checkpoint_of_2_ranks_loads_on_1_and_on_3(tmp_path):
         assert result.stdout.count("loaded bit for bit") == ranks
 
 
-@each("precision", "fp32", pytest.param("fp16", marks=pytest.mark.slow))
+@each("precision", "fp32", slow("fp16"))
 def test_a_resumed_run_is_the_unbroken_one(precision, tmp_path, capsys):
     flags = f"--precision={precision}", f"--checkpoints={tmp_path}/run"
     unbroken = losses_of(tmp_path, *flags, "--save-every=2")
@@ -63,3 +63,6 @@ def test_an_unfit_checkpoint_gets_one_line(tmp_path, capsys):
     assert "on text" in complaint(flag)
     (tmp_path / "run/step-000001/__0_0.distcp").unlink()
     assert "cannot read" in complaint(flag)
+    (tmp_path / "run/step-000001/.metadata").write_bytes(b"")
+    assert "cannot read" in complaint(flag, f"--losses={tmp_path}/losses")
+    assert (tmp_path / "losses").read_text()

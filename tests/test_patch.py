@@ -1,6 +1,7 @@
 """What a patched model may do with its logits, on a small model that needs no framework."""
 
 import copy
+import functools
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.harness import BF16, DEVICE, draw, each, error
+from tests.harness import BF16, DEVICE, draw, each, error, slow
 from tests.patching import fused, warns_once
 from vp_xent import reference
 from vp_xent.integrations.transformers import patch, unpatch
@@ -166,6 +167,34 @@ def test_hidden_states_that_change_after_the_head():
         assert max(map(error, step(patch(model))[:3], want)) < 1e-6
 
 
+@each("reentrant", True, False)
+def test_a_head_that_is_called_under_checkpointing(reentrant):
+    class Chunked(Model):
+        def forward(self, states, labels):
+            def loss(hidden):
+                return plain(self.lm_head(hidden), labels)
+
+            return {"loss": checkpoint(loss, self.body(states), use_reentrant=reentrant)}
+
+    with warns_once("under checkpointing"):
+        assert_like_stock(Chunked())
+
+
+def test_a_later_wrapper_outlives_the_patch():
+    model = patch(Model(), z_loss=1)
+    inner = model.forward
+    model.forward = functools.wraps(inner)(lambda *given: {"loss": 2 * inner(*given)["loss"]})
+    want = 2 * step(Model())[0]
+    assert error(step(unpatch(model))[0], want) < 1e-6
+    with fused():
+        assert error(step(patch(model))[0], want) < 1e-6
+
+
+def test_evaluation_with_gradients_warns():
+    with warns_once("call train()"):
+        assert torch.equal(step(patch(Model().eval(), z_loss=1))[0], step(Model())[0])
+
+
 def test_a_forward_that_cannot_start_again_raises():
     model = patch(Model(NOT_SERVED["custom autograd function"]))
     with pytest.raises(RuntimeError, match="Unpatch the model"):
@@ -229,6 +258,10 @@ def test_options_reach_the_loss_and_are_never_dropped():
     with pytest.raises(ValueError, match=r"cannot apply z_loss or label_smoothing: .*`add`"):
         step(model)
     assert type(model.lm_head) is nn.Linear
+    with pytest.raises(ValueError, match=r"cannot apply z_loss .* without labels"):
+        model(states)
+    with fused():  # an option that is off leaves the model's own alone
+        assert_like_stock(Model(SERVED["options"]), label_smoothing=0.0)
 
 
 def test_bad_arguments_change_nothing():
@@ -266,7 +299,10 @@ def broken(z, y, classes=V):
     return F.cross_entropy(z.view(-1, classes), y.view(-1))
 
 
-@each("ending", *SERVED, "broken", *NOT_SERVED)
+QUICK = "capped", "broken", "autograd function"
+
+
+@each("ending", *QUICK, *(slow(name) for name in SERVED | NOT_SERVED if name not in QUICK))
 @pytest.mark.filterwarnings("ignore:vp_xent")
 def test_compiled(ending, uncached):
     torch.compiler.reset()
@@ -279,6 +315,7 @@ def test_compiled(ending, uncached):
     assert spared == (ending not in (*NOT_SERVED, "a module"))
 
 
+@pytest.mark.slow
 def test_a_graph_break_allocates_nothing_of_the_size_of_the_logits(uncached):
     torch.compiler.reset()
     model = Model(lambda z, y: broken(z, y, 8192))

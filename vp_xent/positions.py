@@ -45,19 +45,18 @@ class Positions(NamedTuple):
             option = "shift" if shift else "hidden_mode='sequence'"
             raise ValueError(f"{option} needs a sequence, got {name} of {list(rows.shape)}")
 
-        slices, where = slices or 1, ""
+        slices, along = slices or 1, dim % dims if cut is None else cut
         if slices > 1:
-            how = f"hidden_mode='sequence', sequence_dim={dim}" if cut is None else f"Shard({cut})"
-            where = f" on each of {slices} ranks ({how})"
-            cut = dim % dims if cut is None else cut
-            shape[cut] = length = shape[cut] * slices if length is None else length
+            shape[along] = length = shape[along] * slices if length is None else length
         if list(target.shape) != shape:
+            how = f"hidden_mode='sequence', sequence_dim={dim}" if cut is None else f"Shard({cut})"
+            where = f" on each of {slices} ranks ({how})" if slices > 1 else ""
             raise ValueError(
                 f"target must be {shape}, one label for each token in {name} of "
                 f"{list(rows.shape)}{where}, got {list(target.shape)}"
             )
         checks.at_most("target", target.numel(), "tokens", MOST_TOKENS)
-        return cls(dim % dims, shift, slices, cut or 0, 0 if length is None else length)
+        return cls(dim % dims, shift, slices, along, 0 if length is None else length)
 
     def shifted(self, values: Tensor, last: int) -> Tensor:
         """Each position gets the value of the next one, if there is a shift."""

@@ -1,12 +1,19 @@
 """The tests in `ranks/`, on every rank."""
 
+from importlib.util import find_spec
+
+import pytest
+
 from tests.harness import each
 from tests.test_torchrun import torchrun
 
 
 @each("ranks", 2, 4)
-def test_on_ranks(ranks):
-    tests = ["pytest", "tests/frameworks/ranks", "--exitfirst", "-q", "-p", "no:cacheprovider"]
-    result = torchrun(ranks, *tests, "--frameworks", "-rs", *["-k", "not compiled"] * (ranks == 4))
+@each("framework", "transformers", "megatron", "torchtitan")
+def test_on_ranks(framework, ranks):
+    if find_spec(framework) is None:
+        pytest.skip(f"{framework} is not installed")
+    tests = ["pytest", f"tests/frameworks/ranks/test_{framework}.py", "-xq", "-pno:cacheprovider"]
+    result = torchrun(ranks, *tests, "--frameworks", *["-k", "not compiled"] * (ranks == 4))
     assert result.returncode == 0
     assert result.stdout.count(" passed") == ranks

@@ -1,6 +1,8 @@
 """A patched model under Hugging Face's Trainer."""
 
 import copy
+import functools
+import inspect
 import runpy
 import sys
 
@@ -8,11 +10,11 @@ import pytest
 import torch
 
 from tests.frameworks.models import assert_same_step, batch, build, step, transformers
-from tests.harness import DEVICE, error
+from tests.harness import DEVICE, each, error
 from tests.patching import fused, warns_once
 from vp_xent.integrations.transformers import patch, unpatch
 
-pytest.importorskip("accelerate")
+accelerate = pytest.importorskip("accelerate")
 
 
 def examples():
@@ -89,6 +91,26 @@ def test_mixed_precision_wraps_the_patch_and_it_can_still_be_copied_and_undone(t
     assert_same_step(got, step(model, batch()), 3e-2)
     with fused():
         assert_same_step(step(patch(model), batch()), got, 1e-7)
+
+
+@each("first", "patch", "prepare")
+def test_accelerate_keeps_the_patch_and_a_wrapper_above_it(first):
+    def raised(forward):
+        return functools.wraps(forward)(lambda **inputs: (forward(**inputs).loss + 100,))
+
+    model = build()
+    for state in accelerate.state.AcceleratorState, accelerate.state.PartialState:
+        state._reset_state()
+    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=DEVICE == "cpu")
+    signature = inspect.signature(model.forward)
+    if first == "prepare":
+        model = accelerator.unwrap_model(patch(accelerator.prepare(model)), keep_fp32_wrapper=False)
+    else:
+        model.forward = raised(patch(model).forward)
+        accelerator.prepare(model)
+    assert inspect.signature(model.forward) == signature
+    with fused():
+        assert (step(model, batch())[0] > 100) == (first == "patch")
 
 
 def test_the_trainers_own_smoothing_warns_and_ours_equals_it(tmp_path):

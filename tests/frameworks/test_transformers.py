@@ -112,16 +112,21 @@ def test_all_else_is_unchanged():
     assert inspect.signature(model.forward) == inspect.signature(stock.forward)
     assert list(model.state_dict()) == list(stock.state_dict())
     assert repr(model) == repr(stock)
-    assert torch.equal(model.eval()(**inputs).logits, stock.eval()(**inputs).logits)
+    with torch.no_grad():
+        assert torch.equal(model.eval()(**inputs).logits, stock.eval()(**inputs).logits)
     ids = [each.train().generate(inputs["input_ids"], max_new_tokens=4) for each in (model, stock)]
     assert torch.equal(*ids)
     assert vars(unpatch(model)).keys() == vars(stock).keys()
 
 
 def test_the_vocabulary_may_grow_after_the_patch():
-    model = patch(build("qwen2"))
-    model.resize_token_embeddings(V + 5)
-    check(unpatch(model), batch())
+    stock, model = build(), patch(build())
+    for each_ in stock, model:
+        torch.manual_seed(0)
+        each_.resize_token_embeddings(V + 5)
+    want = stock_step(stock, batch())
+    with fused():
+        assert_same_step(step(model, batch()), want)
 
 
 def test_bfloat16_is_no_worse_than_stock():
@@ -213,10 +218,17 @@ def test_lora_compiles_whole(uncached):
     assert_same_step(step(model, inputs, compiled), want)
 
 
-def test_dora_takes_the_stock_path():
-    model = adapted(build(), use_dora=True)
+OTHER_ADAPTERS = {
+    "DoraLinearVariant": {"use_dora": True},
+    "TrainableTokensWrapper": {"target_modules": ["q_proj"], "trainable_token_indices": [9, 10]},
+}
+
+
+@each("reason", *OTHER_ADAPTERS)
+def test_other_adapters_take_the_stock_path(reason):
+    model = adapted(build("qwen2"), **OTHER_ADAPTERS[reason])
     want = step(model, batch())
-    with warns_once("DoraLinearVariant"):
+    with warns_once(reason):
         patch(model)
         for _ in range(2):
             assert_same_step(step(model, batch()), want, 1e-6)

@@ -87,7 +87,7 @@ def test_statistics_and_a_gradient_buffer(mesh):
 def test_dtensors_compile_whole(mesh, placement, uncached):
     hidden, weight, target = draw((2, 7), 16, 51)
     given = placed(hidden, mesh, PLACEMENTS[placement]), placed(weight, mesh, Shard(0))
-    step = torch.compile(linear_cross_entropy, fullgraph=True, backend="aot_eager")
+    step = torch.compile(linear_cross_entropy, fullgraph=True, dynamic=True, backend="aot_eager")
     loss = step(*given, target, shard=VocabShard.split(51, mesh.get_group()))
     loss.backward()
     got = loss.detach(), *(each_.grad.full_tensor() for each_ in given)

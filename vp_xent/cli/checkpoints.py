@@ -1,6 +1,7 @@
 """The trainer's state in PyTorch's distributed format, which any number of ranks can load."""
 
 import json
+import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,6 +64,7 @@ def _checkpointing(failure: str) -> Iterator[Any]:
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.api import CheckpointException
 
+    logging.disable(logging.WARNING)  # it would log the traceback too
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
@@ -70,3 +72,5 @@ def _checkpointing(failure: str) -> Iterator[Any]:
     except CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
         raise CommandError(f"{failure}: {cause or type(cause).__name__}") from error
+    finally:
+        logging.disable(logging.NOTSET)

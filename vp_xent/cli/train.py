@@ -64,7 +64,7 @@ def _prepare(arguments: argparse.Namespace) -> text.Corpus:
     if losses := arguments.losses:
         if arguments.text and losses.exists() and losses.samefile(arguments.text):
             raise CommandError(f"--losses would overwrite the text, {losses}")
-        _write(losses, [])  # to fail now, if at all
+        _write(losses, [], "a")  # to fail now, if at all
     if folder := arguments.checkpoints:
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -163,9 +163,10 @@ def _check(
     return f"step {step} matches the dense float64 reference. Errors: {report}"
 
 
-def _write(path: Path, losses: list[float]) -> None:
+def _write(path: Path, losses: list[float], mode: str = "w") -> None:
     try:
-        path.write_text("".join(f"{loss}\n" for loss in losses))
+        with path.open(mode) as file:
+            file.writelines(f"{loss}\n" for loss in losses)
     except OSError as error:
         raise CommandError(f"cannot write {path}: {error.strerror}") from error
 

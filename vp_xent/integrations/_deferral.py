@@ -48,12 +48,13 @@ def run(
     kwargs: dict[str, Any],
 ) -> Any:
     """The model's forward. `understand` gives its head, or the reason why it cannot."""
+    labelled = patch.has_labels(args, kwargs)
     if not (model.training and torch.is_grad_enabled()):
+        if labelled and torch.is_grad_enabled():
+            patch.warn("it is in evaluation mode, where no option applies. To train, call train()")
         return stock(*args, **kwargs)
-    if not patch.has_labels(args, kwargs):
-        patch.warn("it trains without labels, so the loss is computed elsewhere")
-        return stock(*args, **kwargs)
-    head = patch.retired or understand(model)
+    unlabelled = "it trains without labels, so the loss is computed elsewhere"
+    head = patch.retired or (understand(model) if labelled else unlabelled)
     if isinstance(head, str):
         patch.give_way(head)
         return stock(*args, **kwargs)
@@ -63,8 +64,8 @@ def run(
     children[head.name] = stand_in
     try:
         output = stock(*args, **kwargs)
-        if not stand_in._calls:
-            patch.give_way(f"its loss does not come from a plain call of {head.name}")
+        if not stand_in._called:
+            patch.give_way(f"its loss does not come from a call of {head.name}")
         if not all([call.scored or len(call.real) > 0 for call in stand_in._calls]):
             # Or one has read them unseen, as torch.compile's own nn.CrossEntropyLoss does.
             raise _TooLate("its logits are not seen to go into a cross-entropy")
@@ -90,20 +91,29 @@ class _StandIn:
 
     def __init__(self, patch: Patch, head: Head) -> None:
         self._patch, self._head = patch, head
+        self._called, self._saving = False, _saving()
         self._calls: list[_Call] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        hidden, given = self._head.split(*args, **kwargs)
-        if hidden is None or not torch.is_grad_enabled():
-            return self._head.module(*args, **kwargs)
-        call = _Call(self._patch, self._head, hidden, given)
-        self._calls.append(call)
-        dtype = hidden.dtype if call.autocast is None else call.autocast
-        promise = Promise(call, 0, hidden, Form(), self._head.shape(hidden), dtype)
-        return self._head.result(Logits.of(promise))
+        patch, head, self._called = self._patch, self._head, True
+        hidden, given = head.split(*args, **kwargs)
+        if hidden is None:
+            patch.give_way(f"it calls {head.name} in a way that is not understood")
+        elif _in_a_function() or _saving() != self._saving:  # a recomputation would miss this
+            patch.give_way(f"it calls {head.name} under checkpointing, or in an autograd function")
+        elif not torch.is_grad_enabled():
+            patch.warn(f"it calls {head.name} with gradients off")
+        else:
+            call = _Call(patch, head, hidden, given)
+            self._calls.append(call)
+            dtype = hidden.dtype if call.autocast is None else call.autocast
+            return head.result(
+                Logits.of(Promise(call, 0, hidden, Form(), head.shape(hidden), dtype))
+            )
+        return head.module(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("_patch", "_head", "_calls"):  # not set yet
+        if name == "_head":  # not set yet
             raise AttributeError(name)
         return getattr(self._head.module, name)
 
@@ -148,8 +158,7 @@ class _Call:
                 f"{self._patch.name} is patched by vp_xent, so its training forward has no logits "
                 "to use afterwards. Unpatch it, or call it in evaluation mode"
             )
-        # Only an autograd function and inference mode turn forward-mode gradients off too.
-        if not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled():
+        if _in_a_function():
             raise _TooLate("its logits go into a custom autograd function, or inference mode")
         if _saving() != self._saving:
             raise _TooLate("its logits go into a region under activation checkpointing")
@@ -167,6 +176,11 @@ def _autocast(tensor: Tensor) -> torch.dtype | None:
 
 def _version(tensor: Tensor) -> int:
     return 0 if torch.compiler.is_compiling() else tensor._version
+
+
+def _in_a_function() -> bool:
+    """Unlike `no_grad`, an autograd function turns off forward-mode gradients too."""
+    return not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled()
 
 
 def _saving() -> object:

@@ -172,9 +172,11 @@ def _is_fsdp_unit(module: nn.Module) -> bool:
 
 
 def _is(module: nn.Module, where: str, name: str) -> bool:
-    """Whether it has the forward of that class, which is not imported for the question."""
-    found = sys.modules.get(where)
-    return found is not None and type(module).forward is getattr(found, name).forward
+    """Whether it is of that class, which is not imported for the question, and has its forward."""
+    if (found := sys.modules.get(where)) is None:
+        return False
+    kind = getattr(found, name)
+    return isinstance(module, kind) and type(module).forward is kind.forward
 
 
 def _hooks(module: nn.Module) -> int:

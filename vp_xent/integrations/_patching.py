@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -46,7 +47,7 @@ class Patch:
 
     def give_way(self, reason: str) -> None:
         """The stock loss is about to be computed, and it would lack some options."""
-        if lost := [name for name in _CHANGE_THE_LOSS if self.options.get(name)]:
+        if lost := [name for name in _CHANGE_THE_LOSS if name in self.options]:
             raise ValueError(
                 f"vp_xent cannot fuse the loss of {self.name}, and so cannot apply "
                 f"{' or '.join(lost)}: {reason}"
@@ -67,9 +68,11 @@ def install(
             raise TypeError(f"{name} is not an option of patch, which takes {', '.join(known)}")
         _CHECKS[name](name, value)
     remove(model)
+    options = {name: each for name, each in options.items() if each or name not in _CHANGE_THE_LOSS}
     patch = vars(model)[_STATE] = Patch(model, run, options)
-    signature = inspect.signature(model.forward)
-    vars(model)["forward"] = _as_method(partial(_forward, patch.depth), signature, model)
+    vars(model)["forward"] = _Method(
+        _function(patch.depth, inspect.signature(model.forward)), model
+    )
     vars(model)["_replicate_for_data_parallel"] = partial(_replicate, model)
 
 
@@ -113,28 +116,50 @@ def _forward(depth: int, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return patch.run(patch, model, stock, args, kwargs)
 
 
-def _as_method(function: Any, signature: inspect.Signature, model: nn.Module) -> Function:
-    """A bound method would not pickle, and a closure would not follow a deep copy.
-
-    Trainer reads the signature, and Accelerate wraps `__func__` and binds that again.
-    """
-    method: Any = partial(function, model)
-    method.__func__, method.__signature__, method.__name__ = function, signature, "forward"
+def _function(depth: int, signature: inspect.Signature) -> Function:
+    """Like a class's `forward`, whose signature Trainer and `generate` read."""
+    function: Any = partial(_forward, depth)
     receiver = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     function.__signature__ = signature.replace(
         parameters=[receiver, *signature.parameters.values()]
     )
     function.__name__ = "forward"
-    return method  # type: ignore[no-any-return]
+    return function  # type: ignore[no-any-return]
+
+
+class _Method:
+    """A bound method that pickles. A closure would not even follow a deep copy.
+
+    Accelerate wraps `__func__`, or unwraps `__wrapped__`, and binds the result again. There is no
+    `__dict__`, from which `functools.wraps` would copy those to another wrapper.
+    """
+
+    __slots__ = "__func__", "__self__"
+    __name__ = "forward"
+
+    def __init__(self, function: Function, model: nn.Module) -> None:
+        self.__func__, self.__self__ = function, model
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    @property
+    def __wrapped__(self) -> Function:
+        return self.__func__
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(MethodType(self.__func__, self.__self__))
 
 
 def _is_ours(forward: object) -> bool:
-    return isinstance(forward, partial) and getattr(forward, "__func__", forward).func is _forward
+    function = getattr(forward, "__func__", None)
+    return isinstance(function, partial) and function.func is _forward
 
 
 def _replicate(model: Any) -> nn.Module:
     """nn.DataParallel's replicas are shallow copies, whose forward would be the original's."""
     replica: nn.Module = type(model)._replicate_for_data_parallel(model)
     if _is_ours(forward := model.forward):
-        vars(replica)["forward"] = partial(forward.__func__, replica)
+        vars(replica)["forward"] = _Method(forward.__func__, replica)
     return replica

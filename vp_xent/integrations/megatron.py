@@ -74,10 +74,9 @@ def _run(patch: _patching.Patch, model: Any, stock: Any, args: Any, kwargs: Any)
 def _loss(stock: Any, labels: Tensor, logits: Tensor) -> Any:
     """Labels and losses are `[b, s]`, and logits `[s, b, v]`."""
     if isinstance(logits, Logits):
-        own = getattr(stock, "__func__", None) is LanguageModule.compute_language_model_loss
-        if own and logits.promise.is_open():
+        if logits.promise.is_open():
             return logits.promise.loss(labels.T, reduction="none", sequence_dim=0).T.contiguous()
-        logits = logits.promise.real("a compute_language_model_loss that is not Megatron's own")
+        logits = logits.promise.real("its loss")
     return stock(labels, logits)
 
 
@@ -85,9 +84,12 @@ def _understand(model: Any) -> "_OutputLayer | str":
     layer, kind = model.output_layer, type(model.output_layer)
     if model.config.defer_embedding_wgrad_compute:
         raise ValueError(_DEFERRED)
+    loss = "compute_language_model_loss"
+    if loss in model.__dict__ or getattr(type(model), loss) is not getattr(LanguageModule, loss):
+        return f"its {loss} is not Megatron's own"
     for method in "forward", "_forward_impl":
         inherited = getattr(kind, method, None) is getattr(ColumnParallelLinear, method)
-        if method in vars(layer) or not inherited:
+        if method in layer.__dict__ or not inherited:
             return f"its output layer, a {kind.__name__}, is not a plain ColumnParallelLinear"
     if layer._forward_hooks or layer._backward_hooks or layer._backward_pre_hooks:
         return "its output layer has hooks, which may want the logits"

@@ -97,6 +97,13 @@ def test_the_loss_and_all_gradients(tied, sequence, backend):
     assert_same_step(step(unpatch(model)), want, 1e-7)
 
 
+def test_compiled(uncached):
+    torch.compiler.reset()
+    want, model = step(build()), patch(build(), z_loss=1e-12)  # with which the stock path raises
+    model.compile(backend="aot_eager")
+    assert_same_step(step(model), want)
+
+
 def test_the_scale_of_mup():
     settings = {"use_mup": True, "mup_base_hidden_size": 8}
     want = step(build(**settings))
@@ -150,6 +157,7 @@ def test_main_grad_of_a_bfloat16_model(wide):
     assert error(got[1][name], want[1][name]) < 3e-2
 
 
+@pytest.mark.filterwarnings("ignore:vp_xent")
 def test_evaluation_and_other_stages_are_unchanged():
     stock, model, inputs = build().eval(), patch(build()).eval(), batch()
     assert torch.equal(model(**inputs), stock(**inputs))
