@@ -96,10 +96,13 @@ def test_inductor(uncached):
     assert_same_step(step(model, inputs, torch.compile(patch(model), fullgraph=True)), want)
 
 
-@each("copied", copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)))
+COPIES = {"deepcopy": copy.deepcopy, "pickle": lambda model: pickle.loads(pickle.dumps(model))}
+
+
+@each("copied", *COPIES)
 def test_a_copy_is_patched_and_gets_its_own_gradients(copied):
     model = build()
-    want, twin = stock_step(model, batch()), copied(patch(model))
+    want, twin = stock_step(model, batch()), COPIES[copied](patch(model))
     with fused():
         assert_same_step(step(twin, batch()), want)
     assert all(each.grad is None for each in model.parameters())
