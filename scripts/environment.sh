@@ -17,6 +17,19 @@ missing() {
     "$1" "$root/scripts/requirements.py" "$(has_gpu && echo gpu || echo cpu)" "${@:2}"
 }
 
+pip_install() {
+    "$python" -m pip install --quiet --disable-pip-version-check "$@"
+}
+
+# On Linux the default build brings gigabytes of CUDA libraries, even where there is no GPU.
+install_cpu_torch() {
+    if ! has_gpu && [[ $(uname) == Linux ]] && ! "$python" -m pip show torch &>/dev/null; then
+        echo "Installing the CPU build of torch" >&2
+        pip_install "torch==$cpu_torch+cpu" 2>/dev/null ||
+            pip_install "torch==$cpu_torch" --index-url https://download.pytorch.org/whl/cpu
+    fi
+}
+
 use_environment() {
     local current=${PYTHON:-python3} lacking
     for python in "$current" "$root/.venv/bin/python"; do
@@ -33,20 +46,13 @@ use_environment() {
         echo "Making a virtual environment in $root/.venv" >&2
         "$current" -m venv "$root/.venv"
     fi
-    local install=("$python" -m pip install --quiet --disable-pip-version-check)
-    if ! has_gpu && [[ $(uname) == Linux ]]; then
-        if ! "$python" -m pip show torch &>/dev/null; then
-            echo "Installing the CPU build of torch" >&2
-            "${install[@]}" "torch==$cpu_torch+cpu" 2>/dev/null ||
-                "${install[@]}" "torch==$cpu_torch" --index-url https://download.pytorch.org/whl/cpu
-        fi
-        if [[ " $* " == *" test "* ]]; then
-            "${install[@]}" "triton==$cpu_triton"
-        fi
+    install_cpu_torch
+    if ! has_gpu && [[ $(uname) == Linux && " $* " == *" test "* ]]; then
+        pip_install "triton==$cpu_triton"
     fi
     lacking=$(missing "$python" "$@")
     if [[ $lacking ]]; then
         echo "Installing" $lacking >&2
-        "${install[@]}" $lacking
+        pip_install $lacking
     fi
 }

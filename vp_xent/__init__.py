@@ -1,6 +1,6 @@
 """A language model's head and cross-entropy as one fused, vocabulary-parallel operation.
 
-Only the names in `__all__` are public.
+Only `__version__` and the names in `__all__` are public.
 """
 
 from vp_xent import reference
@@ -10,6 +10,8 @@ from vp_xent.logits import cross_entropy, log_softmax, softmax
 from vp_xent.modules import VocabParallelEmbedding, VocabParallelHead
 from vp_xent.shard import VocabShard
 from vp_xent.stats import TokenStats
+
+__version__ = "0.1.0"
 
 __all__ = [
     "TokenStats",

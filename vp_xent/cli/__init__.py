@@ -1,4 +1,4 @@
-"""`python -m vp_xent`. The trainer uses the library's public names only."""
+"""`vp-xent`, or `python -m vp_xent`. The trainer uses the library's public names only."""
 
 import argparse
 import os
@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from vp_xent import __version__
 from vp_xent.cli import plan, train, verify
 from vp_xent.cli.errors import CommandError
 
@@ -21,6 +22,7 @@ def main(arguments: Sequence[str] | None = None, *, only_check: bool = False) ->
     parser = _Parser(
         prog="python -m vp_xent", description="A fused, vocabulary-parallel head and loss."
     )
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in ("train", train), ("plan", plan), ("verify", verify):
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
