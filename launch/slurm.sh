@@ -8,7 +8,7 @@
 # Run a command of vp_xent on many nodes: one torchrun agent on each, and a rank for each GPU.
 #
 #     sbatch --nodes=4 launch/slurm.sh verify
-#     sbatch --nodes=4 launch/slurm.sh train --steps 1000 --checkpoints /shared/run
+#     sbatch --nodes=4 launch/slurm.sh train --steps 1000 --checkpoints DIR
 #
 # PYTHON          an interpreter that can import vp_xent on every node (default: python3)
 # RANKS_PER_NODE  default: one for each GPU

@@ -9,7 +9,7 @@ import argparse
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,21 +30,17 @@ MODELS = {  # all tied
 }
 
 
-def stock(model: Any, ids: Tensor) -> Any:
-    return unpatch(model)(ids, labels=ids).loss
+def own_loss(model: Any, ids: Tensor) -> Any:
+    return model(ids, labels=ids).loss
 
 
-def liger(model: Any, ids: Tensor) -> Any:
+def ligers_loss(model: Any, ids: Tensor) -> Any:
     from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
     hidden = model.model(ids).last_hidden_state.flatten(0, 1)
     labels = torch.nn.functional.pad(ids[:, 1:], (0, 1), value=-100).flatten()
     softcap = getattr(model.config, "final_logit_softcapping", None)
     return liger_fused_linear_cross_entropy(hidden, model.lm_head.weight, labels, softcap=softcap)
-
-
-def patched(model: Any, ids: Tensor) -> Any:
-    return patch(model)(ids, labels=ids).loss
 
 
 def measure(name: str, flags: argparse.Namespace, device: torch.device) -> None:
@@ -63,33 +59,34 @@ def measure(name: str, flags: argparse.Namespace, device: torch.device) -> None:
         ids = torch.randint(config.vocab_size, (flags.rows, flags.length))
     optimizer = torch.optim.AdamW(model.parameters(), 0.0, fused=True)  # so all see the same model
 
-    def step(way: Callable[[Any, Tensor], Any]) -> tuple[float, float, float]:
+    def step(way: str) -> tuple[float, float, float]:
         """Milliseconds, GiB and the loss."""
+        (patch if way == "patched" else unpatch)(model)
         optimizer.zero_grad()
         if ids.is_cuda:
             torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
-        loss = way(model, ids)
+        loss = (ligers_loss if way == "liger" else own_loss)(model, ids)
         loss.backward()
         optimizer.step()
         value = loss.item()  # which waits for all of it
         peak = torch.cuda.max_memory_allocated() if ids.is_cuda else torch.nan
         return 1e3 * (time.perf_counter() - start), peak / 2**30, value
 
-    taken: dict[Any, list[tuple[float, float, float]]] = {patched: [], liger: [], stock: []}
+    taken: dict[str, list[tuple[float, float, float]]] = {"patched": [], "liger": [], "stock": []}
     for _ in range(2 + flags.rounds):  # the first two compile, and fill the allocator
         for way in list(taken):
             try:
                 taken[way].append(step(way))
             except Exception as error:  # not installed, or out of memory
-                if way is patched:
+                if way == "patched":
                     raise
-                print(f"{name:14}{way.__name__:9}{type(error).__name__}: {error}".splitlines()[0])
+                print(f"{name:14}{way:9}{type(error).__name__}: {error}".splitlines()[0])
                 del taken[way]
     for way, steps in taken.items():
         ms, gib, losses = zip(*steps[2:], strict=True)
         figures = f"{statistics.median(ms):9.1f}{max(ms) - min(ms):8.1f}{max(gib):10.2f}"
-        print(f"{name:14}{way.__name__:9}{figures}{losses[0]:10.4f}", flush=True)
+        print(f"{name:14}{way:9}{figures}{losses[0]:10.4f}", flush=True)
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -7,7 +7,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 
-from tests.ranks.test_dtensors import Whole, batch, whole
+from tests.harness import whole
+from tests.ranks.test_dtensors import Whole, batch
 from vp_xent.cli.ranks import joined
 
 CLASSES = 301  # which neither 2 nor 3 divides

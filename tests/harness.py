@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import vp_xent
 from vp_xent import kernels
+from vp_xent.dtensors import is_dtensor
 from vp_xent.plan import MIB, MOST_PACKED_CHUNKS, Plan
 from vp_xent.schedules import step
 
@@ -89,6 +90,11 @@ def with_logits(logits, labels, width=1, dtype=FP32):
 
 def leaf(tensor, trains=True):
     return tensor.detach().requires_grad_(trains)
+
+
+def whole(tensor):
+    """All of it, if it is a DTensor."""
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor
 
 
 def run(function, hidden, weight, target, upstream=None, **options):

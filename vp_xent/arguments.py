@@ -28,10 +28,8 @@ def of_head(
 ) -> tuple[Operands, Targets, Tensor | None, Call, Positions]:
     """The tensor is the buffer, if the weight's gradient is to go there."""
     options.one_of("hidden_mode", hidden_mode, ("replicated", "sequence", "partial"))
-    weight, bias = (
-        dtensors.own_rows("weight", weight, shard),
-        dtensors.own_rows("bias", bias, shard),
-    )
+    weight = dtensors.own_rows("weight", weight, shard)
+    bias = dtensors.own_rows("bias", bias, shard)
     buffer = dtensors.own_rows("weight_grad_buffer", weight_grad_buffer, shard)
     hidden, hidden_mode, cut, length = dtensors.hidden_of(hidden, hidden_mode, shard)
 
@@ -142,8 +140,8 @@ def _of_tokens(
         ignore_index=options.integer("ignore_index", ignore_index),
         shift=positions.shift,
         sequence_dim=positions.dim,
-        label_smoothing=options.number("label_smoothing", label_smoothing, 0, 1),
-        z_loss=options.number("z_loss", z_loss, 0, options.FACTORS[1]),
+        label_smoothing=options.number("label_smoothing", label_smoothing, *options.SMOOTHINGS),
+        z_loss=options.number("z_loss", z_loss, *options.Z_LOSSES),
         logit_scale=options.factor("logit_scale", logit_scale),
         softcap=None if softcap is None else options.factor("softcap", softcap),
         temperature=1.0 if per_token else options.factor("temperature", temperature),

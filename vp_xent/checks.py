@@ -10,7 +10,7 @@ from vp_xent.dtensors import is_dtensor
 from vp_xent.shard import VocabShard
 from vp_xent.sizes import MOST_CLASSES, MOST_FEATURES, MOST_TOKENS
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INTEGERS = (
     *(torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
@@ -23,7 +23,7 @@ _UNGATHERED = (
 
 def floating(name: str, value: Tensor) -> None:
     _plain(name, value)
-    if value.dtype not in _FLOATS:
+    if value.dtype not in FLOATS:
         raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {value.dtype}")
 
 
@@ -139,7 +139,7 @@ def constant(
 ) -> None:
     """`value` holds real numbers, is beside `other`, and expects no gradient."""
     _plain(name, value)
-    if value.dtype not in (*_FLOATS, *_INTEGERS, torch.bool):
+    if value.dtype not in (*FLOATS, *_INTEGERS, torch.bool):
         raise TypeError(f"{name} must hold real numbers, got {value.dtype}")
     _shaped(name, value, shape, why)
     beside(name, value, called, other)

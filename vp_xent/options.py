@@ -5,6 +5,7 @@ from numbers import Integral, Real
 _LARGEST = 2**63 - 1
 FACTORS = 1e-9, 1e9  # of what multiplies the logits; a product of such stays inside float32
 COUNTS = 0, 1e38
+SMOOTHINGS, Z_LOSSES = (0, 1), (0, FACTORS[1])
 
 
 def one_of(name: str, value: str, choices: tuple[str, ...]) -> str:

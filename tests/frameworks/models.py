@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from tests.harness import DEVICE, error
+from tests.harness import DEVICE, error, whole
 
 transformers = pytest.importorskip("transformers")
 
@@ -91,10 +91,6 @@ def step(model, inputs, call=None):
 def gradients_of(model):
     found = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
     return {name: whole(gradient) for name, gradient in found.items()}
-
-
-def whole(tensor):
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def stock_step(model, inputs):

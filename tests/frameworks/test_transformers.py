@@ -22,10 +22,10 @@ from tests.patching import fused, warns_once
 from vp_xent.integrations.transformers import patch, unpatch
 
 
-def check(model, inputs, call=None, **options):
+def check(model, inputs, **options):
     want = stock_step(model, inputs)
     with fused():
-        assert_same_step(step(patch(model, **options), inputs, call), want)
+        assert_same_step(step(patch(model, **options), inputs), want)
 
 
 @each("name", *ARCHITECTURES)

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import vp_xent
-from tests.harness import FP32, assert_matches, draw, each, error, exact, leaf
+from tests.harness import FP32, assert_matches, draw, each, error, exact, leaf, whole
 from tests.ranks.test_modules import Model
 from vp_xent import VocabParallelHead, VocabShard, linear_cross_entropy, reference
 
@@ -34,10 +34,6 @@ def placed(tensor, mesh, placement):
     if placement is None:
         return leaf(tensor)
     return leaf(distribute_tensor(tensor.detach(), mesh, [placement], src_data_rank=None))
-
-
-def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 @each("classes", 2, 301)

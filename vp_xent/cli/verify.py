@@ -18,9 +18,7 @@ _ALLOWED_IN_TF32 = Errors(2e-3, 2e-3)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--backend", choices=("auto", "triton", "torch"), default="auto", help="default: auto"
-    )
+    parser.add_argument("--backend", choices=kernels.BACKENDS, default="auto", help="default: auto")
     parser.set_defaults(check=lambda _: None, run=run)
 
 

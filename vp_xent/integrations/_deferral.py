@@ -125,7 +125,8 @@ class _Call:
         self._patch, self._head, self._hidden, self._given = patch, head, hidden, given
         self._steps: list[tuple[int, Callable[[Tensor], Tensor]]] = []
         self._version, self._saving, self._open = _version(hidden), _saving(), True
-        self.by_token, self.autocast, self.scored = head.by_token, _autocast(hidden), False
+        self.by_token, self.autocast = head.by_token, _autocast(hidden)
+        self.scored = False  # whether a fused loss has come of it
         self.real: list[Tensor] = []
 
     def note(self, parent: int, step: Callable[[Tensor], Tensor]) -> int:

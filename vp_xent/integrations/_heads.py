@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vp_xent import VocabShard, linear_cross_entropy
+from vp_xent.checks import FLOATS
 from vp_xent.dtensors import is_dtensor
 from vp_xent.integrations._logits import Logits
 from vp_xent.integrations._patching import shadowed
 
-_FLOATS = torch.bfloat16, torch.float16, torch.float32, torch.float64
 _ALIGNMENT = 64  # of the hidden size, for the tuned kernels
+_REPLACED = "the forward of its head has been replaced"
 
 
 def understand(model: Any) -> "LinearHead | str":
@@ -27,8 +28,8 @@ def understand(model: Any) -> "LinearHead | str":
             return f"its head is inside a {type(owner).__name__} that has hooks"
     inner = module
     if _is(module, "peft.utils.other", "ModulesToSaveWrapper"):
-        if "forward" in module.__dict__ and not _is_aligned(module):
-            return "the forward of its head has been replaced"
+        if _is_replaced(module):
+            return _REPLACED
         saved, active = module.modules_to_save, module.active_adapters
         off = module.disable_adapters or not active or any([name not in saved for name in active])
         inner = module.original_module if off else saved[active[0]]
@@ -121,8 +122,8 @@ def _adapters(layer: Any) -> list[str]:
 
 
 def _flaw_of_lora(layer: Any) -> str:
-    if "forward" in layer.__dict__ and not _is_aligned(layer):
-        return "the forward of its head has been replaced"
+    if _is_replaced(layer):
+        return _REPLACED
     if layer.disable_adapters and layer.merged:
         return "the adapter on its head is merged and disabled"
     names = _adapters(layer)
@@ -142,14 +143,19 @@ def _flaw_of_linear(layer: Any) -> str:
         return f"its head is a {type(layer).__module__}.{type(layer).__name__}, not an nn.Linear"
     for each in layer.parameters():
         dense = type(each) in (nn.Parameter, Tensor) or is_dtensor(each)
-        if not dense or each.dtype not in _FLOATS:
+        if not dense or each.dtype not in FLOATS:
             return "the weight of its head is quantized, or a tensor subclass"
-    if "forward" not in layer.__dict__ or _is_aligned(layer):
+    if not _is_replaced(layer):
         return ""
     if not _is_tensor_parallel(layer.forward):
-        return "the forward of its head has been replaced"
+        return _REPLACED
     by_rows = is_dtensor(layer.weight) and layer.weight.placements[-1].is_shard(0)
     return "" if by_rows else "tensor parallelism does not split its head by classes"
+
+
+def _is_replaced(module: nn.Module) -> bool:
+    """Whether something runs in the place of its class's forward."""
+    return "forward" in module.__dict__ and not _is_aligned(module)
 
 
 def _is_tensor_parallel(forward: Any) -> bool:

@@ -28,7 +28,6 @@ class Source(Protocol):
 
     by_token: bool  # whether the logits' tokens are laid out as those of the hidden states
     real: list[Tensor]  # what each `Logits` stands for, by its number; empty until computed
-    scored: bool  # whether a fused loss has come of it
 
     def note(self, parent: int, step: Callable[[Tensor], Tensor]) -> int: ...
     def compute(self, use: str) -> None: ...

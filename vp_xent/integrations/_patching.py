@@ -11,17 +11,18 @@ from typing import Any
 from torch import nn
 
 from vp_xent import options as checked
+from vp_xent.kernels import BACKENDS
 
 Function = Callable[..., Any]
 
 _STATE = "_vp_xent_patch"
 _CHECKS: dict[str, Function] = {
-    "z_loss": lambda name, value: checked.number(name, value, 0, checked.FACTORS[1]),
-    "label_smoothing": lambda name, value: checked.number(name, value, 0, 1),
+    "z_loss": lambda name, value: checked.number(name, value, *checked.Z_LOSSES),
+    "label_smoothing": lambda name, value: checked.number(name, value, *checked.SMOOTHINGS),
     "vocab_size": lambda name, value: checked.integer(name, value, 1),
     "memory_budget": checked.byte_count,
     "host_sync": checked.flag,
-    "backend": lambda name, value: checked.one_of(name, value, ("auto", "triton", "torch")),
+    "backend": lambda name, value: checked.one_of(name, value, BACKENDS),
 }
 _CHANGE_THE_LOSS = "z_loss", "label_smoothing", "vocab_size"
 OPTIONS = "z_loss", "label_smoothing", "memory_budget", "host_sync", "backend"
@@ -33,7 +34,8 @@ class Patch:
     def __init__(self, model: nn.Module, run: Function, options: dict[str, Any]) -> None:
         """`run(patch, model, stock, args, kwargs)` takes the place of each forward."""
         self.name, self.run, self.options = type(model).__name__, run, options
-        self.parameters = list(inspect.signature(model.forward).parameters)
+        self.signature = inspect.signature(model.forward)
+        self.parameters = list(self.signature.parameters)
         self.covered = vars(model).get("forward")  # None for the class's own
         self.below: Patch | None = vars(model).get(_STATE)  # undone, but wrapped by someone else
         self.depth: int = 0 if self.below is None else self.below.depth + 1
@@ -70,9 +72,7 @@ def install(
     remove(model)
     options = {name: each for name, each in options.items() if each or name not in _CHANGE_THE_LOSS}
     patch = vars(model)[_STATE] = Patch(model, run, options)
-    vars(model)["forward"] = _Method(
-        _function(patch.depth, inspect.signature(model.forward)), model
-    )
+    vars(model)["forward"] = _Method(_function(patch.depth, patch.signature), model)
     vars(model)["_replicate_for_data_parallel"] = partial(_replicate, model)
 
 

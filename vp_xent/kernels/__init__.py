@@ -11,6 +11,7 @@ from vp_xent.kernels.passes import Passes, PlainPasses
 from vp_xent.kernels.plain import PlainKernels
 from vp_xent.kernels.products import has_tensor_cores
 
+BACKENDS = "auto", "triton", "torch"  # that a caller may ask for
 PACKING = "torch", "gluon"  # the backends that have `add_packed`
 
 _HAS_TRITON = find_spec("triton") is not None
@@ -18,7 +19,7 @@ _HAS_TRITON = find_spec("triton") is not None
 
 def choose(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     """Resolve `backend` to "torch" or "triton", or to "gluon", which is Triton's form on Hopper."""
-    if options.one_of("backend", backend, ("auto", "triton", "torch")) == "torch":
+    if options.one_of("backend", backend, BACKENDS) == "torch":
         return backend
     if dtype == torch.float64:
         obstacle = "does not serve float64"

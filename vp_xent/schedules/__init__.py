@@ -8,7 +8,7 @@ which `directions` tells the kernels what E is to become.
 `logit_loss` and `softmax` work on logits that already exist, and need no plan.
 """
 
-from vp_xent.schedules import logit_loss, module_record, softmax
+from vp_xent.schedules import logit_loss, softmax
 from vp_xent.schedules.autograd import run
 
-__all__ = ["logit_loss", "module_record", "run", "softmax"]
+__all__ = ["logit_loss", "run", "softmax"]

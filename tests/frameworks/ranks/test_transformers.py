@@ -31,13 +31,13 @@ def test_ddp(world):
             assert_same_step(own_step(model, world.size, world.rank, wrapped), want)
 
 
-def in_units(model, head, **settings):
+def in_units(model, head):
     for layer in model.model.layers:
-        fully_shard(layer, **settings)
+        fully_shard(layer)
     if head != "in the root":
         unit = model.lm_head if head == "alone" else [model.model.norm, model.lm_head]
-        fully_shard(unit, reshard_after_forward=True, **settings)
-    return fully_shard(model, **settings)
+        fully_shard(unit, reshard_after_forward=True)
+    return fully_shard(model)
 
 
 @each("order", "patched first", "sharded first")
