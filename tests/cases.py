@@ -38,6 +38,7 @@ class Case:
     spread: float = 3.0
     ignored: float = 0.3
     seed: int = 0
+    layout: int = 0  # the seed of the strides
 
 
 def seeded(examples):
@@ -50,10 +51,14 @@ def seeded(examples):
     )
 
 
-@st.composite
-def cases(draw, backend, ranks=1):
+def cases(backend, ranks=1):
     # Hypothesis would mostly vary the simplest case. This spreads its draws evenly.
-    rng = draw(st.randoms(use_true_random=True))
+    return st.randoms(use_true_random=True).map(lambda rng: draw_case(rng, backend, ranks))
+
+
+def draw_case(rng, backend, ranks=1, sizes=None):
+    """`sizes` can take over what compiles little: the counts, the schedule and the data."""
+    sizes = sizes or rng
 
     def some(**choices):
         return {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.45}
@@ -69,7 +74,7 @@ def cases(draw, backend, ranks=1):
         host_sync=[False],
     )
     options["hidden_mode"] = rng.choice(["replicated", "sequence", "partial"])
-    classes = rng.choice([rng.randint(2, 40), *(rng.randint(41, 1300) for _ in range(3))])
+    classes = sizes.choice([sizes.randint(2, 40), *(sizes.randint(41, 1300) for _ in range(3))])
     stats = None
     if rng.random() < 0.4:
         options |= some(entropy=[True], candidates=[1, 3, 9])
@@ -82,15 +87,15 @@ def cases(draw, backend, ranks=1):
         if options["reduction"] == "mean":
             options |= some(normalizer=[41, RANDOM])
 
-    length = ranks * math.ceil(rng.choice([rng.randint(1, 8), rng.randint(9, 100)]) / ranks)
+    length = ranks * math.ceil(sizes.choice([sizes.randint(1, 8), sizes.randint(9, 100)]) / ranks)
     shape, options["sequence_dim"] = rng.choice(
         [((length,), -1), ((3, length), -1), ((length, 2), 0), ((2, length, 1), 1)]
     )
-    cuts = sorted(rng.choice([0, rng.randint(0, classes), classes]) for _ in range(ranks - 1))
+    cuts = sorted(sizes.choice([0, sizes.randint(0, classes), classes]) for _ in range(ranks - 1))
     cuts = [0, *cuts, classes + rng.choice([0, 7])]
-    schedule = rng.choice([None, "kept", "recomputed", "chunked", "streamed", "streamed"])
+    schedule = sizes.choice([None, "kept", "recomputed", "chunked", "streamed", "streamed"])
     if schedule is None:
-        options["memory_budget"] = rng.choice([0, 1.5 * MIB, 2 * MIB])
+        options["memory_budget"] = sizes.choice([0, 1.5 * MIB, 2 * MIB])
     return Case(
         shape,
         width=rng.choice([5, 33, 64, 96]),
@@ -101,9 +106,10 @@ def cases(draw, backend, ranks=1):
         stats=stats,
         trains=tuple(rng.random() < 0.85 for _ in range(3)),
         schedule=schedule,
-        spread=rng.choice([0.3, 3.0, 3.0, 10.0]),
-        ignored=rng.choice([0.0, 0.3, 0.3, 0.8]),
-        seed=rng.randrange(2**31),
+        spread=sizes.choice([0.3, 3.0, 3.0, 10.0]),
+        ignored=sizes.choice([0.0, 0.3, 0.3, 0.8]),
+        seed=sizes.randrange(2**31),
+        layout=rng.randrange(2**31),
     )
 
 
@@ -157,12 +163,12 @@ def inputs_of(case):
         ids = torch.where(uniform(*shape, count) < 0.1, target.clamp(min=0)[..., None], ids)
         options["candidates"] = ids.masked_fill(unscored[..., None], -7).to(DEVICE)
     for name in options.keys() & {"temperature", "token_weight", "class_weight", "candidates"}:
-        options[name] = laid_out(options[name], case.seed + len(name))
+        options[name] = laid_out(options[name], case.layout + len(name))
     leaves = (
         leaf(each.to(DEVICE, case.dtype), on)
         for each, on in zip((hidden, weight), case.trains, strict=False)
     )
-    return *leaves, laid_out(target.to(DEVICE), case.seed), options
+    return *leaves, laid_out(target.to(DEVICE), case.layout), options
 
 
 def evaluate(case, library, hidden, weight, target, options):
@@ -208,11 +214,11 @@ def run_sharded(case, group, hidden, weight, target, options):
     leaves = {"hidden": leaf(own, hidden.requires_grad), "weight": own_rows(weight, shard)}
     if "bias" in options:
         leaves["bias"] = own_rows(options["bias"], shard)
-    leaves = {name: laid_out(each, case.seed + ord(name[0])) for name, each in leaves.items()}
+    leaves = {name: laid_out(each, case.layout + ord(name[0])) for name, each in leaves.items()}
     options |= {"bias": leaves["bias"]} if "bias" in leaves else {}
     if "weight_grad_buffer" in options:
         before = own_rows(options["weight_grad_buffer"], shard).nan_to_num(0) / 1024
-        options["weight_grad_buffer"] = laid_out(before.clone(), case.seed - 1)
+        options["weight_grad_buffer"] = laid_out(before.clone(), case.layout - 1)
     with nullcontext() if case.schedule is None else scheduled(case.schedule):
         results, terms = evaluate(
             case, vp_xent, leaves["hidden"], leaves["weight"], target, options

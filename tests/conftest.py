@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -22,9 +23,28 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--random-calls", type=int, default=0, help="for each backend, on one device")
+    parser.addoption("--random-calls", type=int, default=0, help="how many numbered draws to run")
     parser.addoption("--slow", action="store_true", help="on a CPU, also run those marked slow")
     parser.addoption("--frameworks", action="store_true", help="also run tests/frameworks")
+
+
+def pytest_sessionstart():
+    if torch.cuda.is_available():
+        settle_cache_keys()
+
+
+def settle_cache_keys():
+    """Triton 3.6's key for a kernel depends on which of its callees were hashed before it.
+
+    Workers meet the kernels in different orders, and so would not share what they compile.
+    """
+    import vp_xent.kernels.hopper
+    import vp_xent.kernels.triton.passes  # noqa: F401
+
+    for name in sorted(name for name in sys.modules if name.startswith("vp_xent.kernels.")):
+        for value in vars(sys.modules[name]).values():
+            if not isinstance(value, type):
+                getattr(value, "cache_key", None)
 
 
 def pytest_ignore_collect(collection_path, config):

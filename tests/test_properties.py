@@ -1,18 +1,28 @@
 """Random mixes of all options against float64. `ranks/test_properties.py` has them sharded."""
 
+import random
+
 import torch
 from hypothesis import given, seed
 
 import vp_xent
-from tests.cases import DIFFERENTIABLE, RANDOM, Case, cases, check_case, inputs_of, seeded
+from tests.cases import (
+    DIFFERENTIABLE,
+    RANDOM,
+    Case,
+    cases,
+    check_case,
+    draw_case,
+    inputs_of,
+    seeded,
+)
 from tests.harness import DEVICE, FP64, each, interpreted
 
 
 @each("part", *range(4))
-def test_random_calls(backend, part, pytestconfig):
+def test_random_calls(backend, part):
     # On a GPU each new mix compiles kernels, and in the interpreter each call is slow.
     examples = 12 if interpreted(backend) else 25 if backend == "triton" else 100
-    examples = pytestconfig.getoption("random_calls") // 4 or examples
 
     @seed(part)
     @seeded(examples)
@@ -21,6 +31,19 @@ def test_random_calls(backend, part, pytestconfig):
         check_case(case)
 
     check()
+
+
+def pytest_generate_tests(metafunc):
+    if "draw_number" in metafunc.fixturenames:
+        metafunc.parametrize("draw_number", range(metafunc.config.getoption("random_calls")))
+
+
+def test_numbered_draws(draw_number):
+    """With --random-calls. Ten in a row share options, dtype, H and strides, and so kernels."""
+    mix, sizes = random.Random(draw_number // 10), random.Random(f"sizes {draw_number}")
+    case = draw_case(mix, "torch" if DEVICE == "cpu" else "triton", sizes=sizes)
+    print(case)
+    check_case(case)
 
 
 SHARED = {"bias": RANDOM, "logit_scale": 0.7, "temperature": RANDOM, "shift": True}
