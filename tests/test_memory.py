@@ -1,6 +1,7 @@
 """What a step really allocates, against its budget."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -20,7 +21,8 @@ from tests.harness import (
     leaf,
     slow,
 )
-from vp_xent.plan import MIB
+from vp_xent.plan import MIB, Plan, memory
+from vp_xent.schedules import step as steps
 
 
 def peak_of(step, device):
@@ -153,3 +155,23 @@ def test_results_do_not_depend_on_the_budget(backend, budget):
     inputs = draw(260, 32, 2100)
     got = vp_xent.linear_cross_entropy(*inputs, memory_budget=budget, backend=backend)
     assert_matches((got, *torch.autograd.grad(got, inputs[:2])), exact(*inputs, 1.0), FP32)
+
+
+@each("variant", "bfloat16", "float16", "float32", "autocast")
+def test_a_recomputed_block_borrows_the_weights_gradient(backend, variant):
+    if interpreted(backend):
+        pytest.skip("too large for the interpreter")
+    hidden, weight, target = draw(512, 512, 4200, ignored=0)
+    hidden, weight, options = VARIANTS[variant](hidden.to(BF16).float(), weight.to(BF16).float())
+    inputs, size = (leaf(hidden), leaf(weight), target), 2 if options else hidden.itemsize
+    enough, peaks = 2048 * size // weight.itemsize, []  # rows of dW, to hold the block
+    for kept in enough - 512, enough:
+        plan = Plan(False, 512, kept, 2048, MIB)
+        with mock.patch.object(steps, "make_plan", return_value=plan) as planner:
+            got, peak = measure(*inputs, reduction="none", backend=backend, **options)
+        assert peak <= memory(planner.call_args.args[0], plan)
+        assert_matches(
+            got, exact(*inputs, 100, reduction="none"), options.get("autocast", hidden.dtype)
+        )
+        peaks.append(peak)
+    assert peaks[1] < peaks[0]

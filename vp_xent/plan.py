@@ -167,9 +167,7 @@ def memory(problem: Problem, plan: Plan) -> int:
     tiles = p.tile_values * (kept_tiles + ceil_div(block, NARROWEST_TILE))
     forward = x + wide * (tiles + 3 * p.share_values * p.ranks)
     dx = p.hidden_size * wide * p.trains_hidden
-    backward = dx + x * p.trains_weight
-    if block and p.trains:
-        backward += x + pitch(block) * p.operand_bytes
+    operands = x * p.trains_weight + x * (block > 0 and p.trains)
 
     e = (plan.chunk if plan.streamed else p.tokens) * pitch(plan.kept) * p.operand_bytes
     if p.mends_late and not plan.streamed:
@@ -185,7 +183,15 @@ def memory(problem: Problem, plan: Plan) -> int:
     elif p.trains_weight and p.weight_bytes < wide and (chunked or plan.streamed):
         spill = min(p.classes, p.classes // 2 + _TOKEN_STEP) * p.hidden_size * wide
 
-    peak = e + cast + plan.chunk * max(forward, backward)
+    backward = plan.chunk * operands
+    if block and p.trains:
+        recomputed = plan.chunk * pitch(block) * p.operand_bytes
+        # A lone chunk writes both gradients last. Until then dW's kept rows can hold the block.
+        lent = grad_weight // p.classes * plan.kept * (not chunked)
+        backward += recomputed * (recomputed > lent)
+        backward = max(backward - grad_hidden * (not chunked), 0)
+
+    peak = e + cast + max(plan.chunk * forward, plan.chunk * dx + backward)
     if plan.streamed:
         peak = max(peak, (grad_hidden + grad_weight) * p.copies_saved)
     return peak + spill + plan.scratch + p.tokens * _BYTES_PER_TOKEN + p.besides

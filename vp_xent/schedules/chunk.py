@@ -84,7 +84,8 @@ def differentiate(
         dx = step.empty(tokens.size, step.hidden_size)
     if step.blocks:
         x, first = step.x(tokens), step.blocks[0]
-        recomputed = step.matrix(tokens.size, first.stop - first.start)
+        room = out.weight.unwritten() if isinstance(out.weight, WeightGradient) else None
+        recomputed = step.matrix(tokens.size, first.stop - first.start, room)
 
     blocks = [*reversed(step.blocks)]
     if step.kept.stop or not blocks:  # an empty shard takes part too, with a block of no columns

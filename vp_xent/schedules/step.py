@@ -81,9 +81,13 @@ class Step(Scoring):
             return classes._replace(weight=self._whole_operand[columns])
         return classes._replace(weight=classes.weight.to(self.call.dtype))
 
-    def matrix(self, rows: int, columns: int) -> Tensor:
-        """An uninitialised operand, with its rows padded."""
-        padded = self.empty(rows, pitch(columns), dtype=self.call.dtype)
+    def matrix(self, rows: int, columns: int, room: Tensor | None = None) -> Tensor:
+        """An uninitialised operand, with its rows padded: in the flat `room`, if it fits there."""
+        size, dtype = rows * pitch(columns), self.call.dtype
+        if room is not None and room.nbytes >= size * dtype.itemsize:
+            padded = room.view(dtype)[:size].view(rows, pitch(columns))
+        else:
+            padded = self.empty(rows, pitch(columns), dtype=dtype)
         return padded if pitch(columns) == columns else padded[:, :columns]
 
     def _make_plan(self) -> Plan:

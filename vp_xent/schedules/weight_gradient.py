@@ -51,6 +51,11 @@ class WeightGradient:
                 else:
                     multiply_and_round(e_t, scaled_x, out, scratch, self.unit)
 
+    def unwritten(self) -> Tensor | None:
+        """Memory that is free until `add` is given the kept columns, which come last."""
+        step = self._step
+        return self._out[step.kept].view(-1) if step.kept.stop and _is_lone_chunk(step) else None
+
     def clear(self) -> None:
         """Stand in for `add` when there was no token to score."""
         for _, part in self._sums or [(0, self._out)]:
@@ -133,8 +138,11 @@ def add_sums(step: Step, sums: Tensor, scale: Tensor, buffer: Tensor) -> None:
 
 
 def _spills(step: Step) -> bool:
-    many_chunks = step.plan.streamed or step.plan.chunk < step.tokens
-    return step.call.trains_weight and step.weight.dtype != step.wide and many_chunks
+    return step.call.trains_weight and step.weight.dtype != step.wide and not _is_lone_chunk(step)
+
+
+def _is_lone_chunk(step: Step) -> bool:
+    return not step.plan.streamed and step.plan.chunk >= step.tokens
 
 
 def _rows_in_place(step: Step) -> int:
