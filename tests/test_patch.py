@@ -277,11 +277,63 @@ def test_bad_arguments_change_nothing():
     assert vars(unpatch(unpatch(patch(patch(model))))) == before
 
 
-def test_logits_that_outlive_the_forward_raise():
-    kept = []
-    step(patch(Model(lambda z, y: kept.append(z) or plain(z, y))))
-    with pytest.raises(RuntimeError, match="no logits to use afterwards"):
-        kept[0].sum()
+class Output(dict):
+    """Like a ModelOutput: None is no key, and each value is also an attribute."""
+
+    def __init__(self, **values):
+        super().__init__({key: value for key, value in values.items() if value is not None})
+        vars(self).update(values)
+
+
+class Naming(Model):
+    def forward(self, states, labels=None):
+        logits = self.lm_head(self.body(states)) / 2
+        return Output(loss=plain(logits, labels), logits=logits)
+
+
+def output_of(model):
+    states, _, labels = draw((3, 5), 16, V)
+    return model(states, labels)
+
+
+@each("share", 0, 1)
+def test_a_wrapper_that_reads_the_logits_has_them_computed(share):
+    def wrapped(model):
+        def call(states, labels):
+            output = model(states, labels)
+            own = plain(output.logits.flip(0), labels)
+            return {"loss": own + output.loss if share else own}
+
+        return step(model, call)
+
+    want, model = wrapped(Naming().double()), patch(Naming())
+    with warns_once("its output's logits are read"):
+        for _ in range(2):
+            assert max(map(error, wrapped(model), want)) < 2e-5
+    with pytest.raises(ValueError, match="cannot apply z_loss"):
+        wrapped(patch(model, z_loss=0.1))
+
+
+def test_an_output_that_is_walked_or_printed_computes_no_logits():
+    with fused():
+        output = output_of(patch(Naming()))
+        assert list(output) == ["loss"]
+        assert "computed on first use" in repr(output.logits)
+        assert output.logits.shape == (3, 5, V)
+
+
+@each("event", "backward", "written", "replaced")
+def test_logits_that_can_no_longer_be_those_of_the_forward_raise(event):
+    model = patch(Naming())
+    output, head = output_of(model), model.lm_head
+    if event == "backward":
+        output.loss.backward()
+    elif event == "written":
+        head.bias.detach().add_(1)
+    else:
+        head.weight.data = head.weight.data + 1
+    with pytest.raises(RuntimeError, match="no logits to use afterwards: backward has begun, or"):
+        output.logits.sum()
 
 
 def test_a_data_parallel_replica_runs_itself():

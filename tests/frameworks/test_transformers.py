@@ -32,7 +32,7 @@ def check(model, inputs, **options):
 def test_architecture(name):
     model = build(name)
     check(model, batch(name))
-    assert model(**batch(name)).logits is None
+    assert "logits" not in model(**batch(name))
 
 
 @each("name", "gemma2", "phi")
@@ -106,8 +106,8 @@ def test_a_copy_is_patched_and_gets_its_own_gradients(copied):
     with fused():
         assert_same_step(step(twin, batch()), want)
     assert all(each.grad is None for each in model.parameters())
-    assert unpatch(twin)(**batch()).logits is not None
-    assert model(**batch()).logits is None
+    assert "logits" in unpatch(twin)(**batch())
+    assert "logits" not in model(**batch())
 
 
 def test_all_else_is_unchanged():
@@ -235,3 +235,20 @@ def test_other_adapters_take_the_stock_path(reason):
         patch(model)
         for _ in range(2):
             assert_same_step(step(model, batch()), want, 1e-6)
+
+
+def test_a_peft_wrapper_that_computes_its_own_loss_from_the_logits():
+    from peft import CPTConfig, get_peft_model
+
+    def wrapped(model):
+        context = {"cpt_token_ids": [9, 10, 11], "cpt_tokens_type_mask": [1, 4, 1]}
+        config = CPTConfig(task_type="CAUSAL_LM", cpt_mask=[1] * 3, **context)
+        return get_peft_model(model, config).to(DEVICE).train()
+
+    inputs = batch()
+    inputs["attention_mask"] = torch.ones_like(inputs["labels"])
+    want = step(wrapped(build()), inputs)
+    with warns_once("its output's logits are read"):
+        model = patch(wrapped(build()))
+        for _ in range(2):
+            assert_same_step(step(model, inputs), want, 1e-6)

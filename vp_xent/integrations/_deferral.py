@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from vp_xent.integrations._logits import Form, Logits, Promise
 from vp_xent.integrations._patching import Function, Patch
+from vp_xent.integrations._seal import Seal
 
 
 class Head(Protocol):
@@ -18,6 +19,7 @@ class Head(Protocol):
     owner: nn.Module  # that holds it as `name`
     name: str
     by_token: bool  # as in `Source`
+    repeatable: bool  # whether `logits` gives the same after the model's forward has returned
 
     def split(self, *args: Any, **kwargs: Any) -> tuple[Tensor | None, dict[str, Any]]:
         """`hidden` and `given`, of a call's arguments. None if it cannot be put off."""
@@ -75,7 +77,7 @@ def run(
     finally:
         children[head.name] = head.module
         for call in stand_in._calls:
-            call.close()
+            call.running = False
 
     if not all([_is_inert(each) for each in (*args, *kwargs.values())]):
         raise RuntimeError(
@@ -124,8 +126,10 @@ class _Call:
     def __init__(self, patch: Patch, head: Head, hidden: Tensor, given: dict[str, Any]) -> None:
         self._patch, self._head, self._hidden, self._given = patch, head, hidden, given
         self._steps: list[tuple[int, Callable[[Tensor], Tensor]]] = []
-        self._version, self._saving, self._open = _version(hidden), _saving(), True
+        self._version, self._saving, self.running = _version(hidden), _saving(), True
         self.by_token, self.autocast = head.by_token, _autocast(hidden)
+        sealed = head.repeatable and not torch.compiler.is_compiling()
+        self.seal = Seal(head.module) if sealed else None
         self.scored = False  # whether a fused loss has come of it
         self.real: list[Tensor] = []
 
@@ -138,8 +142,11 @@ class _Call:
         if self.real:
             return
         with self._as_when_called(), torch.enable_grad():
-            reason = f"its logits go into {use}"
-            (self._patch.warn if self.scored else self._patch.give_way)(reason)
+            if not self.running:  # perhaps for a loss that will take the place of the fused one
+                self._patch.give_way("its output's logits are read")
+            else:
+                reason = f"its logits go into {use}"
+                (self._patch.warn if self.scored else self._patch.give_way)(reason)
             real = [self._head.logits(self._hidden, self._given)]
             for parent, step in self._steps:
                 real.append(step(real[parent]))
@@ -148,26 +155,39 @@ class _Call:
     def loss(self, hidden: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
         with self._as_when_called():
             self.scored = True
-            return self._head.loss(hidden, self._given, target, options | self._patch.options)
-
-    def close(self) -> None:
-        self._open = False
+            loss = self._head.loss(hidden, self._given, target, options | self._patch.options)
+        if torch.compiler.is_compiling():
+            self.seal = None
+        elif self.seal is not None:
+            self.seal.watch(loss)
+        return loss
 
     def _as_when_called(self) -> AbstractContextManager[Any]:
-        if not self._open:
+        if obstacle := self._obstacle():
+            if self.running:
+                raise _TooLate(obstacle)
             raise RuntimeError(
                 f"{self._patch.name} is patched by vp_xent, so its training forward has no logits "
-                "to use afterwards. Unpatch it, or call it in evaluation mode"
+                f"to use afterwards: {obstacle}. Unpatch it, or call it in evaluation mode"
             )
-        if _in_a_function():
-            raise _TooLate("its logits go into a custom autograd function, or inference mode")
-        if _saving() != self._saving:
-            raise _TooLate("its logits go into a region under activation checkpointing")
-        if _version(self._hidden) != self._version:
-            raise _TooLate("it changes the hidden states in place after calling its head")
         if _autocast(self._hidden) == self.autocast:
             return nullcontext()
         return torch.autocast(self._hidden.device.type, self.autocast, self.autocast is not None)
+
+    def _obstacle(self) -> str:
+        """Why the head cannot be called now as it would have been, if it cannot."""
+        if not self.running:
+            if self.seal is None or torch.compiler.is_compiling():
+                return "only a plain head can be called again, and not under torch.compile"
+            if not self.seal.is_whole():
+                return "backward has begun, or its head has changed"
+        if _in_a_function():
+            return "its logits go into a custom autograd function, or inference mode"
+        if _saving() != self._saving:
+            return "its logits go into a region under activation checkpointing"
+        if _version(self._hidden) != self._version:
+            return "it changes the hidden states in place after calling its head"
+        return ""
 
 
 def _autocast(tensor: Tensor) -> torch.dtype | None:
@@ -196,11 +216,19 @@ def _is_inert(value: object) -> bool:
 
 
 def _settled(output: Any) -> Any:
-    """With None for the logits that were never needed. A ModelOutput then drops their key."""
+    """With None for the logits that were never needed. A ModelOutput then drops their key.
+
+    Where it can, it keeps them as an attribute: a wrapper that asks for them by name then has them
+    computed, and one that walks all outputs does not.
+    """
     if isinstance(output, Logits):
         return None if output.promise.is_open() else output.promise.real("its output")
     if isinstance(output, Mapping) and any([isinstance(each, Logits) for each in output.values()]):
-        return type(output)(**{key: _settled(value) for key, value in output.items()})
+        settled = type(output)(**{key: _settled(value) for key, value in output.items()})
+        for key, value in output.items():
+            if isinstance(value, Logits) and value.promise.can_wait() and hasattr(settled, key):
+                vars(settled)[key] = value
+        return settled
     if type(output) in (tuple, list):
         return type(output)([_settled(each) for each in output])
     return output

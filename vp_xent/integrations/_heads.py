@@ -38,7 +38,7 @@ def understand(model: Any) -> "LinearHead | str":
             return "its head has hooks, which may want the logits"
     lora = _is(inner, "peft.tuners.lora.layer", "Linear")
     flaw = _flaw_of_lora(inner) if lora else _flaw_of_linear(inner)
-    return flaw or LinearHead(*path[-1], module, inner, lora)
+    return flaw or LinearHead(*path[-1], module, inner, lora, _is_plain(module))
 
 
 class LinearHead:
@@ -46,11 +46,14 @@ class LinearHead:
 
     by_token = True
 
-    def __init__(self, owner: nn.Module, name: str, module: Any, inner: Any, lora: bool) -> None:
-        self.owner, self.name, self.module = owner, name, module
+    def __init__(
+        self, owner: nn.Module, name: str, module: Any, inner: Any, lora: bool, repeatable: bool
+    ) -> None:
+        self.owner, self.name, self.module, self.repeatable = owner, name, module, repeatable
         self._inner, self._lora = inner, lora
         linear = inner.base_layer if lora else inner
-        weight = linear._parameters.get("weight")  # a parametrized one must be computed only once
+        # Not `linear.weight`: a parametrized one must be computed only once.
+        weight: Any = dict(linear.named_parameters(recurse=False)).get("weight")
         whole = weight is not None and weight.dim() == 2
         self._classes: int = weight.shape[0] if whole else linear.out_features
 
@@ -151,6 +154,13 @@ def _flaw_of_linear(layer: Any) -> str:
         return _REPLACED
     by_rows = is_dtensor(layer.weight) and layer.weight.placements[-1].is_shard(0)
     return "" if by_rows else "tensor parallelism does not split its head by classes"
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """Whether it is one product, with parameters that no wrapper gathers or moves for a forward."""
+    own = module.__dict__
+    managed = "forward" in own or "_is_fsdp_managed_module" in own or _hooks(module) > 0
+    return not managed and len(list(module.children())) == 0
 
 
 def _is_replaced(module: nn.Module) -> bool:

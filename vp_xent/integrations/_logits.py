@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vp_xent.integrations._seal import Seal
 from vp_xent.options import FACTORS
 
 # Whatever reads a `Logits` without asking it finds this. It requires a gradient, or else
@@ -28,6 +29,8 @@ class Source(Protocol):
 
     by_token: bool  # whether the logits' tokens are laid out as those of the hidden states
     real: list[Tensor]  # what each `Logits` stands for, by its number; empty until computed
+    running: bool  # whether the model's forward is still under way
+    seal: Seal | None  # if the head can be called after that
 
     def note(self, parent: int, step: Callable[[Tensor], Tensor]) -> int: ...
     def compute(self, use: str) -> None: ...
@@ -74,7 +77,12 @@ class Promise:
         return self.source.real[self.number]
 
     def is_open(self) -> bool:
-        return len(self.source.real) == 0
+        """Whether the fused loss can still take the place of these logits."""
+        return self.source.running and len(self.source.real) == 0
+
+    def can_wait(self) -> bool:
+        """Whether they are not computed, and could be after the forward has returned."""
+        return not torch.compiler.is_compiling() and self.is_open() and self.source.seal is not None
 
 
 class Logits(Tensor):
@@ -90,6 +98,9 @@ class Logits(Tensor):
         logits.promise, logits.element = promise, element
         return logits
 
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"Logits(shape={tuple(self.promise.shape)}, computed on first use)"
+
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -97,8 +108,7 @@ class Logits(Tensor):
         """Note the operation if a rule serves it, and else run it on real logits."""
         name, kwargs = _name(function), kwargs or {}
         if name in _METADATA or name.startswith("is_"):
-            with torch._C.DisableTorchFunctionSubclass():
-                return function(*args, **kwargs)
+            return Tensor.__torch_function__(function, (Tensor,), args, kwargs)
 
         others, first = args[1:], args[0] if args else None
         if isinstance(first, Logits) and first.promise.is_open() and torch.is_grad_enabled():

@@ -105,6 +105,7 @@ class _OutputLayer:
 
     name = "output_layer"
     by_token = False  # its hidden states may be a slice of the sequence, and its classes a shard
+    repeatable = False
 
     def __init__(self, model: Any) -> None:
         self.owner, self.module = model, model.output_layer

@@ -15,7 +15,8 @@ def patch(model: Model, **options: Any) -> Model:
     """Make this one model's training forward compute its loss without logits, and return it.
 
     That is a forward in training mode, with gradients on and with `labels`. Its output's `logits`
-    is None. Evaluation and generation are unchanged. Where the head or what follows it is not
+    are computed only if they are read before backward, or are None where the head is sharded or
+    compiled. Evaluation and generation are unchanged. Where the head or what follows it is not
     understood, the stock path runs, and a warning says why.
 
     Args:
