@@ -9,9 +9,11 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils.checkpoint import checkpoint
 
-from tests.harness import FP32, assert_same_bits, each, error, interpreted, leaf, scheduled
+import vp_xent
+from tests.harness import FP32, assert_same_bits, draw, each, error, interpreted, leaf, scheduled
 from tests.subjects import Subject, every_function
 from vp_xent.schedules.scoring import Scoring
 
@@ -142,3 +144,35 @@ def test_the_next_call_works_wherever_memory_runs_out(schedule, name):
         for allowed in range(allocations):
             assert attempt(allowed) == allowed + 1
             assert_same_bits(subject.step(hidden, target), want)
+
+
+def storageless(tensor):
+    """As the functional collectives return it. Its `data_ptr` is 0."""
+    return AsyncCollectiveTensor(tensor.detach())
+
+
+@each("which", "target", "weight", "bias", "class_weight", "upstream")
+def test_any_tensor_may_be_a_subclass_without_memory(backend, which):
+    hidden, weight, target = draw(20, 64, 130)
+    given = {"weight": weight.detach(), "target": target, "upstream": hidden.new_ones(20)}
+    given |= {"bias": weight.detach()[:, 0].clone(), "class_weight": weight.detach()[:, 1].abs()}
+
+    def results(weight, target, bias, class_weight, upstream):
+        options = {"class_weight": class_weight, "label_smoothing": 0.1, "reduction": "none"}
+        options["backend"], logits = backend, leaf(hidden @ given["weight"].T)
+        losses = (
+            vp_xent.linear_cross_entropy(hidden, weight, target, bias=bias, **options),
+            vp_xent.cross_entropy(logits, target, **options),
+        )
+        return *losses, *torch.autograd.grad(losses, (hidden, logits), [upstream] * 2)
+
+    assert_same_bits(results(**given | {which: storageless(given[which])}), results(**given))
+
+
+def test_so_may_the_logits_of_a_softmax(backend):
+    logits, upstream = draw(20, 130, 20)[:2]
+    results = []
+    for given in logits, storageless(logits).requires_grad_():
+        result = vp_xent.softmax(given, backend=backend)
+        results.append([result, *torch.autograd.grad(result, given, upstream)])
+    assert_same_bits(*results)

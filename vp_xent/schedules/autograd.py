@@ -73,7 +73,7 @@ def _backward(
     count = schedule.overwritten(step)
     # `data` hides the write from autograd's version check, for which `used_up` stands in.
     spent, others = [each.data for each in saved[:count]], saved[count:]
-    if _is_traced(step):
+    if _is_traced(step, buffer, *upstreams):
         arguments = *step.operands, *step.targets, *call
         returned = operators.backward(spent, buffer, others, upstreams, *arguments)
     else:
@@ -86,8 +86,8 @@ def _backward(
     ]
 
 
-def _is_traced(step: Step) -> bool:
-    return step.call.compiled or dispatch.is_traced(step.hidden)
+def _is_traced(step: Step, *others: Tensor | None) -> bool:
+    return step.call.compiled or dispatch.is_traced(*step.operands, *step.targets, *others)
 
 
 # torch.compile cannot read `_Step`, whose backward keeps state. It can trace through an operator.

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 Function = Callable[..., Any]
 
 _last_sent: WeakKeyDictionary[object, Tensor] = WeakKeyDictionary()  # in each graph being traced
+_PLAIN = {Tensor, nn.Parameter, type(None)}
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -35,11 +36,14 @@ def schema_of(*values: type) -> str:
     return ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in fields)
 
 
-def is_traced(tensor: Tensor) -> bool:
-    """By a compiler, with fake tensors, or by a mode, which may replay what it has seen."""
+def is_traced(tensor: Tensor, *others: Tensor | None) -> bool:
+    """By a compiler, by a mode, which may replay what it has seen, or by a tensor subclass.
+
+    A subclass may have no memory to give a kernel, as a functional collective's result has none.
+    """
     return (
         torch.compiler.is_compiling()
-        or type(tensor) not in (Tensor, nn.Parameter)
+        or not _PLAIN.issuperset(map(type, (tensor, *others)))
         or tensor.is_meta
         or is_in_torch_dispatch_mode()
     )
@@ -77,7 +81,7 @@ def sending(
         schema=f"(Tensor? previous, {arguments}) -> {returns}",
     )
     chained.register_fake(lambda previous, *given: fake(*given))
-    torch.fx.has_side_effect(chained._opoverload)
+    torch.fx.has_side_effect(_operator(f"{name}_after"))
     group = arguments.split(", ").index("str group")
 
     def in_turn(*given: Any) -> Any:
@@ -91,6 +95,9 @@ def sending(
 
     torch.library.define(f"vp_xent::{name}", f"({arguments}) -> {returns}")
     torch.library.impl(f"vp_xent::{name}", "CompositeImplicitAutograd", in_turn)
+    return torch.fx.has_side_effect(_operator(name))
+
+
+def _operator(name: str) -> Function:
     operator: Function = getattr(torch.ops.vp_xent, name).default
-    torch.fx.has_side_effect(operator)
     return operator

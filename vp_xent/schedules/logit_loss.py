@@ -95,7 +95,7 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, logits: Tensor, *targets: Any) -> Tensor:
         arguments: tuple[Any, ...] = logits, *targets, *call
-        traced = call.compiled or dispatch.is_traced(logits)
+        traced = call.compiled or dispatch.is_traced(logits, *targets)
         loss, *saved = (forward if traced else _forward)(*arguments)
         ctx.save_for_backward(logits, *targets, *saved)
         ctx.call, ctx.used_up = call, False
@@ -112,7 +112,7 @@ class _Loss(torch.autograd.Function):
         logits, *tensors = ctx.saved_tensors
         ctx.used_up = ctx.call.inplace_backward  # even where it gets memory of its own
         arguments, saved = (logits, *tensors[:_TARGETS], *ctx.call), _Saved(*tensors[_TARGETS:])
-        if ctx.call.compiled or dispatch.is_traced(logits):
+        if ctx.call.compiled or dispatch.is_traced(logits, upstream, *tensors):
             gradient = backward(upstream, list(saved), *arguments)
         elif ctx.overwrites:
             # Whatever else has saved the logits must now raise, and not read a gradient.

@@ -113,5 +113,5 @@ class _Softmax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         dispatch.refuse_second_derivative()
-        function = backward if dispatch.is_traced(upstream) else _backward
-        return function(upstream, *ctx.saved_tensors, *ctx.call), None
+        tensors = upstream, *ctx.saved_tensors
+        return (backward if dispatch.is_traced(*tensors) else _backward)(*tensors, *ctx.call), None
