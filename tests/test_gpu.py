@@ -166,6 +166,14 @@ def test_tf32_follows_pytorchs_switch(backend):
     assert_matches(fused(*inputs, backend=backend), want, FP32)
 
 
+def test_pytorchs_switch_for_float16_sums_changes_nothing(backend, schedule, monkeypatch):
+    inputs = draw(300, 64, 1101, FP16)
+    want = fused(*inputs, 100.0, backend=backend)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    assert_same_bits(fused(*inputs, 100.0, backend=backend), want)
+    assert torch.backends.cuda.matmul.allow_fp16_accumulation
+
+
 def test_the_wait_ends_while_the_first_product_runs():
     inputs = draw(8192, 1024, 65536, BF16)
     fused(*inputs)

@@ -95,6 +95,12 @@ def in_strips(
 def _blas(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
     if a.dtype == out.dtype:
         torch.addmm(out, a, b, beta=int(add), out=out)
+    elif a.dtype == torch.float16 and (flags := torch.backends.cuda.matmul).allow_fp16_accumulation:
+        flags.allow_fp16_accumulation = False  # or PyTorch refuses a float32 output
+        try:
+            _blas(a, b, out, add)
+        finally:
+            flags.allow_fp16_accumulation = True
     elif add:
         torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
     else:
