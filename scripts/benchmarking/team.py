@@ -56,7 +56,8 @@ class Team:
             dist.all_gather_object(values, value, self.control)
         for each in values:
             if isinstance(each, Failure):
-                raise each
+                # A new one, as `each` and this frame would keep each other and the groups alive.
+                raise Failure(*each.args)
         return values
 
 
