@@ -8,20 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
 from tqdm import tqdm
 
-from vp_xent import reference
-from vp_xent.cli import ranks, text
+from vp_xent.cli import first_step, ranks, text
 from vp_xent.cli.checkpoints import Checkpoints
 from vp_xent.cli.errors import CommandError
 from vp_xent.cli.learner import PRECISIONS, Learner
 from vp_xent.cli.model import CONTEXT, Transformer
 
 _BATCH = 16
-# Of a whole step against float64, relative, in the 2-norm. In 16 bits every layer rounds.
-_TOLERANCE = {"fp32": 1e-4, "bf16": 2e-2, "fp16": 3e-3}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -110,7 +105,7 @@ def _train(corpus: text.Corpus, arguments: argparse.Namespace, world: ranks.Worl
         ids, target = (part.to(world.device) for part in corpus.batch(_BATCH, CONTEXT, batches))
         loss = learner.differentiate(ids, target)
         if done == skipped and not learner.overflowed():  # the first that counts
-            verdict = _check(model, ids, target, loss, world, step + 1, _TOLERANCE[precision])
+            verdict = first_step.check(model, ids, target, loss, world, step + 1, precision)
             say(f"check   {verdict}")
         skipped += not learner.update(arguments.max_norm)
         losses.append(loss.item())
@@ -127,40 +122,6 @@ def _train(corpus: text.Corpus, arguments: argparse.Namespace, world: ranks.Worl
         say(f"scale   {learner.scaler.get_scale():g}, after {skipped} steps skipped for overflow")
     say(f"done    {len(losses)} {precision} steps, loss {losses[0]:.3f} -> {last:.3f}{speed}")
     return losses
-
-
-def _check(
-    model: Transformer,
-    ids: Tensor,
-    target: Tensor,
-    loss: Tensor,
-    world: ranks.World,
-    step: int,
-    tolerance: float,
-) -> str:
-    """Compare `loss` and every gradient with those of an unsharded float64 copy of the model."""
-    dense = Transformer(model.head.shard.vocab_size, None).to(world.device, torch.float64)
-    dense.load_state_dict(model.state_dict())
-    exact = reference.linear_cross_entropy(dense.features(ids), dense.head.weight, target)
-    gradients = torch.autograd.grad(exact, list(dense.parameters()))
-
-    def error(got: Tensor | None, want: Tensor, whole: Tensor) -> Tensor:
-        difference = want if got is None else got.detach() - want
-        return torch.nan_to_num(difference.norm() / whole.norm().clamp(min=1e-30), torch.inf)
-
-    rows, others = slice(model.head.shard.start, model.head.shard.stop), []
-    for parameter, gradient in zip(model.parameters(), gradients, strict=True):
-        if parameter is model.head.weight:
-            tied = error(parameter.grad, gradient[rows], gradient)
-        else:
-            others.append(error(parameter.grad, gradient, gradient))
-    errors = torch.stack([error(loss, exact, exact), tied, torch.stack(others).max()]).detach()
-    if world.group is not None:
-        dist.all_reduce(errors, dist.ReduceOp.MAX, world.group)
-    report = "loss {:.0e}, tied weight's gradient {:.0e}, other gradients {:.0e}".format(*errors)
-    if errors.max() > tolerance:
-        raise CommandError(f"step {step} is off the dense float64 reference. Errors: {report}")
-    return f"step {step} matches the dense float64 reference. Errors: {report}"
 
 
 def _write(path: Path, losses: list[float], mode: str = "w") -> None:
