@@ -4,10 +4,14 @@ import importlib
 import inspect
 from pathlib import Path
 
+import pytest
+
 from vp_xent import compat
 
 MODULES = "vp_xent", "vp_xent.reference", "vp_xent.integrations.transformers"
 MODULES += tuple(f"vp_xent.compat.{name}" for name in compat.__all__)
+MEGATRON = "vp_xent.integrations.megatron"
+ON_RECORD = Path(__file__).with_name("public.txt").read_text().splitlines()
 
 
 def described(path, value):
@@ -24,11 +28,16 @@ def described(path, value):
         yield path
 
 
-def lines():
-    for module in map(importlib.import_module, MODULES):
+def lines(*modules):
+    for module in map(importlib.import_module, modules):
         for name in module.__all__:
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
 
 
 def test_the_public_interface_is_the_one_on_record():
-    assert list(lines()) == Path(__file__).with_name("public.txt").read_text().splitlines()
+    assert list(lines(*MODULES)) == [line for line in ON_RECORD if MEGATRON not in line]
+
+
+def test_so_is_that_of_the_megatron_patch():
+    pytest.importorskip("megatron.core")
+    assert list(lines(MEGATRON)) == [line for line in ON_RECORD if MEGATRON in line]

@@ -10,8 +10,7 @@ from vp_xent.logits import cross_entropy, log_softmax, softmax
 from vp_xent.modules import VocabParallelEmbedding, VocabParallelHead
 from vp_xent.shard import VocabShard
 from vp_xent.stats import TokenStats
-
-__version__ = "0.1.0"
+from vp_xent.version import __version__ as __version__
 
 __all__ = [
     "TokenStats",

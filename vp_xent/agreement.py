@@ -41,6 +41,7 @@ _WORDING = {
     "buffered": "whether there is a weight_grad_buffer",
     "compiled": "whether torch.compile traced the call",
     "dynamic": "whether the plan is one for a compiled graph",
+    "release": "the release of vp_xent",
     "bounds": "where shard cuts the vocabulary",
     "replicated": "the number of replicated parameters",
 }

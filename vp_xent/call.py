@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vp_xent.version import __version__
+
 STATS = "per-token statistics"  # in the place of a reduction
 
 
@@ -64,6 +66,8 @@ class Call(NamedTuple):
     trains_bias: bool = False
     buffered: bool = False  # the weight's gradient goes into a `weight_grad_buffer`
     dynamic: bool = False  # its plan must serve other numbers of tokens too
+    # Another release may plan otherwise, so neither a rank nor a compiler's cache may hold one.
+    release: str = __version__
 
     @property
     def detailed(self) -> bool:

@@ -8,7 +8,7 @@ from importlib import metadata
 import torch
 import torch.distributed as dist
 
-from vp_xent import collectives, kernels
+from vp_xent import __version__, collectives, kernels
 from vp_xent.cli import ranks
 from vp_xent.cli.errors import CommandError
 from vp_xent.cli.trials import BF16, FP16, FP32, TRIALS, Bench, Errors
@@ -86,7 +86,7 @@ def _versions(world: ranks.World) -> str:
             return otherwise
 
     found = {
-        "vp_xent": installed("vp-xent", "from source"),
+        "vp_xent": __version__,
         "Python": platform.python_version(),
         "torch": torch.__version__,
         "Triton": installed("triton", installed("pytorch-triton", "not installed")),
