@@ -98,7 +98,7 @@ class Logits(Tensor):
         logits.promise, logits.element = promise, element
         return logits
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Logits(shape={tuple(self.promise.shape)}, computed on first use)"
 
     @classmethod
