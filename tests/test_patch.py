@@ -314,6 +314,31 @@ def test_a_wrapper_that_reads_the_logits_has_them_computed(share):
         wrapped(patch(model, z_loss=0.1))
 
 
+def test_a_metric_may_read_the_logits_of_a_loss_with_options():
+    with warns_once("its output's logits are read"):
+        output = output_of(patch(Naming(), z_loss=0.1))
+        assert torch.equal(output.logits.argmax(-1), output_of(Naming()).logits.argmax(-1))
+        output.loss.backward()
+
+
+def test_an_autograd_function_of_logits_that_were_read_before():
+    def ending(z, y):
+        return z.max().detach() * plain(Reversed.apply(z, 2), y)
+
+    with pytest.warns(match="computes whole logits"):
+        assert_like_stock(Model(ending))
+        output = output_of(patch(Naming()))
+        output.logits.argmax(-1)
+    with pytest.raises(RuntimeError, match="custom autograd function"):
+        Reversed.apply(output.logits, 2)
+
+
+def test_a_gradient_that_would_be_lost_raises():
+    output = output_of(patch(Naming()))
+    with pytest.raises(RuntimeError, match="cannot pass a gradient"):
+        (output.loss + torch.vmap(torch.sum)(output.logits).sum()).backward()
+
+
 def test_an_output_that_is_walked_or_printed_computes_no_logits():
     with fused():
         output = output_of(patch(Naming()))

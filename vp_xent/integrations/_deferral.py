@@ -139,17 +139,18 @@ class _Call:
 
     def compute(self, use: str) -> None:
         """Call the stock head, and catch up on all that has been noted."""
-        if self.real:
+        # An autograd function's backward leads to the placeholder, even once there are logits.
+        if self.real and (not _in_a_function() or torch.is_inference_mode_enabled()):
             return
+        patch = self._patch
+        reason = f"its logits go into {use}" if self.running else "its output's logits are read"
         with self._as_when_called(), torch.enable_grad():
-            if not self.running:  # perhaps for a loss that will take the place of the fused one
-                self._patch.give_way("its output's logits are read")
-            else:
-                reason = f"its logits go into {use}"
-                (self._patch.warn if self.scored else self._patch.give_way)(reason)
+            (patch.warn if self.scored else patch.give_way)(reason)
             real = [self._head.logits(self._hidden, self._given)]
             for parent, step in self._steps:
                 real.append(step(real[parent]))
+        if not self.running and real[0].requires_grad:  # for a loss that may replace the fused one
+            real[0].register_hook(lambda _: patch.give_way(reason))
         self.real = real
 
     def loss(self, hidden: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:

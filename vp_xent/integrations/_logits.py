@@ -94,6 +94,8 @@ class Logits(Tensor):
     @staticmethod
     def of(promise: Promise) -> "Logits":
         element = (promise.hidden.new_ones(()) * _NAN).to(promise.dtype)
+        if element.requires_grad and not torch.compiler.is_compiling():
+            element.register_hook(_refuse)
         logits = element.expand(promise.shape).as_subclass(Logits)
         logits.promise, logits.element = promise, element
         return logits
@@ -123,6 +125,15 @@ class Logits(Tensor):
                 return Logits.of(replace(after, number=number))
         use = f"`{name.strip('_')}`"
         return function(*_reals(args, use), **{key: _reals(kwargs[key], use) for key in kwargs})
+
+
+def _refuse(gradient: Tensor | None) -> None:
+    """It has come by a way that `__torch_function__` does not see, and would be lost."""
+    if gradient is not None:
+        raise RuntimeError(
+            "vp_xent cannot pass a gradient through logits that a patched model has not computed, "
+            "as under vmap or TorchScript. Use `logits.clone()` there, or unpatch the model"
+        )
 
 
 def _name(function: Any) -> str:
