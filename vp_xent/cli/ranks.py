@@ -38,6 +38,9 @@ def joined(timeout: timedelta = timedelta(minutes=5)) -> Iterator[World]:
         os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.environ['RANK']}"
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_IB_DISABLE", "1")
+    # On a fault, torchrun's choice aborts the collectives before it ends the process. For that
+    # moment a step would go on with whatever their buffers hold, and could be saved.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "3"
     dist.init_process_group("nccl" if gpus else "gloo", timeout=timeout)
     yield World(device, dist.group.WORLD, dist.get_rank(), dist.get_world_size(), shares_gpus)
     dist.destroy_process_group()  # not after an exception: it could wait for the other ranks
