@@ -20,7 +20,10 @@ def main() -> list[float]:
     parser.add_argument("--stock", action="store_true", help="leave the model unpatched")
     arguments = parser.parse_args()
 
-    model = AutoModelForCausalLM.from_pretrained(arguments.model)
+    try:
+        model = AutoModelForCausalLM.from_pretrained(arguments.model)
+    except (OSError, ValueError) as error:
+        parser.exit(1, f"cannot load {arguments.model}: {str(error).splitlines()[0]}\n")
     if not arguments.stock:
         patch(model)  # the one line
 

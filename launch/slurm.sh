@@ -15,6 +15,9 @@
 # PORT            of the rendezvous, on the first node (default: from the job's id)
 set -euo pipefail
 
+if [[ ${1-} == -h || ${1-} == --help ]]; then
+    sed -n '/^# /,/^[^#]/s/^# \{0,1\}//p' "$0" && exit
+fi
 : "${SLURM_JOB_ID:?submit this script with sbatch}"
 nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 (($#)) || set -- train

@@ -1,7 +1,11 @@
 #!/usr/bin/env bash
+# Usage: scripts/check_install.sh
+#
 # Install the last commit outside the checkout, as a wheel and from its git URL, and run each.
+# PYTHON names the interpreter that makes the environment (default: python3).
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
+offer_help "$@"
 unset PYTHONPATH
 
 folder=$(mktemp -d)

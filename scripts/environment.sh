@@ -8,6 +8,13 @@ export PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}"
 cpu_torch=2.13.0
 cpu_triton=3.6.0 # without a GPU only its interpreter runs, and that needs NumPy before 2.4
 
+# offer_help ARGUMENT...: for --help, print the script's opening comment and exit
+offer_help() {
+    if [[ ${1-} == -h || ${1-} == --help ]]; then
+        sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0" && exit
+    fi
+}
+
 has_gpu() {
     [[ ${CUDA_VISIBLE_DEVICES-0} ]] && nvidia-smi -L 2>/dev/null | grep '^GPU' >/dev/null
 }

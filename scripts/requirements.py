@@ -38,4 +38,6 @@ def main(machine: str, *extras: str) -> None:
 
 
 if __name__ == "__main__":
+    if sys.argv[1:2] not in (["cpu"], ["gpu"]):
+        sys.exit(__doc__)
     main(*sys.argv[1:])

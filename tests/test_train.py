@@ -82,7 +82,7 @@ def losses_of(folder, *flags):
     return [float(line) for line in (folder / "losses").read_text().split()]
 
 
-@each("encoding", "utf-8", "utf-8-sig", "utf-16")
+@each("encoding", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
 def test_text_reads_alike_however_it_was_saved(encoding, tmp_path):
     (tmp_path / "clean").write_bytes(PROSE.encode())
     (tmp_path / "other").write_bytes(PROSE.replace("\n", "\r\n").encode(encoding))
@@ -93,8 +93,14 @@ def test_text_reads_alike_however_it_was_saved(encoding, tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "cannot read"), (b"too short", "has 2 words"), (b"caf\xe9 " * 99, "is not UTF-8")],
-    ids=["missing", "short", "latin-1"],
+    [
+        (None, "cannot read"),
+        (b"", "has 0 words"),
+        (b"too short", "has 2 words"),
+        (b"caf\xe9 " * 99, "is not UTF-8"),
+        (PROSE.encode("utf-32"), "is not UTF-8"),
+    ],
+    ids=["missing", "empty", "short", "latin-1", "utf-32"],
 )
 def test_an_unfit_text_gets_one_line(content, message, tmp_path, capsys):
     if content is not None:

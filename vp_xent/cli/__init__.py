@@ -14,6 +14,8 @@ from vp_xent.cli.errors import CommandError
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """Without the usage, which would bury the one line that matters."""
+        if not _speaks():
+            self.exit(0)
         self.exit(2, f"{self.prog.removeprefix('python -m ')}: {message} (see --help)\n")
 
 
@@ -30,8 +32,12 @@ def main(arguments: Sequence[str] | None = None, *, only_check: bool = False) ->
     try:
         (parsed.check if only_check else parsed.run)(parsed)
     except CommandError as error:
-        if os.environ.get("LOCAL_RANK", "0") == "0":
+        if _speaks():
             print(f"vp_xent {parsed.command}: {error}", file=sys.stderr)
             return 1
-        return 0  # a failure here would have torchrun end the first rank before it has spoken
     return 0
+
+
+def _speaks() -> bool:
+    """A node's other ranks exit with 0, or torchrun could end the first before it has spoken."""
+    return os.environ.get("LOCAL_RANK", "0") == "0"

@@ -46,9 +46,21 @@ def load(path: Path | None, least: int) -> Corpus:
 def _read(path: Path) -> str:
     try:
         data = path.read_bytes()
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if utf16 else "utf-8-sig")
+        text = data.decode(_encoding(data))
     except OSError as error:
         raise CommandError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise CommandError(f"{path} is not UTF-8 or UTF-16 text (byte {error.start})") from error
+    if "\0" in text:
+        raise CommandError(f"{path} is not UTF-8 or UTF-16 text (it holds a zero character)")
+    return text
+
+
+def _encoding(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # UTF-16 without a mark shows in the zero byte of each space or line end. UTF-8 has none.
+    even, odd = data[::2].count(0), data[1::2].count(0)
+    if abs(even - odd) <= len(data) // 1000:
+        return "utf-8-sig"
+    return "utf-16-be" if even > odd else "utf-16-le"
