@@ -19,7 +19,8 @@ def holding(*gradient, dtype=FP32):
 def test_a_tied_parameter_counts_once_and_one_without_a_gradient_not_at_all(max_norm, factor):
     tied, other, frozen = holding(3, 4), holding(12), torch.ones(2, device=DEVICE)
     assert clip_grad_norm_(iter([tied, frozen, other, tied]), max_norm, sharded=iter([tied])) == 13
-    assert [*tied.grad, *other.grad] == pytest.approx([3 * factor, 4 * factor, 12 * factor])
+    gradients = tied.grad.tolist() + other.grad.tolist()
+    assert gradients == pytest.approx([3 * factor, 4 * factor, 12 * factor])
     assert frozen.grad is None
 
 

@@ -31,7 +31,6 @@ from tests.test_memory import measure
 from vp_xent.compat import apex, liger, popxl, unsloth
 from vp_xent.plan import MIB
 from vp_xent.schedules import kept
-from vp_xent.schedules.scoring import Scoring
 
 
 @pytest.fixture(autouse=True)
@@ -213,8 +212,7 @@ def group():
 
 def test_every_operator_passes_opcheck(group, monkeypatch):
     # It compares whole outputs, of which some have memory that nothing writes or reads.
-    empty = Scoring.empty
-    monkeypatch.setattr(Scoring, "empty", lambda *a, **k: empty(*a, **k).zero_())
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
     checked = set()
 
     def check(function, *inputs):
@@ -226,8 +224,9 @@ def test_every_operator_passes_opcheck(group, monkeypatch):
     plans = {"loss": "streamed", "options": "chunked"}
     for name in NAMES:
         subject, plan = Subject(name, group, FP32), plans.get(name, "kept")
+        ignored = 0 if name == "logits" else 0.3  # what is saved for such a token may be NaN
         with scheduled(plan):
-            check(subject.function, *subject.batch((3, 50)))
+            check(subject.function, *subject.batch((3, 50), ignored=ignored))
     check(lambda: vp_xent.clip_grad_norm_(subject.weight, 1.0))
     names = torch._C._dispatch_get_all_op_names()
     assert checked == {name for name in names if name.startswith("vp_xent::")}

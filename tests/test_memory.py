@@ -28,10 +28,12 @@ from vp_xent.schedules import step as steps
 def peak_of(step, device):
     """What `step` returns, and the most that it has allocated at once."""
     if device == "cuda":
-        step()  # cuBLAS takes its workspace once
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-        results = step()
+        # Autograd's own thread would free one step's tensors during the next, and hide the peak.
+        with torch.autograd.set_multithreading_enabled(False):
+            step()  # cuBLAS takes its workspace once
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+            results = step()
         peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
     else:
         with torch.profiler.profile(

@@ -63,7 +63,7 @@ def test_ids_that_float32_cannot_tell_apart():
 
 @each("reduction", slow("mean"), "none")
 def test_ten_times_the_tokens_take_ten_times_the_work_in_the_same_budget(reduction, monkeypatch):
-    monkeypatch.setattr("vp_xent.schedules.dispatch.is_traced", lambda _: False)  # to see inside
+    monkeypatch.setattr("vp_xent.schedules.dispatch.is_traced", lambda *_: False)  # to see inside
     options, work = {"reduction": reduction, "memory_budget": 6 * MIB, "backend": "torch"}, []
     for tokens in 1024, 10240:
         inputs = draw(tokens, 32, 4100, ignored=0)

@@ -1,6 +1,8 @@
 """A patched Hugging Face model under DDP, FSDP2 and tensor parallelism, against one process."""
 
+import os
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
@@ -92,7 +94,11 @@ def loaded(model, world, **parallel):
         model.save_pretrained(names[0])
         dist.barrier()
         settings = transformers.distributed.DistributedConfig(**parallel)
-        model = type(model).from_pretrained(names[0], distributed_config=settings)
+        # It takes LOCAL_RANK for the card, which ranks may share.
+        with mock.patch.dict(os.environ, LOCAL_RANK=str(world.device.index or 0)):
+            model = type(model).from_pretrained(
+                names[0], distributed_config=settings, use_kernels=False
+            )
         dist.barrier()
     return model.train()
 
