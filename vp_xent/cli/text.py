@@ -59,8 +59,11 @@ def _read(path: Path) -> str:
 def _encoding(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
-    # UTF-16 without a mark shows in the zero byte of each space or line end. UTF-8 has none.
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if abs(even - odd) <= len(data) // 1000:
-        return "utf-8-sig"
-    return "utf-16-be" if even > odd else "utf-16-le"
+    # Without a mark, UTF-16 reads as UTF-8 that is full of control characters and faults, and only
+    # its own byte order gives it spaces and line ends.
+    faults = len(re.findall("[\0-\x1f\ufffd]", data.decode("utf-8", "replace")))
+    gaps, order = max(
+        (len(re.findall("[ \n]", data.decode(order, "replace"))), order)
+        for order in ("utf-16-le", "utf-16-be")
+    )
+    return order if faults > len(data) / 8 and gaps > len(data) / 2000 else "utf-8-sig"
