@@ -293,7 +293,7 @@ class Naming(Model):
 
 def output_of(model):
     states, _, labels = draw((3, 5), 16, V)
-    return model(states, labels)
+    return model(states.to(model.body.weight), labels)
 
 
 @each("share", 0, 1)
@@ -333,10 +333,29 @@ def test_an_autograd_function_of_logits_that_were_read_before():
         Reversed.apply(output.logits, 2)
 
 
-def test_a_gradient_that_would_be_lost_raises():
-    output = output_of(patch(Naming()))
+@each("part", None, "body", "lm_head")
+def test_a_gradient_that_would_be_lost_raises(part):
+    model = patch(Naming())
+    output = output_of(model)
+    inputs = part and [getattr(model, part).weight]
     with pytest.raises(RuntimeError, match="cannot pass a gradient"):
-        (output.loss + torch.vmap(torch.sum)(output.logits).sum()).backward()
+        (output.loss + torch.vmap(torch.sum)(output.logits).sum()).backward(inputs=inputs)
+
+
+def test_autograd_may_start_or_end_at_the_logits():
+    def gradients(model):
+        output = output_of(model)
+        z = output.logits
+        z.retain_grad()
+        (of_logits,) = torch.autograd.grad(z.square().sum(), z)
+        z.sin().sum().backward(retain_graph=True)
+        retained = z.grad.clone()
+        roots, upstreams = [output.loss, z], [None, of_logits]
+        return of_logits, retained, *torch.autograd.grad(roots, [*model.parameters()], upstreams)
+
+    with warns_once("its output's logits are read"):
+        got = gradients(patch(Naming()))
+    assert max(map(error, got, gradients(Naming().double()))) < 2e-5
 
 
 def test_an_output_that_is_walked_or_printed_computes_no_logits():

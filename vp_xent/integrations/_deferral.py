@@ -137,6 +137,9 @@ class _Call:
         self._steps.append((parent, step))
         return len(self._steps)
 
+    def parameters(self) -> list[Tensor]:
+        return list(self._head.module.parameters())
+
     def compute(self, use: str) -> None:
         """Call the stock head, and catch up on all that has been noted."""
         # An autograd function's backward leads to the placeholder, even once there are logits.

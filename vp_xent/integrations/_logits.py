@@ -34,6 +34,7 @@ class Source(Protocol):
 
     def note(self, parent: int, step: Callable[[Tensor], Tensor]) -> int: ...
     def compute(self, use: str) -> None: ...
+    def parameters(self) -> list[Tensor]: ...
     def loss(self, hidden: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor: ...
 
 
@@ -94,8 +95,8 @@ class Logits(Tensor):
     @staticmethod
     def of(promise: Promise) -> "Logits":
         element = (promise.hidden.new_ones(()) * _NAN).to(promise.dtype)
-        if element.requires_grad and not torch.compiler.is_compiling():
-            element.register_hook(_refuse)
+        if not torch.compiler.is_compiling():
+            element = _DeadEnd.apply(element, promise.hidden, *promise.source.parameters())
         logits = element.expand(promise.shape).as_subclass(Logits)
         logits.promise, logits.element = promise, element
         return logits
@@ -109,7 +110,8 @@ class Logits(Tensor):
     ) -> Any:
         """Note the operation if a rule serves it, and else run it on real logits."""
         name, kwargs = _name(function), kwargs or {}
-        if name in _METADATA or name.startswith("is_"):
+        retained = name == "grad" and len(args[0].promise.source.real) > 0
+        if (name in _METADATA or name.startswith("is_")) and not retained:
             return Tensor.__torch_function__(function, (Tensor,), args, kwargs)
 
         others, first = args[1:], args[0] if args else None
@@ -127,18 +129,37 @@ class Logits(Tensor):
         return function(*_reals(args, use), **{key: _reals(kwargs[key], use) for key in kwargs})
 
 
-def _refuse(gradient: Tensor | None) -> None:
-    """It has come by a way that `__torch_function__` does not see, and would be lost."""
-    if gradient is not None:
-        raise RuntimeError(
-            "vp_xent cannot pass a gradient through logits that a patched model has not computed, "
-            "as under vmap or TorchScript. Use `logits.clone()` there, or unpatch the model"
-        )
+class _DeadEnd(torch.autograd.Function):
+    """Refuses a gradient that has come by a way that `__torch_function__` does not see.
+
+    It takes what the logits depend on, so that a backward for only some inputs cannot prune it.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(element: Tensor, *_: Tensor) -> Tensor:
+        return element.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, ...]:
+        if gradient is not None:
+            raise RuntimeError(
+                "vp_xent cannot pass a gradient through logits that a patched model has not "
+                "computed, as under vmap or TorchScript. Use `logits.clone()` there, or unpatch it"
+            )
+        return (None,) * len(ctx.needs_input_grad)
 
 
 def _name(function: Any) -> str:
     if function is F.cross_entropy:
         return "cross_entropy"
+    if function is torch.autograd.grad:  # not the attribute of that name
+        return "autograd.grad"
     return str((function.__self__ if function.__name__ == "__get__" else function).__name__)
 
 
