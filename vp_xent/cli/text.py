@@ -59,6 +59,8 @@ def _read(path: Path) -> str:
 def _encoding(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
+    if b"\0" not in data:  # as each space and line end of UTF-16 has
+        return "utf-8-sig"
     # Without a mark, UTF-16 reads as UTF-8 that is full of control characters and faults, and only
     # its own byte order gives it spaces and line ends.
     faults = len(re.findall("[\0-\x1f\ufffd]", data.decode("utf-8", "replace")))
