@@ -10,6 +10,7 @@ themselves exchanged, to word the error.
 import hashlib
 import json
 from collections.abc import Sequence
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -20,13 +21,13 @@ from vp_xent import collectives
 from vp_xent.marks import Mark
 from vp_xent.reading import may_wait, start_reading
 
-Statement = dict[str, Any]  # what to call each thing in an error, and its value
+Statement = dict[str, Any]  # what to call each thing in an error, and its hashable value
 
 # A record's fields. The first four come from `Kernels.sort`, and each mark takes two. The digest
 # fills the rest.
 _COUNT, _LOWEST, _HIGHEST, _CHECKSUM, _MARKS = range(5)
-_SIZE, _DIGEST = 16, -1
-RECORD_BYTES = 8 * _SIZE
+FIELDS, _DIGEST = 16, -1
+RECORD_BYTES = 8 * FIELDS
 
 # What an error calls those fields of a call that are not named after an argument.
 _WORDING = {
@@ -102,7 +103,7 @@ class Record:
                 "group must pass the same tokens in the same order. Ranks that hold different "
                 "tokens, as under FSDP or DDP, do not belong in that group"
             )
-        for mark, at in zip(self._marks, range(_MARKS, _SIZE, 2), strict=False):
+        for mark, at in zip(self._marks, range(_MARKS, FIELDS, 2), strict=False):
             _require_sound(mark, [(record[at], record[at + 1]) for record in records])
         self.live = records[0][_COUNT]
 
@@ -119,11 +120,11 @@ class Record:
 
 def statement_of(call: NamedTuple) -> Statement:
     """The fields of a value from `call`, less those that are each process's own."""
-    return {
-        _WORDING.get(name, name): _brief(value) if name == "bounds" else value
-        for name, value in call._asdict().items()
-        if name not in ("rank", "group")
-    }
+    statement = dict(zip(_worded(call._fields), call, strict=True))
+    statement["rank"] = statement["group"] = None
+    if (cut := _WORDING["bounds"]) in statement:
+        statement[cut] = _brief(statement[cut])
+    return statement
 
 
 def declare(
@@ -191,16 +192,22 @@ def require_same(statements: Sequence[Statement], except_for: str | None = None)
         raise ValueError("ranks disagree: " + "; ".join(differences))
 
 
+@cache
+def _worded(fields: tuple[str, ...]) -> list[str]:
+    return [_WORDING.get(name, name) for name in fields]
+
+
 def _brief(values: Sequence[int]) -> str:
     """A list that grows with the number of ranks, in a length that a statement has room for."""
-    return str(values) if len(values) <= 65 else f"{len(values)} values, digest {_hash(values):x}"
+    return str(values) if len(values) <= 65 else f"{len(values)} values, digest {_hash(*values):x}"
 
 
 def _blank(statement: Statement, waits: bool, device: torch.device) -> Tensor:
     """A record with the digest in every field. One device has no statement, and needs none."""
     if not statement:
-        return torch.empty(_SIZE, dtype=torch.int64, device=device)
-    return torch.full((_SIZE,), 2 * _hash(statement) + waits, dtype=torch.int64, device=device)
+        return torch.empty(FIELDS, dtype=torch.int64, device=device)
+    digest = 2 * _hash(*statement, *statement.values()) + waits
+    return torch.full((FIELDS,), digest, dtype=torch.int64, device=device)
 
 
 def _require_sound(mark: Mark, fields: list[tuple[int, int]]) -> None:
@@ -227,8 +234,9 @@ def _explain(
     raise ValueError("ranks disagree: they are out of step, in different collectives")
 
 
-def _hash(value: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest())
+@lru_cache(maxsize=1024, typed=True)
+def _hash(*values: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=7).digest())
 
 
 def _by_rank(values: Sequence[str]) -> str:

@@ -53,11 +53,12 @@ def device_for(group: ProcessGroup, *hints: object) -> torch.device:
 
 def all_gather(local: Tensor, group: ProcessGroup | None) -> Tensor:
     """Every rank's `local`, stacked in rank order."""
+    own = local.unsqueeze(0)
     if group is None:
-        return local[None]
-    gathered = local.new_empty(group.size() * local.numel())
-    _all_gather(gathered, local.contiguous().view(-1), group)
-    return gathered.view(group.size(), *local.shape)
+        return own
+    gathered = local.new_empty((group.size(), *local.shape))
+    _all_gather(gathered, own.contiguous(), group)
+    return gathered
 
 
 def all_gather_text(text: str, group: ProcessGroup, device: torch.device) -> list[str]:

@@ -2,6 +2,7 @@
 
 from numbers import Integral, Real
 
+_INTEGERS, _REALS = (int, Integral), (float, int, Real)  # the plain types are quicker to tell
 _LARGEST = 2**63 - 1
 FACTORS = 1e-9, 1e9  # of what multiplies the logits; a product of such stays inside float32
 COUNTS = 0, 1e38
@@ -23,7 +24,7 @@ def flag(name: str, value: bool) -> bool:
 
 
 def integer(name: str, value: object, least: int = -_LARGEST - 1, most: int = _LARGEST) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    if isinstance(value, bool) or not isinstance(value, _INTEGERS):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     if not least <= int(value) <= _LARGEST:
         raise ValueError(f"{name} must be at least {least} and fit in 64 bits, got {value}")
@@ -33,11 +34,11 @@ def integer(name: str, value: object, least: int = -_LARGEST - 1, most: int = _L
 
 
 def number(name: str, value: object, least: float, most: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if isinstance(value, bool) or not isinstance(value, _REALS):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     if not least <= float(value) <= most:
         raise ValueError(f"{name} must be a number from {least:g} to {most:g}, got {value}")
-    return float(value)
+    return float(value) + 0.0  # never -0.0, which ranks would tell from 0.0
 
 
 def factor(name: str, value: object) -> float:
@@ -47,7 +48,7 @@ def factor(name: str, value: object) -> float:
 def byte_count(name: str, value: object) -> int | None:
     if value is None:
         return None
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if isinstance(value, bool) or not isinstance(value, _REALS):
         raise TypeError(f"{name} must be a number of bytes or None, got {type(value).__name__}")
     if not float(value) >= 0:
         raise ValueError(f"{name} must be 0 bytes or more, got {value}")

@@ -1,6 +1,7 @@
 """The block operations that the schedules are written in, and the choice between their backends."""
 
 import os
+from functools import cache
 from importlib.util import find_spec
 
 import torch
@@ -9,7 +10,7 @@ from vp_xent import options
 from vp_xent.kernels.interface import Kernels
 from vp_xent.kernels.passes import Passes, PlainPasses
 from vp_xent.kernels.plain import PlainKernels
-from vp_xent.kernels.products import has_tensor_cores
+from vp_xent.kernels.products import generation, has_tensor_cores
 
 BACKENDS = "auto", "triton", "torch"  # that a caller may ask for
 PACKING = "torch", "gluon"  # the backends that have `add_packed`
@@ -38,8 +39,11 @@ def choose(backend: str, device: torch.device, dtype: torch.dtype) -> str:
 
 
 def load(backend: str, scratch: int) -> Kernels:
-    if backend == "torch":
-        return PlainKernels(scratch)
+    return PlainKernels(scratch) if backend == "torch" else _compiled_kernels(backend)
+
+
+@cache
+def _compiled_kernels(backend: str) -> Kernels:
     # Triton is optional, and slow to import.
     if backend == "gluon":
         from vp_xent.kernels.hopper import HopperKernels
@@ -62,4 +66,4 @@ def _suits_gluon(device: torch.device) -> bool:
     import triton
 
     tested = triton.__version__.startswith("3.6.") and os.environ.get("TRITON_INTERPRET") != "1"
-    return tested and torch.cuda.get_device_capability(device)[0] == 9
+    return tested and generation(device) == 9

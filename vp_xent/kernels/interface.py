@@ -89,11 +89,11 @@ class Tokens(NamedTuple):
 
     positions: Tensor  # [n] int64: the slot's index in the flattened target
     labels: Tensor  # [n] int64: its global class, or -1 if it is blank
-    scored: Tensor  # [1] int64, on the device: the number of scored tokens in the whole call
+    scored: Tensor  # int64, on the device. It starts with the whole call's count of scored tokens
     first: int = 0  # the number of slots before this run
     gain: Tensor | None = None  # [n], positive
     named: Tensor | None = None  # [n, 1 + K] int64: the label, and more classes like it
-    at_least_one: Tensor | None = None  # from `sort`, 0-d: `scored`, or 1 in the place of 0
+    at_least_one: Tensor | None = None  # from `sort`, 0-d: that count, or 1 in the place of 0
 
     @property
     def size(self) -> int:

@@ -61,7 +61,7 @@ class PlainKernels(Kernels):
         positions = torch.argsort(~scored, stable=True)
         labels = torch.where(scored, target.clamp(min=0), -1)[positions]
         summary[:4] = summarise(target, scored)
-        return Tokens(positions, labels, summary[:1], at_least_one=summary[0].clamp(min=1))
+        return Tokens(positions, labels, summary, at_least_one=summary[0].clamp(min=1))
 
     def gather(self, job: Gathering) -> None:
         table, rows, labels, out, factor = job

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -14,11 +15,23 @@ from vp_xent.sizes import spans
 _FILLS_THE_GPU = 2**23
 
 
+def generation(device: torch.device) -> int:
+    """The major compute capability of an NVIDIA card, and 0 for any other device."""
+    return _generation(device) if torch.compiler.is_compiling() else _known_generation(device)
+
+
+def _generation(device: torch.device) -> int:
+    if device.type != "cuda" or torch.version.hip is not None:
+        return 0
+    return torch.cuda.get_device_capability(device)[0]
+
+
+_known_generation = cache(_generation)  # torch.compile would warn of it
+
+
 def has_tensor_cores(device: torch.device) -> bool:
     """Whether `device` multiplies both 16-bit types into float32."""
-    if device.type != "cuda" or torch.version.hip is not None:
-        return False
-    return torch.cuda.get_device_capability(device)[0] >= 8
+    return generation(device) >= 8
 
 
 def multiply(a: Tensor, b: Tensor, out: Tensor, scratch: int, *, add: bool = False) -> None:

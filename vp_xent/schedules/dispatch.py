@@ -4,7 +4,7 @@ A small step is bound by the host, of whose time the dispatch of two operators w
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, get_type_hints
 from weakref import WeakKeyDictionary
 
@@ -49,13 +49,16 @@ def is_traced(tensor: Tensor, *others: Tensor | None) -> bool:
     )
 
 
-def setting(device: torch.device) -> ExitStack:
+def setting(device: torch.device) -> AbstractContextManager[object]:
     """On `device` whichever is current, and with dtypes left alone."""
+    kind = device.type
+    elsewhere = kind == "cuda" and device.index != torch.cuda.current_device()
+    if not (elsewhere or torch.is_autocast_enabled(kind)):
+        return nullcontext()
     stack = ExitStack()
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
+    if elsewhere:
         stack.enter_context(torch.cuda.device(device))
-    if torch.is_autocast_enabled(device.type):
-        stack.enter_context(torch.autocast(device.type, enabled=False))
+    stack.enter_context(torch.autocast(kind, enabled=False))
     return stack
 
 

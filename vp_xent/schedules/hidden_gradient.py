@@ -81,13 +81,14 @@ class HiddenGradient:
         self._step.kernels.scale(dx, factor, self._matrix(), tokens)
 
     def finish(self, tokens: Tokens, live: int) -> Tensor:
-        """The gradient as a matrix, with zeros for the `tokens` that no chunk has dealt with."""
+        """The gradient, with zeros for the `tokens` that no chunk has dealt with."""
         out = self._matrix()
         if not live:
             out.zero_()
         elif live < tokens.size and not self._step.gathers:
             out.index_fill_(0, tokens.positions[live:], 0)
-        return out
+        shape = self._step.hidden.shape
+        return out if out.shape == shape else out.view(shape)
 
     def _matrix(self) -> Tensor:
         if self._out is None:  # as late as may be, so that it can take the products' memory

@@ -24,37 +24,49 @@ from vp_xent.schedules.step import Step
 from vp_xent.schedules.weight_gradient import BufferedGradient, WeightGradient, allocate_spill
 from vp_xent.sizes import ceil_div, pitch, spans
 
-_host_copies = WeakTensorKeyDictionary()  # of a `Saved.live` that is on the device
+_host_copies = WeakTensorKeyDictionary()  # of each `Saved.live` that is a tensor
 
 
 class Saved(NamedTuple):
-    """Sized by the plan, however many tokens are ignored. What a call does not need is empty."""
+    """Sized by the plan, however many tokens are ignored."""
 
     e: Tensor  # [N, kept columns and padding]
-    origins: Tensor  # [1 + tiles, N]: the `Stored` reference and offsets, while E is unfinished
-    states: Tensor  # those that were gathered
+    origins: Tensor | None  # [1 + tiles, N]: the `Stored` values, while E is unfinished
+    states: Tensor | None  # those that were gathered
     scales: Tensor
-    details: Tensor
+    details: Tensor | None
     positions: Tensor
     labels: Tensor
     scored: Tensor
-    live: Tensor  # the slots that forward worked on; see `_live_slots`
     divisor: Tensor
+    live: int | Tensor  # the slots that forward worked on; see `_live_slots`
 
     @classmethod
     def allocate(cls, step: Step, tokens: Tokens, scores: Scores, divisor: Tensor) -> "Saved":
-        origins = (1 + ceil_div(step.kept.stop, NARROWEST_TILE)) * overwritten(step)
-        counted_on = divisor.device if step.call.compiled else "cpu"
+        tiles = ceil_div(step.kept.stop, NARROWEST_TILE)
         return cls(
             step.empty(step.tokens, pitch(step.kept.stop), dtype=step.call.dtype),
-            step.empty(origins, step.tokens),
-            step.states if step.gathers else step.empty(0),
-            scores.scales,
-            step.empty(0) if scores.details is None else scores.details,
+            step.empty(1 + tiles, step.tokens) if overwritten(step) else None,
+            step.states if step.gathers else None,
+            *scores[:2],
             *tokens[:3],
-            torch.empty((), dtype=torch.int64, device=counted_on),
             divisor,
+            live=0,
         )
+
+    def as_tensors(self, step: Step) -> list[Tensor]:
+        """For an operator, which has a fixed number of them."""
+        live = self.live
+        if isinstance(live, int):
+            count, device = live, self.divisor.device if step.call.compiled else "cpu"
+            live = torch.full((), count, dtype=torch.int64, device=device)
+            _host_copies[live] = count
+        return [*(step.empty(0) if each is None else each for each in self[:-1]), live]
+
+    def kept(self, step: Step, slots: slice) -> Tensor:
+        """Those rows of E, without their padding."""
+        e = cut(self.e, slots)
+        return e if e.shape[1] == step.kept.stop else e.narrow(1, 0, step.kept.stop)
 
 
 def overwritten(step: Step) -> int:
@@ -70,19 +82,16 @@ def forward(step: Step) -> tuple[list[Tensor], Saved]:
     goal, scores = objective(step, tokens), Scores.allocate(step, tokens)
     saved = Saved.allocate(step, tokens, scores, record.poison(goal.divisor()))
     for part in step.chunks(tokens, record):
-        e = saved.e[part.slots, step.kept]
+        e = saved.kept(step, part.slots)
         part, stored = chunk.score(step, part, record, e, scores)
-        if stored is not None and step.call.detailed:
+        if stored is not None and saved.origins is not None:
             _set_aside(stored, saved.origins[:, part.slots])
         else:
             rows = Rows(cut(scores.scales, part.slots))
             chunk.finish(step, part, cut(e, slice(0, part.size)), rows, stored)
         del stored
-    saved.live.fill_(record.live)
-    if step.call.compiled:
-        _host_copies[saved.live] = record.live
     scores.blank_from(record.live)
-    return goal.results(scores, saved.divisor), saved
+    return goal.results(scores, saved.divisor), Saved(*saved[:-1], record.live)
 
 
 def backward(
@@ -90,7 +99,7 @@ def backward(
 ) -> list[Tensor | None]:
     """The gradients of hidden, weight and bias."""
     call, (live, divisor) = step.call, _live_slots(step, saved)
-    if step.gathers:
+    if step.gathers and saved.states is not None:
         step.states = saved.states
     everyone = step.furnish(Tokens(saved.positions, saved.labels, saved.scored))
     tokens = everyone.part(0, live)
@@ -112,8 +121,8 @@ def backward(
         step.empty(step.weight.shape[0]).zero_() if call.trains_bias else None,
     )
     for span in spans(0, live, step.plan.chunk):
-        part, e = tokens.part(span.start, span.stop), saved.e[span, step.kept]
-        if call.detailed and step.kept.stop:
+        part, e = tokens.part(span.start, span.stop), saved.kept(step, span)
+        if call.detailed and step.kept.stop and saved.origins is not None:
             origins = saved.origins[:, span]
             stored = Stored(origins[1:], origins[0] if step.probes else None)
             chunk.finish(step, part, e, rows.part(span), stored)
@@ -127,7 +136,7 @@ def backward(
         sums.finish()
     if out.hidden is None:
         return [None, grad_weight, out.bias]
-    return [out.hidden.finish(everyone, live).view(step.hidden.shape), grad_weight, out.bias]
+    return [out.hidden.finish(everyone, live), grad_weight, out.bias]
 
 
 def gradients_in(step: Step, saved: Saved) -> list[Tensor | None]:
@@ -142,10 +151,12 @@ def _live_slots(step: Step, saved: Saved) -> tuple[int, Tensor]:
     call saves the count on the device, and reads it there only if it gets back another tensor.
     """
     call, live = step.call, saved.live
+    if isinstance(live, int):
+        return live, saved.divisor
     if call.compiled and not may_wait(live.device, call.host_sync):
         # A forward that did wait has left part of E unwritten, which must not pass for a gradient.
         return step.tokens, torch.where(live == step.tokens, saved.divisor, torch.nan)
-    known = _host_copies.get(live) if call.compiled else None
+    known = _host_copies.get(live)
     return int(live) if known is None else known, saved.divisor
 
 

@@ -26,7 +26,7 @@ def _taint(given: Tensor, *fields: Any) -> Tensor:
     with dispatch.setting(given.device):
         record = agreement.Record(
             ids,
-            agreement.statement_of(call) | {f"the shape of {name}": list(given.shape)},
+            agreement.statement_of(call) | {f"the shape of {name}": tuple(given.shape)},
             collectives.resolve(call.group),
             name=name,
             vocab_size=call.vocab_size,

@@ -38,17 +38,19 @@ def open_call(step: Scoring, sources: dict[str, Tensor | None]) -> tuple[Tokens,
 
 
 def _statement(step: Scoring, sources: dict[str, Tensor | None]) -> agreement.Statement:
-    candidates = step.targets.candidates
-    tensors, hidden = sources | step.targets._asdict(), sources.get("hidden")
-    return {
-        **agreement.statement_of(step.call),
-        **{
-            f"the dtype of {name}": each.dtype for name, each in sources.items() if each is not None
-        },
-        "target's shape": list(step.targets.target.shape),
-        "hidden's shape": hidden if hidden is None else list(hidden.shape),
-        "which tensors are given": [name for name, each in tensors.items() if each is not None],
-        "the number of candidates": candidates if candidates is None else candidates.shape[-1],
+    targets, hidden = step.targets, sources.get("hidden")
+    tensors = *sources.items(), *zip(targets._fields, targets, strict=True)
+    statement = agreement.statement_of(step.call)
+    for name, each in sources.items():
+        if each is not None:
+            statement[f"the dtype of {name}"] = each.dtype
+    return statement | {
+        "target's shape": tuple(targets.target.shape),
+        "hidden's shape": None if hidden is None else tuple(hidden.shape),
+        "which tensors are given": tuple([name for name, each in tensors if each is not None]),
+        "the number of candidates": (
+            None if targets.candidates is None else targets.candidates.shape[-1]
+        ),
     }
 
 

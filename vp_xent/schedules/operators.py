@@ -17,6 +17,8 @@ from vp_xent.schedules.objectives import objective
 from vp_xent.schedules.scores import Scores
 from vp_xent.schedules.step import Step
 
+Saved = kept.Saved | streamed.Saved
+
 ARGUMENTS = schema_of(Operands, Targets, Call)
 TENSORS = len(Operands._fields) + len(Targets._fields)
 
@@ -35,27 +37,26 @@ def schedule_of(step: Step) -> ModuleType:
     return streamed if step.plan.streamed else kept
 
 
-def run_forward(step: Step) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+def run_forward(step: Step) -> tuple[Sequence[Tensor], Saved]:
     with setting(step.hidden.device):
-        outputs: tuple[Sequence[Tensor], Sequence[Tensor]] = schedule_of(step).forward(step)
+        outputs: tuple[Sequence[Tensor], Saved] = schedule_of(step).forward(step)
     return outputs
 
 
 def run_backward(
-    step: Step, upstreams: Sequence[Tensor | None], saved: Sequence[Tensor], buffer: Tensor | None
+    step: Step, upstreams: Sequence[Tensor | None], saved: Saved, buffer: Tensor | None
 ) -> Sequence[Tensor | None]:
-    schedule = schedule_of(step)
+    backward = schedule_of(step).backward
     with setting(step.hidden.device):
-        gradients: Sequence[Tensor | None] = schedule.backward(
-            step, upstreams, schedule.Saved(*saved), buffer
-        )
+        gradients: Sequence[Tensor | None] = backward(step, upstreams, saved, buffer)
     return gradients
 
 
 def _forward(*arguments: Any) -> list[Tensor]:
     """The results, followed by the schedule's `Saved`."""
-    results, saved = run_forward(Step(*unflatten(arguments)))
-    return [*results, *saved]
+    step = Step(*unflatten(arguments))
+    results, saved = run_forward(step)
+    return [*results, *saved.as_tensors(step)]
 
 
 def _fake_forward(*arguments: Any) -> list[Tensor]:
@@ -66,7 +67,7 @@ def _fake_forward(*arguments: Any) -> list[Tensor]:
     tokens = step.unfilled_tokens()
     scores, divisor = Scores.allocate(step, tokens), step.empty()
     saved = schedule_of(step).Saved.allocate(step, tokens, scores, divisor)
-    return [*objective(step, tokens).results(scores, divisor), *saved]
+    return [*objective(step, tokens).results(scores, divisor), *saved.as_tensors(step)]
 
 
 def _backward(
@@ -82,7 +83,7 @@ def _backward(
     added to `buffer`, comes back empty.
     """
     step = Step(*unflatten(arguments))
-    gradients = run_backward(step, upstreams, [*spent, *saved], buffer)
+    gradients = run_backward(step, upstreams, schedule_of(step).Saved(*spent, *saved), buffer)
     return tuple(step.empty(0) if gradient is None else gradient for gradient in gradients)
 
 

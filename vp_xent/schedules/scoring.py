@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from vp_xent import collectives
+from vp_xent import agreement, collectives
 from vp_xent.call import Call, Targets
 from vp_xent.kernels.interface import Form, Kernels, Tokens, wide_type
 
@@ -51,7 +51,8 @@ class Scoring:
 
     def unfilled_tokens(self) -> Tokens:
         """Of the right shapes, for an operator's fake."""
-        slots = (self.empty(n, dtype=torch.int64) for n in (self.tokens, self.tokens, 1))
+        sizes = self.tokens, self.tokens, agreement.FIELDS
+        slots = (self.empty(n, dtype=torch.int64) for n in sizes)
         return self.furnish(Tokens(next(slots), next(slots), next(slots)))
 
     def by_slot(self, values: Tensor, tokens: Tokens) -> Tensor:

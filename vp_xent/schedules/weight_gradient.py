@@ -84,7 +84,7 @@ class WeightGradient:
             write(spill, half)
         elif self._sums and scale is not None:
             write(out[: step.width], 0)
-        if step.width < len(out):
+        if step.width < out.shape[0]:
             out[step.width :].zero_()
 
 

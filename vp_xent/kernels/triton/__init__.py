@@ -3,6 +3,9 @@
 No kernel is specialised on a number of tokens, so a new batch recompiles nothing.
 """
 
+from functools import cache
+
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -58,8 +61,11 @@ def _task(
     return Task(
         *(tokens.scored, tokens.labels, tokens.gain, classes.bias, classes.class_weight),
         classes.form.squash,
-        tl.constexpr(classes.form.moment),
-        tl.constexpr(triton_type((x if e is None else e).dtype)),
-        tl.constexpr(headroom(x.dtype)),
+        *_constants(classes.form.moment, (x if e is None else e).dtype, x.dtype),
         *others,
     )
+
+
+@cache
+def _constants(moment: str, stored: torch.dtype, operand: torch.dtype) -> list[tl.constexpr]:
+    return [tl.constexpr(each) for each in (moment, triton_type(stored), headroom(operand))]

@@ -12,21 +12,31 @@ from torch import Tensor
 
 from vp_xent.kernels.triton.common import INTERPRETED
 
-_compiled: dict[tuple[object, ...], tuple[Any, list[str]]] = {}
+_compiled: dict[tuple[object, ...], tuple[Any, list[object]]] = {}
 
 
 def launch(kernel: Any, programs: int, *arguments: object, **named: object) -> None:
     """`kernel[(programs,)](...)`. Constants and options go by name, and nothing else does."""
-    if INTERPRETED.value:
+    hooks = triton.knobs.runtime
+    if INTERPRETED.value or _is_set(hooks.launch_enter_hook) or _is_set(hooks.launch_exit_hook):
         kernel[(programs,)](*arguments, **named)
         return
-    key: list[object] = [kernel.fn, triton.runtime.driver.active.get_current_device()]
+    driver = triton.runtime.driver.active
+    device = driver.get_current_device()
+    key: list[object] = [kernel.fn, device, *named, *named.values()]
     plain = _lowered(arguments, key)
-    if (known := _compiled.get(kind := (*key, *named.items()))) is not None:
-        binary, rest = known
-        binary[programs, 1, 1](*plain, *map(named.get, rest))
+    if (known := _compiled.get(kind := tuple(key))) is not None:
+        binary, constants = known
+        where = programs, 1, 1, driver.get_current_stream(device)
+        what = binary.function, binary.packed_metadata, None, None, None  # and no hooks
+        binary.run(*where, *what, *plain, *constants)
     elif (binary := kernel[(programs,)](*arguments, **named)) is not None:
-        _compiled[kind] = binary, kernel.arg_names[len(arguments) :]
+        _compiled[kind] = binary, [named.get(name) for name in kernel.arg_names[len(arguments) :]]
+
+
+def _is_set(hook: object) -> bool:
+    """As by a profiler. Triton's own value is a chain of calls, empty at first."""
+    return bool(getattr(hook, "calls", hook))
 
 
 def kind_of(*values: object) -> tuple[object, ...]:

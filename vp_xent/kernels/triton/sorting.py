@@ -70,4 +70,4 @@ def sort(target: Tensor, ignore_index: int, summary: Tensor) -> Tokens:
         BLOCK=2048,
         num_warps=16,
     )
-    return Tokens(positions, labels, summary[:1], at_least_one=at_least_one)
+    return Tokens(positions, labels, summary, at_least_one=at_least_one)
