@@ -7,15 +7,19 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import vp_xent
 from tests.harness import (
     BF16,
+    DEVICE,
     FP16,
+    FP32,
     assert_matches,
     assert_same_bits,
     draw,
     each,
+    error,
     exact,
     fused,
     run,
 )
+from tests.subjects import Subject, every_function
 
 
 @each("dtype", BF16, FP16)
@@ -66,3 +70,48 @@ def test_selective_checkpointing_does_not_replay_the_products_inside(schedule):
 
     inputs = draw(150, 64, 600, BF16)
     assert_same_bits(run(checkpointed, *inputs), fused(*inputs))
+
+
+def negated_lazily(tensor):
+    """The same values, in memory that holds their opposites."""
+    view = torch.complex(tensor, -tensor).conj().imag
+    assert view.is_neg()
+    return view
+
+
+@every_function
+def test_tensors_that_are_negated_lazily(backend, name):
+    subject = Subject(name, dtype=FP32, backend=backend)
+    hidden, target = subject.batch(20)
+    upstream = torch.tensor(3.0, device=DEVICE)
+
+    def step(view):
+        value = subject.function(view(hidden), target)
+        return value, *torch.autograd.grad(value, (hidden, subject.weight), view(upstream))
+
+    assert max(map(error, step(negated_lazily), step(torch.clone))) < 1e-6
+
+
+@each("name", "softmax", "log_softmax", "cross_entropy")
+def test_logits_and_upstreams_that_are_lazy(backend, name):
+    logits, _, target = draw(5, 16, 16)
+    function, labels = getattr(vp_xent, name), [target] * (name == "cross_entropy")
+
+    def step(view):
+        result = function(view(logits), *labels, backend=backend)
+        return result, *torch.autograd.grad(result, logits, view(result.detach()))
+
+    assert max(map(error, step(negated_lazily), step(torch.clone))) < 1e-6
+    function(logits, *labels, backend=backend).sgn().backward(step(torch.clone)[0])
+    assert not logits.grad.any()
+
+
+@each("reduction", "mean", "none")
+def test_an_upstream_of_zeros_that_has_no_memory(backend, schedule, reduction):
+    hidden, weight, target = draw(20, 64, 600, BF16)
+    loss = vp_xent.linear_cross_entropy(
+        hidden, weight, target, reduction=reduction, backend=backend
+    )
+    loss.sgn().sum().backward()
+    assert not hidden.grad.any()
+    assert not weight.grad.any()

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 Function = Callable[..., Any]
 
 _last_sent: WeakKeyDictionary[object, Tensor] = WeakKeyDictionary()  # in each graph being traced
-_PLAIN = {Tensor, nn.Parameter, type(None)}
+_PLAIN = {Tensor, nn.Parameter}
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -40,13 +40,21 @@ def is_traced(tensor: Tensor, *others: Tensor | None) -> bool:
     """By a compiler, by a mode, which may replay what it has seen, or by a tensor subclass.
 
     A subclass may have no memory to give a kernel, as a functional collective's result has none.
+    A view that is negated lazily has the wrong values there. The dispatcher deals with both.
     """
+    given = [tensor, *[each for each in others if each is not None]]
     return (
         torch.compiler.is_compiling()
-        or not _PLAIN.issuperset(map(type, (tensor, *others)))
+        or not _PLAIN.issuperset(map(type, given))
+        or any(map(Tensor.is_neg, given))
         or tensor.is_meta
         or is_in_torch_dispatch_mode()
     )
+
+
+def in_memory(upstream: Tensor) -> Tensor:
+    """For a kernel to read. Autograd's zeros may have no memory, as those from `sgn` have none."""
+    return upstream if upstream.data_ptr() and not upstream.is_neg() else upstream.clone()
 
 
 def setting(device: torch.device) -> AbstractContextManager[object]:

@@ -78,7 +78,7 @@ class _Pass(Scoring):
         with dispatch.setting(out.device):
             tokens = self.furnish(Tokens(saved.positions, saved.labels, saved.scored))
             scores = Scores(saved.scales, saved.details if self.call.detailed else None)
-            pull = Loss(self, tokens).pull(scores, [upstream], saved.divisor)
+            pull = Loss(self, tokens).pull(scores, [dispatch.in_memory(upstream)], saved.divisor)
             rows, factor = directions.rows_for(self, tokens, scores, pull)
             table = Table.of(out, tokens.positions)
             self.passes.differentiate(self._logits_of(tokens), tokens, rows, factor, table)

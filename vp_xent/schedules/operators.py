@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vp_xent.call import Call, Operands, Targets
 from vp_xent.schedules import kept, streamed
-from vp_xent.schedules.dispatch import schema_of, sending, setting
+from vp_xent.schedules.dispatch import in_memory, schema_of, sending, setting
 from vp_xent.schedules.objectives import objective
 from vp_xent.schedules.scores import Scores
 from vp_xent.schedules.step import Step
@@ -47,6 +47,7 @@ def run_backward(
     step: Step, upstreams: Sequence[Tensor | None], saved: Saved, buffer: Tensor | None
 ) -> Sequence[Tensor | None]:
     backward = schedule_of(step).backward
+    upstreams = [None if each is None else in_memory(each) for each in upstreams]
     with setting(step.hidden.device):
         gradients: Sequence[Tensor | None] = backward(step, upstreams, saved, buffer)
     return gradients

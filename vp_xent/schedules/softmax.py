@@ -82,7 +82,7 @@ def _forward(logits: Tensor, *call: Any) -> tuple[Tensor, Tensor]:
 
 def _backward(upstream: Tensor, norms: Tensor, logits: Tensor, *call: Any) -> Tensor:
     with dispatch.setting(logits.device):
-        return _Pass(logits, SoftmaxCall(*call)).backward(upstream, norms)
+        return _Pass(logits, SoftmaxCall(*call)).backward(dispatch.in_memory(upstream), norms)
 
 
 def _fake_forward(logits: Tensor, *call: Any) -> tuple[Tensor, Tensor]:
