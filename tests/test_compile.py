@@ -1,6 +1,7 @@
 """Every public function under torch.compile, and the operators that it sees."""
 
 from collections import defaultdict
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -149,6 +150,19 @@ class Recording(TorchDispatchMode):
         before = tree_map_only(torch.Tensor, lambda each: each.detach().clone(), arguments)
         self.calls[operator].append((before, results := operator(*arguments)))
         return results
+
+
+@each("name", "loss", "options")
+def test_a_mode_that_sees_only_one_of_forward_and_backward(schedule, name):
+    subject = Subject(name)
+    hidden, target = subject.batch()
+    want = subject.step(hidden, target)
+    for first, second in (Recording(), nullcontext()), (nullcontext(), Recording()):
+        with first:
+            value = subject.function(hidden, target)
+        with second:
+            gradients = torch.autograd.grad(100 * value, (hidden, subject.weight))
+        assert_same_bits((value, *gradients), want)
 
 
 def test_what_a_compiled_forward_saves_is_on_its_device(schedule):

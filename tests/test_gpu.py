@@ -95,6 +95,19 @@ def test_a_new_count_of_tokens_compiles_nothing(budget, monkeypatch):
     assert not compiled
 
 
+def test_a_profilers_hook_sees_every_launch():
+    import triton
+
+    inputs, names = draw(300, 64, 1101, BF16), []
+    want, hooks = fused(*inputs), triton.knobs.runtime.launch_enter_hook
+    hooks.add(note := lambda launch: names.append(launch.get()["name"]))
+    try:
+        assert_same_bits(fused(*inputs), want)
+    finally:
+        hooks.remove(note)
+    assert {"_sort", "_begin", "_conclude", "_total", "_factors", "_scale"} <= set(names)
+
+
 def test_the_tiles_and_loads_of_a_card_without_tma(schedule, monkeypatch):
     from vp_xent.kernels.triton import exp_product, tiling
 

@@ -10,8 +10,9 @@ import torch
 
 from tests import cases, logit_cases
 from tests.cases import DIFFERENTIABLE, RANDOM, Case, check_case
-from tests.harness import BF16, DEVICE, FP16, FP32, draw, each, leaf, slow
+from tests.harness import BF16, DEVICE, FP16, FP32, draw, each, error, leaf, slow
 from vp_xent.kernels import load
+from vp_xent.kernels.interface import FACTOR, LOSS, SCALE_COLUMNS
 
 pytest.importorskip("triton")
 
@@ -28,6 +29,7 @@ def test_kernels_compile_without_a_gpu(capability, pytestconfig):
     kernels = [json.loads(line) for line in output.splitlines()]
 
     names = {"_sort", "_gather", "_begin", "_exp_product", "_merge", "_conclude", "_mend", "_scale"}
+    names |= {"_total", "_factors"}
     if capability == 90:
         names |= {"_hopper_exp_product", "_packed_product", "_back_product"}
     assert {kernel["name"] for kernel in kernels} == names | PASSES | {"_add_columns"}
@@ -57,6 +59,15 @@ def test_both_backends_sort_alike(tokens):
     assert torch.equal(ours.labels, plain.labels)
     assert torch.equal(target[ours.positions].clamp(min=-1), ours.labels)
     assert torch.equal(ours.positions.sort().values, torch.arange(tokens, device=DEVICE))
+
+
+@each("tokens", 0, 1, 8192, 20001)
+def test_the_two_ends_of_a_plain_loss(backend, tokens):
+    scales = torch.rand(tokens, SCALE_COLUMNS, device=DEVICE)
+    upstream, divisor = torch.tensor([0, -0.37], device=DEVICE)[1], scales.new_tensor(77)
+    kernels, exact = load(backend, 2**20), scales.double() / 77
+    assert error(kernels.total(scales, divisor), exact[:, LOSS].sum()) < 3e-7
+    assert error(kernels.factors(scales, upstream, divisor), -0.37 * exact[:, FACTOR]) < 2e-7
 
 
 MIXES = {

@@ -9,7 +9,7 @@ from tests.harness import DEVICE, each
 from tests.test_torchrun import torchrun
 from vp_xent.cli import main
 from vp_xent.cli.trials import TRIALS
-from vp_xent.schedules import objectives, operators
+from vp_xent.schedules import directions, operators
 
 
 def verdicts(output):
@@ -36,8 +36,8 @@ def test_under_torchrun():
 
 @each("factor", 1.01, torch.nan)
 def test_a_gradient_that_is_off_is_a_mismatch(factor, monkeypatch, capsys):
-    upstream = objectives._upstream
-    monkeypatch.setattr(objectives, "_upstream", lambda *given: factor * upstream(*given))
+    chained = directions.chained
+    monkeypatch.setattr(directions, "chained", lambda *given: factor * chained(*given))
     assert main(["verify"]) == 1
     output = capsys.readouterr()
     assert verdicts(output.out)[:8] == ["MISMATCH"] * 8

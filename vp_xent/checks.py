@@ -84,8 +84,7 @@ def hidden_for(hidden: Tensor, weight: Tensor) -> torch.dtype:
             f"got {list(hidden.shape)}"
         )
     beside("hidden", hidden, "weight", weight)
-    _same_dtype("hidden", hidden, weight)
-    return _after_autocast(hidden)
+    return _common_dtype("hidden", hidden, weight)
 
 
 def bias_for(bias: Tensor | None, weight: Tensor) -> None:
@@ -94,7 +93,7 @@ def bias_for(bias: Tensor | None, weight: Tensor) -> None:
     floating("bias", bias)
     _shaped("bias", bias, weight.shape[:1], "one for each of this rank's rows of the weight")
     beside("bias", bias, "weight", weight)
-    _same_dtype("bias", bias, weight)
+    _common_dtype("bias", bias, weight)
 
 
 def buffer_for(buffer: Tensor | None, weight: Tensor) -> None:
@@ -181,12 +180,14 @@ def _shaped(name: str, value: Tensor, shape: Sequence[int], why: str) -> None:
         raise ValueError(f"{name} must be {list(shape)}, {why}, got {list(value.shape)}")
 
 
-def _same_dtype(name: str, value: Tensor, weight: Tensor) -> None:
-    if _after_autocast(value) != _after_autocast(weight):
+def _common_dtype(name: str, value: Tensor, weight: Tensor) -> torch.dtype:
+    dtype = _after_autocast(value)
+    if value.dtype != weight.dtype and dtype != _after_autocast(weight):
         raise TypeError(
             f"{name} is {value.dtype} but weight is {weight.dtype}: cast one to the other's "
             "dtype, or use autocast (which leaves float64 alone)"
         )
+    return dtype
 
 
 def _after_autocast(tensor: Tensor) -> torch.dtype:

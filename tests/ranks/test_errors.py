@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.cases import own_rows
-from tests.harness import draw, each, fused, leaf
+from tests.harness import assert_same_bits, draw, each, fused, leaf
 from tests.ranks.test_loss import check_sharded
 from vp_xent import (
     VocabParallelEmbedding,
@@ -101,6 +101,12 @@ DIFFERENCES = {
 def test_ranks_that_disagree(several, backend, message):
     with raises_everywhere(several, ValueError, message):
         fused(**on_last_rank(several, arguments(several, backend=backend), DIFFERENCES[message]))
+
+
+def test_ranks_agree_on_one_value_however_it_is_written(several):
+    alike = arguments(several, z_loss=0.0, softcap=11.0)
+    written = on_last_rank(several, alike, lambda **_: {"z_loss": -0.0, "softcap": 11})
+    assert_same_bits(fused(**written), fused(**alike))
 
 
 @each("name", "temperature", "token_weight", "class_weight", "normalizer")

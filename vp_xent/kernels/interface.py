@@ -253,6 +253,17 @@ class Kernels(Protocol):
         Any other row is scaled to a sum of `2**lift`.
         """
 
+    def total(self, scales: Tensor, divisor: Tensor) -> Tensor:
+        """The sum of the losses over `divisor`.
+
+        This and `factors` are next to no work. Each stands for three calls of the host's.
+        """
+        return scales[:, LOSS].sum() / divisor
+
+    def factors(self, scales: Tensor, upstream: Tensor, divisor: Tensor) -> Tensor:
+        """What makes each row of E the gradient of `total`, given its 0-d `upstream`."""
+        return scales[:, FACTOR] * (upstream / divisor)
+
     def recompute(self, x: Tensor, classes: Classes, tokens: Tokens, rows: Rows, e: Tensor) -> None:
         """The first product again, straight to what the rows are to become."""
 

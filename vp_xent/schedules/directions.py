@@ -10,6 +10,7 @@ The first two lines are a `mix` of E. The picks' entries come whole from their o
 where the terms cancel, as for a confident label or a student near its teacher, they do in float32.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,19 +19,36 @@ from torch import Tensor
 
 from vp_xent.kernels.algebra import sloped
 from vp_xent.kernels.interface import FACTOR, FLOOR, OFFSET, Rows, Tokens
-from vp_xent.schedules.objectives import Pull, label_weights, total_class_weight
+from vp_xent.schedules.objectives import (
+    Pull,
+    is_plain,
+    label_weights,
+    objective,
+    total_class_weight,
+)
 from vp_xent.schedules.scores import Scores
 from vp_xent.schedules.scoring import Scoring
 
 _LARGEST_ENTRY = 2.0**64  # in a row that keeps its scale
 
 
-def rows_for(step: Scoring, tokens: Tokens, scores: Scores, pull: Pull) -> tuple[Rows, Tensor]:
+def rows_for(
+    step: Scoring,
+    tokens: Tokens,
+    scores: Scores,
+    upstreams: Sequence[Tensor | None],
+    divisor: Tensor,
+) -> tuple[Rows, Tensor]:
     """What E is to become, and the factor that makes its rows the gradient of the product."""
-    if all(other is None for other in pull[1:]):
-        rows, factor = Rows(scores.scales), scores.scales[:, FACTOR] * pull.loss
+    rows = Rows(scores.scales)
+    if is_plain(step) and upstreams[0] is not None:
+        factor = step.kernels.factors(scores.scales, upstreams[0], divisor)
     else:
-        rows, factor = _factored(step, scores, _gradient(step, tokens, scores, pull))
+        pull = objective(step, tokens).pull(scores, upstreams, divisor)
+        if all(other is None for other in pull[1:]):
+            factor = scores.scales[:, FACTOR] * pull.loss
+        else:
+            rows, factor = _factored(step, scores, _gradient(step, tokens, scores, pull))
     return rows, chained(step, tokens, factor)
 
 

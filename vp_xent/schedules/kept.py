@@ -21,7 +21,7 @@ from vp_xent.schedules.objectives import objective
 from vp_xent.schedules.opening import open_step
 from vp_xent.schedules.scores import Scores
 from vp_xent.schedules.step import Step
-from vp_xent.schedules.weight_gradient import BufferedGradient, WeightGradient, allocate_spill
+from vp_xent.schedules.weight_gradient import BufferedGradient, WeightGradient
 from vp_xent.sizes import ceil_div, pitch, spans
 
 _host_copies = WeakTensorKeyDictionary()  # of each `Saved.live` that is a tensor
@@ -104,8 +104,7 @@ def backward(
     everyone = step.furnish(Tokens(saved.positions, saved.labels, saved.scored))
     tokens = everyone.part(0, live)
     scores = Scores(saved.scales, saved.details if call.detailed else None).part(tokens.slots)
-    pull = objective(step, tokens).pull(scores, upstreams, divisor)
-    rows, factor = directions.rows_for(step, tokens, scores, pull)
+    rows, factor = directions.rows_for(step, tokens, scores, upstreams, divisor)
 
     grad_weight = None
     sums: WeightGradient | BufferedGradient | None = None
@@ -114,7 +113,7 @@ def backward(
     elif call.trains_weight:
         grad_weight = step.empty(*step.weight.shape, dtype=step.weight.dtype)
         unit = ranging.weight_unit(step, tokens, factor)
-        sums = WeightGradient(step, grad_weight, allocate_spill(step), unit)
+        sums = WeightGradient(step, grad_weight, unit)
     out = chunk.Gradients(
         HiddenGradient(step, live) if call.trains_hidden else None,
         sums,

@@ -78,8 +78,8 @@ class _Pass(Scoring):
         with dispatch.setting(out.device):
             tokens = self.furnish(Tokens(saved.positions, saved.labels, saved.scored))
             scores = Scores(saved.scales, saved.details if self.call.detailed else None)
-            pull = Loss(self, tokens).pull(scores, [dispatch.in_memory(upstream)], saved.divisor)
-            rows, factor = directions.rows_for(self, tokens, scores, pull)
+            upstreams = [dispatch.in_memory(upstream)]
+            rows, factor = directions.rows_for(self, tokens, scores, upstreams, saved.divisor)
             table = Table.of(out, tokens.positions)
             self.passes.differentiate(self._logits_of(tokens), tokens, rows, factor, table)
         return out
@@ -138,7 +138,7 @@ def _forward(*arguments: Any) -> list[Tensor]:
 
 def _fake_forward(*arguments: Any) -> list[Tensor]:
     step = _Pass(*arguments)
-    tokens = step.unfilled_tokens()
+    tokens = step.pretend()
     return step.outputs(tokens, Scores.allocate(step, tokens), lambda divisor: divisor)
 
 

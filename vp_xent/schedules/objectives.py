@@ -30,6 +30,13 @@ def objective(step: Scoring, tokens: Tokens) -> "Loss | Stats":
     return Stats(step, tokens) if step.call.reduction == STATS else Loss(step, tokens)
 
 
+def is_plain(step: Scoring) -> bool:
+    """Whether the result is the sum of the cross-entropies as they are, over the divisor."""
+    call, targets = step.call, step.targets
+    weighted = targets.token_weight is not None or targets.class_weight is not None
+    return not (call.detailed or weighted or call.reduction == "none")
+
+
 def total_class_weight(step: Scoring) -> Tensor | float:
     return step.call.vocab_size if step.class_weight is None else step.class_weight.sum()
 
@@ -68,6 +75,8 @@ class Loss:
         return torch.where(divisor == 0, torch.inf, divisor)
 
     def results(self, scores: Scores, divisor: Tensor) -> list[Tensor]:
+        if is_plain(self._step):
+            return [self._step.kernels.total(scores.scales, divisor)]
         losses = bare = scores.loss
         losses = _times(losses, self._label_weight, self._on_label)
         if self._spread:

@@ -65,7 +65,7 @@ def _fake_forward(*arguments: Any) -> list[Tensor]:
     if step.gathers:
         ranks = len(step.call.bounds) - 1
         step.states = step.empty(ranks, *step.hidden.shape, dtype=step.call.dtype)
-    tokens = step.unfilled_tokens()
+    tokens = step.pretend()
     scores, divisor = Scores.allocate(step, tokens), step.empty()
     saved = schedule_of(step).Saved.allocate(step, tokens, scores, divisor)
     return [*objective(step, tokens).results(scores, divisor), *saved.as_tensors(step)]

@@ -51,7 +51,9 @@ class Scores(NamedTuple):
             self.scales[slot:].zero_()
 
     def part(self, span: slice) -> "Scores":
-        return Scores(cut(self.scales, span), *(cut(field, span) for field in self[1:]))
+        if (scales := cut(self.scales, span)) is self.scales:
+            return self
+        return Scores(scales, *(cut(field, span) for field in self[1:]))
 
     @property
     def loss(self) -> Tensor:

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from vp_xent import agreement, collectives
+from vp_xent import agreement, collectives, kernels
 from vp_xent.call import Call, Targets
 from vp_xent.kernels.interface import Form, Kernels, Tokens, wide_type
 
@@ -49,8 +49,9 @@ class Scoring:
             tokens = tokens._replace(named=named)
         return tokens
 
-    def unfilled_tokens(self) -> Tokens:
-        """Of the right shapes, for an operator's fake."""
+    def pretend(self) -> Tokens:
+        """For an operator's fake: launch nothing from now on, and give unfilled tokens."""
+        self.kernels = kernels.load("torch", self.scratch)
         sizes = self.tokens, self.tokens, agreement.FIELDS
         slots = (self.empty(n, dtype=torch.int64) for n in sizes)
         return self.furnish(Tokens(next(slots), next(slots), next(slots)))

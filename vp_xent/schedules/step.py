@@ -83,12 +83,12 @@ class Step(Scoring):
 
     def matrix(self, rows: int, columns: int, room: Tensor | None = None) -> Tensor:
         """An uninitialised operand, with its rows padded: in the flat `room`, if it fits there."""
-        size, dtype = rows * pitch(columns), self.call.dtype
-        if room is not None and room.nbytes >= size * dtype.itemsize:
-            padded = room.view(dtype)[:size].view(rows, pitch(columns))
+        width, dtype = pitch(columns), self.call.dtype
+        if room is not None and room.nbytes >= rows * width * dtype.itemsize:
+            padded = room.view(dtype)[: rows * width].view(rows, width)
         else:
-            padded = self.empty(rows, pitch(columns), dtype=dtype)
-        return padded if pitch(columns) == columns else padded[:, :columns]
+            padded = self.empty(rows, width, dtype=dtype)
+        return padded if width == columns else padded[:, :columns]
 
     def _make_plan(self) -> Plan:
         def plan_for(tokens: int) -> Plan:

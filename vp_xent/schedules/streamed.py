@@ -83,8 +83,7 @@ def forward(step: Step) -> tuple[list[Tensor], Saved]:
         if not part.size:
             break
         e, own = whole_e[: part.size], scores.part(part.slots)
-        pull = Loss(step, part).pull(own, [one], divisor)
-        rows, factor = directions.rows_for(step, part, own, pull)
+        rows, factor = directions.rows_for(step, part, own, [one], divisor)
         chunk.finish(step, part, e, rows, stored)
         del stored
         chunk.differentiate(step, part, e, rows, factor, out)
@@ -145,4 +144,4 @@ def _weight_gradient(
         return None
     if step.plan.packed:
         return PackedGradient(step, out, saved.spill)
-    return WeightGradient(step, out, saved.spill, unit)
+    return WeightGradient(step, out, unit, saved.spill)

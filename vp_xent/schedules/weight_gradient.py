@@ -28,13 +28,16 @@ class WeightGradient:
     The sums, and the hidden states that `add` is given, count in `unit`, if there is one.
     """
 
-    def __init__(self, step: Step, out: Tensor, spill: Tensor, unit: Tensor | None) -> None:
+    def __init__(
+        self, step: Step, out: Tensor, unit: Tensor | None, spill: Tensor | None = None
+    ) -> None:
+        """`spill` is from `allocate_spill`, where the sums must outlive this object."""
         self._step, self._out, self.unit = step, out, unit
         self._sums: list[tuple[int, Tensor]] = []  # each part's first row, and the part
         if out.dtype == step.wide:
             self._sums = [(0, out[: step.width])]
         elif _spills(step):
-            half = _rows_in_place(step)
+            half, spill = _rows_in_place(step), allocate_spill(step) if spill is None else spill
             inside = out.view(-1)[: 2 * half * step.hidden_size].view(step.wide)
             self._sums = [(0, inside.view(half, step.hidden_size)), (half, spill)]
 

@@ -10,7 +10,16 @@ import triton.language as tl
 from torch import Tensor
 
 from vp_xent.kernels.interface import Classes, Kernels, Rows, Tiles, Tokens, drop_type, headroom
-from vp_xent.kernels.triton import beginning, columns, exp_product, mending, rows, sorting, sums
+from vp_xent.kernels.triton import (
+    beginning,
+    columns,
+    exp_product,
+    mending,
+    rows,
+    sorting,
+    sums,
+    totals,
+)
 from vp_xent.kernels.triton.common import triton_type
 from vp_xent.kernels.triton.epilogue import Task
 from vp_xent.kernels.triton.tiling import tiling_for
@@ -25,6 +34,8 @@ class TritonKernels(Kernels):
     begin = staticmethod(beginning.begin)
     merge = staticmethod(sums.merge)
     conclude = staticmethod(sums.conclude)
+    total = staticmethod(totals.total)
+    factors = staticmethod(totals.factors)
     mend = staticmethod(mending.mend)
     add_columns = staticmethod(columns.add_columns)
     scale = staticmethod(rows.scale)
