@@ -112,6 +112,12 @@ def test_an_upstream_of_zeros_that_has_no_memory(backend, schedule, reduction):
     loss = vp_xent.linear_cross_entropy(
         hidden, weight, target, reduction=reduction, backend=backend
     )
-    loss.sgn().sum().backward()
+    torch.stack([torch.ones_like(loss), loss]).sgn().sum().backward()  # a view of such zeros
     assert not hidden.grad.any()
     assert not weight.grad.any()
+
+
+def test_a_buffer_that_is_negated_lazily_is_refused():
+    hidden, weight, target = draw(6, 8, 4)
+    with pytest.raises(ValueError, match="weight_grad_buffer must hold its own values"):
+        fused(hidden, weight, target, weight_grad_buffer=negated_lazily(weight.detach()))

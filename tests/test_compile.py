@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -153,16 +154,28 @@ class Recording(TorchDispatchMode):
 
 
 @each("name", "loss", "options")
-def test_a_mode_that_sees_only_one_of_forward_and_backward(schedule, name):
+@each("checkpointed", False, True)
+def test_a_mode_that_sees_only_one_of_forward_and_backward(schedule, name, checkpointed):
     subject = Subject(name)
+    function = partial(checkpoint, subject.function, use_reentrant=False)
     hidden, target = subject.batch()
     want = subject.step(hidden, target)
     for first, second in (Recording(), nullcontext()), (nullcontext(), Recording()):
         with first:
-            value = subject.function(hidden, target)
+            value = (function if checkpointed else subject.function)(hidden, target)
         with second:
             gradients = torch.autograd.grad(100 * value, (hidden, subject.weight))
         assert_same_bits((value, *gradients), want)
+
+
+def test_compiled_autograd_after_an_eager_forward():
+    subject, counter = Subject("loss"), CompileCounterWithBackend("aot_eager")
+    for ignored in 0.0, 0.3, 0.6:
+        batch = subject.batch(ignored=ignored)
+        want = subject.step(*batch)
+        with torch._dynamo.compiled_autograd._enable(partial(whole, backend=counter)):
+            assert_same_bits(subject.step(*batch), want)
+    assert counter.frame_count == 1
 
 
 def test_what_a_compiled_forward_saves_is_on_its_device(schedule):

@@ -119,7 +119,7 @@ class Record:
 
 
 def statement_of(call: NamedTuple) -> Statement:
-    """The fields of a value from `call`, less those that are each process's own."""
+    """The fields of a value from `call`, with None for those that are each process's own."""
     statement = dict(zip(_worded(call._fields), call, strict=True))
     statement["rank"] = statement["group"] = None
     if (cut := _WORDING["bounds"]) in statement:

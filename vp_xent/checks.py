@@ -103,6 +103,8 @@ def buffer_for(buffer: Tensor | None, weight: Tensor) -> None:
     constant(name, buffer, weight, weight.shape, "like weight", "weight")
     if buffer.dtype != torch.float32:
         raise TypeError(f"{name} must be float32, got {buffer.dtype}")
+    if not torch.compiler.is_compiling() and buffer.is_neg():
+        raise ValueError(f"{name} must hold its own values, got a view that is negated lazily")
     writable(name, buffer)
 
 

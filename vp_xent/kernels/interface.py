@@ -89,7 +89,7 @@ class Tokens(NamedTuple):
 
     positions: Tensor  # [n] int64: the slot's index in the flattened target
     labels: Tensor  # [n] int64: its global class, or -1 if it is blank
-    scored: Tensor  # int64, on the device. It starts with the whole call's count of scored tokens
+    summary: Tensor  # from `sort`: it starts with the whole call's count of scored tokens
     first: int = 0  # the number of slots before this run
     gain: Tensor | None = None  # [n], positive
     named: Tensor | None = None  # [n, 1 + K] int64: the label, and more classes like it
@@ -112,7 +112,7 @@ class Tokens(NamedTuple):
         if start == 0 and stop >= self.size:
             return self
         span = slice(start, stop)
-        own = self.positions[span], self.labels[span], self.scored, self.first + start
+        own = self.positions[span], self.labels[span], self.summary, self.first + start
         return Tokens(*own, cut(self.gain, span), cut(self.named, span))
 
 

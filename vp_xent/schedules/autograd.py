@@ -33,8 +33,7 @@ class _Step(torch.autograd.Function):
             call = call._replace(dynamic=True)
         step = Step(operands, targets, call)
         results, saved = _forward(step)
-        ctx.counts = [each for each in saved if type(each) is int]  # they come last
-        ctx.save_for_backward(*tensors, *saved[: len(saved) - len(ctx.counts)])
+        ctx.save_for_backward(*tensors, *saved)
         # The buffer is no saved tensor: other micro-batches may add to it in the meantime.
         ctx.buffer, ctx.call, ctx.plan, ctx.used_up = buffer, call, step.plan, False
         if call.top_k:
@@ -46,8 +45,7 @@ class _Step(torch.autograd.Function):
     def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
         dispatch.refuse_second_derivative()
         tensors = ctx.saved_tensors
-        operands, targets = operators.grouped(tensors)
-        saved: Sequence[Any] = *tensors[TENSORS:], *ctx.counts
+        (operands, targets), saved = operators.grouped(tensors), tensors[TENSORS:]
         if ctx.used_up:  # by an earlier backward on a retained graph
             saved = _forward(Step(operands, targets, ctx.call, ctx.plan))[1]
         step = Step(operands, targets, ctx.call, ctx.plan)
@@ -62,26 +60,23 @@ def _forward(step: Step) -> tuple[Sequence[Tensor], Sequence[Any]]:
     """The results and the schedule's `Saved`."""
     if not _is_traced(step):
         return operators.run_forward(step)
-    outputs = operators.forward(*step.operands, *step.targets, *step.call)
-    saved = len(operators.schedule_of(step).Saved._fields)
-    return outputs[:-saved], outputs[-saved:]
+    return operators.separated(step, operators.forward(*step.operands, *step.targets, *step.call))
 
 
 def _backward(
-    step: Step, upstreams: Sequence[Tensor | None], fields: Sequence[Any], buffer: Tensor | None
+    step: Step, upstreams: Sequence[Tensor | None], saved: Sequence[Any], buffer: Tensor | None
 ) -> list[Tensor | None]:
     """The gradients of hidden, weight and bias, the last one wide."""
     schedule, call = operators.schedule_of(step), step.call
     count = schedule.overwritten(step)
     # `data` hides the write from autograd's version check, for which `used_up` stands in.
-    spent = [each.data for each in fields[:count]]
-    saved = schedule.Saved(*spent, *fields[count:])
+    spent, others = [each.data for each in saved[:count]], saved[count:]
     if _is_traced(step, buffer, *upstreams):
-        others, arguments = saved.as_tensors(step)[count:], (*step.operands, *step.targets, *call)
+        arguments = *step.operands, *step.targets, *call
         returned = operators.backward(spent, buffer, others, upstreams, *arguments)
     else:
-        returned = operators.run_backward(step, upstreams, saved, buffer)
-    left = schedule.gradients_in(step, saved)
+        returned = operators.run_backward(step, upstreams, [*spent, *others], buffer)
+    left = schedule.gradients_in(step, schedule.Saved(*spent, *others))
     wanted = call.trains_hidden, call.returns_weight, call.trains_bias
     return [
         (b if a is None else a) if on else None

@@ -53,8 +53,8 @@ def is_traced(tensor: Tensor, *others: Tensor | None) -> bool:
 
 
 def in_memory(upstream: Tensor) -> Tensor:
-    """For a kernel to read. Autograd's zeros may have no memory, as those from `sgn` have none."""
-    return upstream if upstream.data_ptr() and not upstream.is_neg() else upstream.clone()
+    """For a kernel to read. Autograd may negate lazily, and give zeros no memory, as for `sgn`."""
+    return upstream.clone() if upstream.is_neg() or upstream._is_zerotensor() else upstream
 
 
 def setting(device: torch.device) -> AbstractContextManager[object]:

@@ -24,11 +24,11 @@ from vp_xent.schedules.step import Step
 from vp_xent.schedules.weight_gradient import BufferedGradient, WeightGradient
 from vp_xent.sizes import ceil_div, pitch, spans
 
-_host_copies = WeakTensorKeyDictionary()  # of each `Saved.live` that is a tensor
+_host_copies = WeakTensorKeyDictionary()  # of a `Saved.live` that is on the device
 
 
 class Saved(NamedTuple):
-    """Sized by the plan, however many tokens are ignored."""
+    """Sized by the plan, however many tokens are ignored. What a call does not need is None."""
 
     e: Tensor  # [N, kept columns and padding]
     origins: Tensor | None  # [1 + tiles, N]: the `Stored` values, while E is unfinished
@@ -37,13 +37,14 @@ class Saved(NamedTuple):
     details: Tensor | None
     positions: Tensor
     labels: Tensor
-    scored: Tensor
+    summary: Tensor
     divisor: Tensor
-    live: int | Tensor  # the slots that forward worked on; see `_live_slots`
+    live: Tensor  # the slots that forward worked on; see `_live_slots`
 
     @classmethod
     def allocate(cls, step: Step, tokens: Tokens, scores: Scores, divisor: Tensor) -> "Saved":
         tiles = ceil_div(step.kept.stop, NARROWEST_TILE)
+        counted_on = divisor.device if step.call.compiled else "cpu"
         return cls(
             step.empty(step.tokens, pitch(step.kept.stop), dtype=step.call.dtype),
             step.empty(1 + tiles, step.tokens) if overwritten(step) else None,
@@ -51,17 +52,8 @@ class Saved(NamedTuple):
             *scores[:2],
             *tokens[:3],
             divisor,
-            live=0,
+            torch.empty((), dtype=torch.int64, device=counted_on),
         )
-
-    def as_tensors(self, step: Step) -> list[Tensor]:
-        """For an operator, which has a fixed number of them."""
-        live = self.live
-        if isinstance(live, int):
-            count, device = live, self.divisor.device if step.call.compiled else "cpu"
-            live = torch.full((), count, dtype=torch.int64, device=device)
-            _host_copies[live] = count
-        return [*(step.empty(0) if each is None else each for each in self[:-1]), live]
 
     def kept(self, step: Step, slots: slice) -> Tensor:
         """Those rows of E, without their padding."""
@@ -90,8 +82,11 @@ def forward(step: Step) -> tuple[list[Tensor], Saved]:
             rows = Rows(cut(scores.scales, part.slots))
             chunk.finish(step, part, cut(e, slice(0, part.size)), rows, stored)
         del stored
+    saved.live.fill_(record.live)
+    if step.call.compiled:
+        _host_copies[saved.live] = record.live
     scores.blank_from(record.live)
-    return goal.results(scores, saved.divisor), Saved(*saved[:-1], record.live)
+    return goal.results(scores, saved.divisor), saved
 
 
 def backward(
@@ -99,11 +94,11 @@ def backward(
 ) -> list[Tensor | None]:
     """The gradients of hidden, weight and bias."""
     call, (live, divisor) = step.call, _live_slots(step, saved)
-    if step.gathers and saved.states is not None:
+    if saved.states is not None:
         step.states = saved.states
-    everyone = step.furnish(Tokens(saved.positions, saved.labels, saved.scored))
+    everyone = step.furnish(Tokens(saved.positions, saved.labels, saved.summary))
     tokens = everyone.part(0, live)
-    scores = Scores(saved.scales, saved.details if call.detailed else None).part(tokens.slots)
+    scores = Scores(saved.scales, saved.details).part(tokens.slots)
     rows, factor = directions.rows_for(step, tokens, scores, upstreams, divisor)
 
     grad_weight = None
@@ -121,7 +116,7 @@ def backward(
     )
     for span in spans(0, live, step.plan.chunk):
         part, e = tokens.part(span.start, span.stop), saved.kept(step, span)
-        if call.detailed and step.kept.stop and saved.origins is not None:
+        if step.kept.stop and saved.origins is not None:
             origins = saved.origins[:, span]
             stored = Stored(origins[1:], origins[0] if step.probes else None)
             chunk.finish(step, part, e, rows.part(span), stored)
@@ -150,12 +145,10 @@ def _live_slots(step: Step, saved: Saved) -> tuple[int, Tensor]:
     call saves the count on the device, and reads it there only if it gets back another tensor.
     """
     call, live = step.call, saved.live
-    if isinstance(live, int):
-        return live, saved.divisor
     if call.compiled and not may_wait(live.device, call.host_sync):
         # A forward that did wait has left part of E unwritten, which must not pass for a gradient.
         return step.tokens, torch.where(live == step.tokens, saved.divisor, torch.nan)
-    known = _host_copies.get(live)
+    known = _host_copies.get(live) if call.compiled else None
     return int(live) if known is None else known, saved.divisor
 
 

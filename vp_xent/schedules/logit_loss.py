@@ -38,7 +38,7 @@ class _Saved(NamedTuple):
     details: Tensor  # empty, unless the call is `detailed`
     positions: Tensor
     labels: Tensor
-    scored: Tensor
+    summary: Tensor
     divisor: Tensor
 
 
@@ -76,7 +76,7 @@ class _Pass(Scoring):
         if not out.numel():
             return out
         with dispatch.setting(out.device):
-            tokens = self.furnish(Tokens(saved.positions, saved.labels, saved.scored))
+            tokens = self.furnish(Tokens(saved.positions, saved.labels, saved.summary))
             scores = Scores(saved.scales, saved.details if self.call.detailed else None)
             upstreams = [dispatch.in_memory(upstream)]
             rows, factor = directions.rows_for(self, tokens, scores, upstreams, saved.divisor)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vp_xent.call import Call, Operands, Targets
@@ -17,10 +18,11 @@ from vp_xent.schedules.objectives import objective
 from vp_xent.schedules.scores import Scores
 from vp_xent.schedules.step import Step
 
-Saved = kept.Saved | streamed.Saved
+Saved = Sequence[Tensor | None]  # the fields of a schedule's own `Saved`
 
 ARGUMENTS = schema_of(Operands, Targets, Call)
 TENSORS = len(Operands._fields) + len(Targets._fields)
+_ABSENT = torch.bool  # the dtype of an output that stands for None
 
 
 def grouped(tensors: Sequence[Any]) -> tuple[Operands, Targets]:
@@ -46,18 +48,28 @@ def run_forward(step: Step) -> tuple[Sequence[Tensor], Saved]:
 def run_backward(
     step: Step, upstreams: Sequence[Tensor | None], saved: Saved, buffer: Tensor | None
 ) -> Sequence[Tensor | None]:
-    backward = schedule_of(step).backward
+    schedule = schedule_of(step)
     upstreams = [None if each is None else in_memory(each) for each in upstreams]
     with setting(step.hidden.device):
-        gradients: Sequence[Tensor | None] = backward(step, upstreams, saved, buffer)
+        gradients: Sequence[Tensor | None] = schedule.backward(
+            step, upstreams, schedule.Saved(*saved), buffer
+        )
     return gradients
 
 
+def separated(step: Step, outputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Saved]:
+    """From the outputs of `forward`, what `run_forward` gives."""
+    count = len(schedule_of(step).Saved._fields)
+    return outputs[:-count], [None if each.dtype == _ABSENT else each for each in outputs[-count:]]
+
+
+def _joined(step: Step, results: Sequence[Tensor], saved: Saved) -> list[Tensor]:
+    return [*results, *(step.empty(0, dtype=_ABSENT) if each is None else each for each in saved)]
+
+
 def _forward(*arguments: Any) -> list[Tensor]:
-    """The results, followed by the schedule's `Saved`."""
     step = Step(*unflatten(arguments))
-    results, saved = run_forward(step)
-    return [*results, *saved.as_tensors(step)]
+    return _joined(step, *run_forward(step))
 
 
 def _fake_forward(*arguments: Any) -> list[Tensor]:
@@ -68,13 +80,13 @@ def _fake_forward(*arguments: Any) -> list[Tensor]:
     tokens = step.pretend()
     scores, divisor = Scores.allocate(step, tokens), step.empty()
     saved = schedule_of(step).Saved.allocate(step, tokens, scores, divisor)
-    return [*objective(step, tokens).results(scores, divisor), *saved.as_tensors(step)]
+    return _joined(step, objective(step, tokens).results(scores, divisor), saved)
 
 
 def _backward(
     spent: list[Tensor],
     buffer: Tensor | None,
-    saved: list[Tensor],
+    saved: list[Tensor | None],
     upstreams: list[Tensor | None],
     *arguments: Any,
 ) -> tuple[Tensor, ...]:
@@ -84,7 +96,7 @@ def _backward(
     added to `buffer`, comes back empty.
     """
     step = Step(*unflatten(arguments))
-    gradients = run_backward(step, upstreams, schedule_of(step).Saved(*spent, *saved), buffer)
+    gradients = run_backward(step, upstreams, [*spent, *saved], buffer)
     return tuple(step.empty(0) if gradient is None else gradient for gradient in gradients)
 
 
@@ -103,7 +115,7 @@ def _fake_backward(
 forward = sending("forward", ARGUMENTS, "Tensor[]", _forward, _fake_forward)
 backward = sending(
     "backward",
-    f"Tensor(a!)[] spent, Tensor(b!)? buffer, Tensor[] saved, Tensor?[] upstreams, {ARGUMENTS}",
+    f"Tensor(a!)[] spent, Tensor(b!)? buffer, Tensor?[] saved, Tensor?[] upstreams, {ARGUMENTS}",
     "(Tensor, Tensor, Tensor)",
     _backward,
     _fake_backward,

@@ -53,9 +53,6 @@ class Saved(NamedTuple):
             step.empty(),
         )
 
-    def as_tensors(self, step: Step) -> list[Tensor]:
-        return list(self)
-
 
 def overwritten(step: Step) -> int:
     """How many of the first fields of `Saved` backward writes to."""

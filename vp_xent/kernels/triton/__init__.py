@@ -70,7 +70,7 @@ def _task(
     x: Tensor, classes: Classes, tokens: Tokens, e: Tensor | None, *others: Tensor | None
 ) -> Task:
     return Task(
-        *(tokens.scored, tokens.labels, tokens.gain, classes.bias, classes.class_weight),
+        *(tokens.summary, tokens.labels, tokens.gain, classes.bias, classes.class_weight),
         classes.form.squash,
         *_constants(classes.form.moment, (x if e is None else e).dtype, x.dtype),
         *others,
