@@ -141,6 +141,18 @@ def test_draws_saved_results(run, tmp_path):
         assert f">{label}<" in (tmp_path / "plot.svg").read_text()
 
 
+def test_labels_a_narrow_range_with_plain_numbers(run, tmp_path):
+    pytest.importorskip("matplotlib")
+    run("--peers=vp_xent,eager")
+    record = saved(tmp_path)
+    record["rows"][1] |= {"time": 1.05, "gib": 0.4}
+    record["rows"][2] |= {"time": 1.35, "gib": 0.6}
+    (tmp_path / "saved.json").write_text(json.dumps(record))
+    assert benchmark.main(["--load", f"{tmp_path}/saved.json", f"--plot={tmp_path}/plot.svg"]) == 0
+    for label in "1.1", "1.3", "0.5":
+        assert f">{label}<" in (tmp_path / "plot.svg").read_text()
+
+
 @each(
     "mistake",
     "llama-9b",

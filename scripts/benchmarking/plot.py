@@ -48,6 +48,8 @@ def draw(records: list[dict[str, Any]], file: Path) -> None:
 
 def _panel(axes: Any, points: dict[str, Row]) -> dict[str, Any]:
     """Draw one shape, and return its entries for the legend."""
+    from matplotlib.ticker import MaxNLocator
+
     if not points:
         axes.text(0.5, 0.5, "no memory was measured", ha="center")
         return {}
@@ -69,8 +71,10 @@ def _panel(axes: Any, points: dict[str, Row]) -> dict[str, Any]:
     ):
         low, high = axis.get_view_interval()
         shown = [tick for tick in ticks if low <= tick <= high]
-        if len(shown) > 1:  # else the range is so narrow that the default labels serve
-            axis.set_ticks(shown, [f"{tick:g}" for tick in shown])
-            axis.set_ticks([], minor=True)
+        if len(shown) < 2:  # so narrow a range is nearly linear
+            even = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high)
+            shown = [tick for tick in even if low <= tick <= high]
+        axis.set_ticks(shown, [f"{tick:g}" for tick in shown])
+        axis.set_ticks([], minor=True)
     axes.grid(alpha=0.25)
     return handles
