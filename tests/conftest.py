@@ -1,5 +1,6 @@
 import os
 import sys
+from contextlib import suppress
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ pytest.register_assert_rewrite(
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the processes that tests start
 
 
 def pytest_addoption(parser):
@@ -31,6 +33,29 @@ def pytest_addoption(parser):
 def pytest_sessionstart():
     if torch.cuda.is_available():
         settle_cache_keys()
+    else:
+        with suppress(ImportError):
+            hasten_the_interpreter()
+
+
+def hasten_the_interpreter():
+    """At each call in a kernel, Triton 3.6 searches the language for builtins to replace.
+
+    That is a quarter of its time, and finds nothing until the launch's end has put them back.
+    """
+    import triton
+    from triton.runtime import interpreter
+
+    if not triton.__version__.startswith("3.6."):
+        return
+    replace = interpreter._patch_builtin
+
+    def replace_once(namespace, builder, scope):
+        if "_replaced" not in vars(namespace):
+            replace(namespace, builder, scope)
+            scope.set_attr(namespace, "_replaced", True)
+
+    interpreter._patch_builtin = replace_once
 
 
 def settle_cache_keys():

@@ -23,7 +23,7 @@ def nothing_stays(but=0):
     """Not even until the next collection of cycles, which on a GPU could be gigabytes away."""
 
     def held():
-        tensors = sum(type(each) is torch.Tensor for each in gc.get_objects())
+        tensors = list(map(type, gc.get_objects())).count(torch.Tensor)
         return tensors, torch.cuda.memory_allocated() if torch.cuda.is_available() else 0
 
     gc.collect()
