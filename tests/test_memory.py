@@ -19,7 +19,6 @@ from tests.harness import (
     exact_in_strips,
     interpreted,
     leaf,
-    slow,
 )
 from vp_xent.plan import MIB, Plan, memory
 from vp_xent.schedules import step as steps
@@ -62,7 +61,8 @@ def measure(
     return results, peak - sum(gradient.nbytes for gradient in results[1:])
 
 
-@each("reduction", "mean", slow("none"))
+@pytest.mark.slow
+@each("reduction", "mean", "none")
 def test_a_gibibyte_of_logits_in_128_mib_on_the_cpu(reduction):
     hidden, weight, target = draw(2048, 16, 131072, FP32, ignored=0, device="cpu")
     got, peak = measure(hidden, weight, target, reduction=reduction, memory_budget=128 * MIB)

@@ -32,8 +32,9 @@ def test_on_ranks(ranks, pytestconfig):
     tests = ["pytest", "tests/ranks", "--exitfirst", "--quiet", "-p", "no:cacheprovider"]
     everything = pytestconfig.getoption("slow")
     tests += ["--slow"] * everything
-    if DEVICE == "cpu" and ranks != 2:  # the interpreter is slow
-        tests += ["-k", "not triton" + " or random_calls or uneven" * (ranks == 3 and everything)]
+    if DEVICE == "cpu" and ranks != 2:  # the interpreter and the compiler are slow
+        chosen = "not triton" + " or random_calls or uneven" * (ranks == 3)
+        tests += ["-k", chosen if everything else "not triton and not compile"]
     result = torchrun(ranks, *tests)
     assert result.returncode == 0
     assert result.stdout.count(" passed") == ranks
