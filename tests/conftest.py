@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -93,6 +94,13 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip("slow in the interpreter; runs on a GPU"))
             elif given.get("schedule") == "kept":
                 item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """Spare the collector of cycles its walks through all that the imports have made."""
+    if not torch.cuda.is_available():
+        gc.freeze()
+        gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

@@ -25,16 +25,14 @@ def torchrun(ranks, *module, **environment):
     return result
 
 
-@each("ranks", slow(1), 2, 3, slow(4))
+@each("ranks", slow(1), 2, slow(3), slow(4))
 def test_on_ranks(ranks, pytestconfig):
     """The tests in `ranks/`, on every rank."""
     # A rank that fails exits, and torchrun then ends the others, which would wait for it.
     tests = ["pytest", "tests/ranks", "--exitfirst", "--quiet", "-p", "no:cacheprovider"]
-    everything = pytestconfig.getoption("slow")
-    tests += ["--slow"] * everything
-    if DEVICE == "cpu" and ranks != 2:  # the interpreter and the compiler are slow
-        chosen = "not triton" + " or random_calls or uneven" * (ranks == 3)
-        tests += ["-k", chosen if everything else "not triton and not compile"]
+    tests += ["--slow"] * pytestconfig.getoption("slow")
+    if DEVICE == "cpu" and ranks != 2:  # the interpreter is slow
+        tests += ["-k", "not triton" + " or random_calls or uneven" * (ranks == 3)]
     result = torchrun(ranks, *tests)
     assert result.returncode == 0
     assert result.stdout.count(" passed") == ranks
