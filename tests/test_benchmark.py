@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -94,6 +95,19 @@ def test_a_peer_that_fails_gets_a_row_and_the_run_goes_on(run, monkeypatch, tmp_
     assert rows["broken"]["failure"] == "failed: RuntimeError: two lines"
     assert list(rows["wrong"]["errors"].values()) == pytest.approx([1, 1, 1], abs=1e-4)
     assert saved_by_then == [2, 3]
+
+
+def test_the_first_round_does_not_count(run, monkeypatch):
+    delays = [0.0, 0.01, 1.0]  # for its errors, for its memory, and in the first round
+
+    def mean(hidden, weight, target):
+        time.sleep(delays.pop(0) if delays else 0)
+        return torch.nn.functional.cross_entropy(hidden @ weight.T, target)
+
+    monkeypatch.setitem(PEERS, "cold", Peer(lambda *_: mean))
+    row = run("--peers=cold")["cold"]
+    assert (len(row["ratios"]), delays) == (2, [])
+    assert row["ms"] < 400  # the mean of the two
 
 
 ON_RANKS = """

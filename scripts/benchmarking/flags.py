@@ -77,7 +77,7 @@ def _parser(description: str | None) -> _Parser:
         "(default: all that can do the step)"
     )
     add("--peers", type=_peers, metavar="A,B", help=peers)
-    add("--rounds", type=count, default=3, help="pairs of bursts (default: %(default)s)")
+    add("--rounds", type=count, default=5, help="pairs of bursts (default: %(default)s)")
     add("--burst", type=seconds, default=0.3, metavar="SECONDS", help="default: %(default)s")
 
     group = parser.add_argument_group("the step")

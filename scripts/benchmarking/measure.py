@@ -18,6 +18,10 @@ from benchmarking.team import Team
 
 Figures = dict[str, Any]
 
+# Rounds that do not count. A card that has idled, as while a step was compiled, runs faster for
+# longer than one burst, which would favour whatever comes first.
+_SETTLING = 1
+
 
 class Bench:
     """Measures steps on one problem. All ranks call each method together, and get one answer."""
@@ -61,12 +65,12 @@ class Bench:
 
     def _times(self, step: Callable[[], object], seconds: float) -> Figures:
         """A card's clock follows its power draw, so only neighbouring bursts are compared."""
-        self._floor_burst()  # the card has cooled while the step was compiled
         steps, floors = [], []
-        for _ in range(self._rounds):
+        for _ in range(_SETTLING + self._rounds):
             seconds = self._seconds(step, math.ceil(self._burst / seconds))
             steps.append(seconds)
             floors.append(self._floor_burst())
+        del steps[:_SETTLING], floors[:_SETTLING]
         ratios = [ours / floor for ours, floor in zip(steps, floors, strict=True)]
         return {
             "ms": 1e3 * statistics.median(steps),
