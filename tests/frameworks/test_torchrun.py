@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 import pytest
+import torch
 
 from tests.harness import each
 from tests.test_torchrun import torchrun
@@ -13,6 +14,8 @@ from tests.test_torchrun import torchrun
 def test_on_ranks(framework, ranks):
     if find_spec(framework) is None:
         pytest.skip(f"{framework} is not installed")
+    if framework == "torchtitan" and torch.__version__ < "2.13":
+        pytest.skip("torchtitan cannot be imported with so early a torch")
     tests = ["pytest", f"tests/frameworks/ranks/test_{framework}.py", "-xq", "-pno:cacheprovider"]
     result = torchrun(ranks, *tests, "--frameworks", *["-k", "not compiled"] * (ranks == 4))
     assert result.returncode == 0
