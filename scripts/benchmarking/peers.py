@@ -115,10 +115,10 @@ def _cce(*_: object, **options: Any) -> MeanLoss:
     return partial(linear_cross_entropy, **options)
 
 
-def _quack(*_: object) -> MeanLoss:
+def _quack(*_: object, **options: Any) -> MeanLoss:
     from quack.linear_cross_entropy import chunked_linear_cross_entropy
 
-    return partial(chunked_linear_cross_entropy)
+    return partial(chunked_linear_cross_entropy, **options)
 
 
 def averaged(losses: Callable[..., Tensor], problem: Problem) -> MeanLoss:
@@ -151,4 +151,6 @@ PEERS = {
     "cce": Peer(_cce, needs_gpu=True, exact=False),
     "cce-exact": Peer(partial(_cce, filter_eps=None), needs_gpu=True),
     "quack": Peer(_quack, needs_gpu=True),
+    # Unless V is a multiple of 128, its default times dozens of kernels for each product first.
+    "quack-untuned": Peer(partial(_quack, tuned=False), alone=False, needs_gpu=True),
 }

@@ -8,8 +8,8 @@ from benchmarking import logits
 from benchmarking.peers import OURS, PEERS
 from benchmarking.report import Row, not_counted, title
 
-_MARKERS = "*os^vDdPXhHp*"
-_COLOURS = "C3 C7 C0 C9 C5 C2 C8 C2 C4 C1 C6 k C1"
+_MARKERS = "*os^vDdPXhHp<*"
+_COLOURS = "C3 C7 C0 C9 C5 C2 C8 C2 C4 C1 C6 k k C1"
 _STYLES = dict(zip(PEERS | logits.PEERS, zip(_MARKERS, _COLOURS.split(), strict=True), strict=True))
 _LEAST_GIB = 0.01  # a logarithmic axis has no zero
 
