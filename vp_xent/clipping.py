@@ -46,6 +46,9 @@ def clip_grad_norm_(
     everyone: dict[int, Tensor] = {}
     try:
         everyone, split = _by_identity("parameters", parameters), _by_identity("sharded", sharded)
+        if group is not None and not split and isinstance(sharded, Iterator):
+            # Every shard would pass for a replica, and all ranks agree on too small a norm.
+            raise ValueError("sharded is an empty iterator, as one that is used up is: pass a list")
         _check_gradients(everyone, split)
         placed = {key: each for key, each in everyone.items() if dtensors.is_dtensor(each)}
         split = {key: each for key, each in split.items() if key not in placed}

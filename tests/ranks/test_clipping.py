@@ -50,6 +50,16 @@ def test_one_rank_is_wrong_or_differs(several):
     assert parameter.grad.tolist() == [3, 4]
 
 
+def test_an_iterator_of_shards_cannot_serve_twice(world):
+    shard = holding(2)
+    sharded = iter([shard])
+    norm = clip_grad_norm_(shard, math.inf, sharded=sharded, group=world.group)
+    assert norm.item() == pytest.approx(2 * world.size**0.5)
+    with raises_everywhere(world, ValueError, "sharded is an empty iterator"):
+        clip_grad_norm_(shard, 1, sharded=sharded, group=world.group)
+    assert shard.grad == 2
+
+
 def test_an_overflow_in_one_shard_skips_the_trainers_step_on_all(world):
     torch.manual_seed(0)
     model = Transformer(24, world.group).to(world.device)
