@@ -180,6 +180,24 @@ def test_a_head_that_is_called_under_checkpointing(reentrant):
         assert_like_stock(Chunked())
 
 
+def test_a_whole_model_under_checkpointing_never_returns_a_loss_without_its_options():
+    model, (states, _, labels) = patch(Model(), z_loss=1), draw((3, 5), 16, V)
+
+    def loss(states):
+        return model(states, labels)["loss"]
+
+    assert checkpoint(loss, states, use_reentrant=False) == loss(states)
+    with pytest.raises(ValueError, match=r"cannot apply z_loss: .* reentrant checkpointing"):
+        checkpoint(loss, states, use_reentrant=True)
+    want = Model()(states, labels)["loss"]
+    for evaluating in torch.no_grad, torch.inference_mode:
+        with evaluating():
+            assert loss(states) == want
+    patch(model)
+    with warns_once("reentrant checkpointing"):
+        assert checkpoint(loss, states, use_reentrant=True) == want
+
+
 def test_a_later_wrapper_outlives_the_patch():
     model = patch(Model(), z_loss=1)
     inner = model.forward

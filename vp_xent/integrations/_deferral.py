@@ -54,6 +54,8 @@ def run(
     if not (model.training and torch.is_grad_enabled()):
         if labelled and torch.is_grad_enabled():
             patch.warn("it is in evaluation mode, where no option applies. To train, call train()")
+        elif labelled and model.training and _awaits_recomputation():
+            patch.give_way("its whole forward runs under reentrant checkpointing")
         return stock(*args, **kwargs)
     unlabelled = "it trains without labels, so the loss is computed elsewhere"
     head = patch.retired or (understand(model) if labelled else unlabelled)
@@ -206,6 +208,13 @@ def _version(tensor: Tensor) -> int:
 def _in_a_function() -> bool:
     """Unlike `no_grad`, an autograd function turns off forward-mode gradients too."""
     return not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled()
+
+
+def _awaits_recomputation() -> bool:
+    """Whether this pass would give the loss, and another with gradients on its gradient."""
+    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
+        return False
+    return _in_a_function()
 
 
 def _saving() -> object:
