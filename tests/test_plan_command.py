@@ -141,6 +141,7 @@ def test_a_preset_states_its_assumptions(plan, link, words):
         (f"{LLAMA} --tokens 0", "--tokens: must be a whole number from 1"),
         (f"{LLAMA} --vocab {10**30}", "--vocab: must be a whole number from 1"),
         (f"{LLAMA} --ranks 2 2.5", "got '2.5'"),
+        (f"{LLAMA} --ranks 4097", "got '4097'"),
         (f"{LLAMA} --budget 2G", "must be a size such as 512MiB"),
         (f"{LLAMA} --budget=-1GiB", "must be a size such as 512MiB"),
         (f"{LLAMA} --dtype int8", "invalid choice: 'int8'"),

@@ -9,6 +9,7 @@ from vp_xent.cli import links
 from vp_xent.cli.errors import CommandError
 from vp_xent.cli.forecast import Forecast, forecast
 from vp_xent.cli.quantities import between, read_bytes, show_bytes
+from vp_xent.sizes import MOST_RANKS
 
 _Column = dict[str, str]  # a row's label, and its entry for one number of ranks
 
@@ -26,7 +27,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--tokens", type=size, required=True, metavar="N", help="of all ranks together")
     add("--hidden", type=size, required=True, metavar="H", help="the hidden size")
     add("--vocab", type=size, required=True, metavar="V", help="of all ranks together")
-    add("--ranks", type=between(1, 2**16), nargs="+", default=[1], metavar="R", help="default: 1")
+    add(
+        "--ranks",
+        type=between(1, MOST_RANKS),
+        nargs="+",
+        default=[1],
+        metavar="R",
+        help="default: 1",
+    )
     add("--budget", type=read_bytes, metavar="SIZE", help="such as 512MiB (default: the library's)")
     for flag, *choices in (
         ("--dtype", "bfloat16", "float16", "float32"),
