@@ -82,8 +82,8 @@ def main(capability):
     torch.cuda.get_device_properties = lambda _: SimpleNamespace(
         major=capability // 10, multi_processor_count=132
     )
-    harness.HOPPER = capability == 90
-    kernels.choose = lambda *_: "gluon" if capability == 90 else "triton"
+    harness.HOPPER = capability == 90 and triton.__version__.startswith("3.6.")
+    kernels.choose = lambda *_: "gluon" if harness.HOPPER else "triton"
 
     def step(tokens, dtype, schedule, width=64, candidates=0, **options):
         inputs = harness.draw(tokens, width, 1301, dtype, device="cpu")

@@ -1,15 +1,16 @@
 """The benchmark, at shapes so small that only its errors and its bookkeeping mean anything."""
 
+import itertools
 import json
 import os
 import subprocess
 import sys
-import time
 
 import pytest
 import torch
 
 import benchmark
+from benchmarking.measure import Bench
 from benchmarking.peers import PEERS, Peer
 from tests.harness import DEVICE, each
 
@@ -97,17 +98,10 @@ def test_a_peer_that_fails_gets_a_row_and_the_run_goes_on(run, monkeypatch, tmp_
     assert saved_by_then == [2, 3]
 
 
-def test_the_first_round_does_not_count(run, monkeypatch):
-    delays = [0.0, 0.01, 1.0]  # for its errors, for its memory, and in the first round
-
-    def mean(hidden, weight, target):
-        time.sleep(delays.pop(0) if delays else 0)
-        return torch.nn.functional.cross_entropy(hidden @ weight.T, target)
-
-    monkeypatch.setitem(PEERS, "cold", Peer(lambda *_: mean))
-    row = run("--peers=cold")["cold"]
-    assert (len(row["ratios"]), delays) == (2, [])
-    assert row["ms"] < 400  # the mean of the two
+def test_the_first_round_does_not_count_and_neighbouring_bursts_are_compared(run, monkeypatch):
+    ticks = itertools.count(1)  # three time the floor alone, and one goes with the step's memory
+    monkeypatch.setattr(Bench, "_seconds", lambda *_: next(ticks))
+    assert run("--peers=eager")["eager"]["ratios"] == [7 / 8, 9 / 10]
 
 
 ON_RANKS = """

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -30,7 +31,7 @@ def test_kernels_compile_without_a_gpu(capability, pytestconfig):
 
     names = {"_sort", "_gather", "_begin", "_exp_product", "_merge", "_conclude", "_mend", "_scale"}
     names |= {"_total", "_factors"}
-    if capability == 90:
+    if capability == 90 and version("triton").startswith("3.6."):
         names |= {"_hopper_exp_product", "_packed_product", "_back_product"}
     assert {kernel["name"] for kernel in kernels} == names | PASSES | {"_add_columns"}
     assert all(kernel["shared"] <= SHARED_MEMORY[capability] for kernel in kernels)

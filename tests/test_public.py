@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from vp_xent import compat
+from vp_xent import VocabParallelEmbedding, VocabParallelHead, compat
 
 MODULES = "vp_xent", "vp_xent.reference", "vp_xent.integrations.transformers"
 MODULES += tuple(f"vp_xent.compat.{name}" for name in compat.__all__)
@@ -38,6 +38,12 @@ def test_the_public_interface_is_the_one_on_record():
     assert list(lines(*MODULES)) == [line for line in ON_RECORD if MEGATRON not in line]
 
 
-def test_so_is_that_of_the_megatron_patch():
+def test_the_attributes_of_the_modules():
+    for module in VocabParallelEmbedding(7, 3), VocabParallelHead(3, 7):
+        assert (module.vocab_size, module.hidden_size, module.shard.stop) == (7, 3, 7)
+        assert module.weight.shape == (7, 3)
+
+
+def test_the_interface_of_the_megatron_patch():
     pytest.importorskip("megatron.core")
     assert list(lines(MEGATRON)) == [line for line in ON_RECORD if MEGATRON in line]

@@ -14,7 +14,7 @@ from tests.test_torchrun import torchrun
 def test_on_ranks(framework, ranks):
     if find_spec(framework) is None:
         pytest.skip(f"{framework} is not installed")
-    if framework == "torchtitan" and torch.__version__ < "2.13":
+    if framework == "torchtitan" and torch.__version__ < "2.13.0.dev0":
         pytest.skip("torchtitan cannot be imported with so early a torch")
     tests = ["pytest", f"tests/frameworks/ranks/test_{framework}.py", "-xq", "-pno:cacheprovider"]
     result = torchrun(ranks, *tests, "--frameworks", *["-k", "not compiled"] * (ranks == 4))
