@@ -115,9 +115,12 @@ def _cce(*_: object, **options: Any) -> MeanLoss:
     return partial(linear_cross_entropy, **options)
 
 
-def _quack(*_: object, **options: Any) -> MeanLoss:
+def _quack(problem: Problem, _: object, **options: Any) -> MeanLoss:
     from quack.linear_cross_entropy import chunked_linear_cross_entropy
 
+    classes, width = problem.weight.shape
+    if classes % 128 == 0 and width == 4096:  # its default chunk, which must not equal H there
+        options["chunk_size"] = 8192
     return partial(chunked_linear_cross_entropy, **options)
 
 
