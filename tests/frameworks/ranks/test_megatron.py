@@ -97,7 +97,10 @@ def test_the_loss_and_all_gradients(tied, sequence, backend):
     assert_same_step(step(unpatch(model)), want, 1e-7)
 
 
-def test_compiled(uncached):
+def test_compiled(uncached, monkeypatch):
+    # As the docs say: compiling this function deadlocks on a GPU, in the stock model too.
+    setter = torch.compiler.disable(random._set_cuda_rng_state)
+    monkeypatch.setattr(random, "_set_cuda_rng_state", setter)
     torch.compiler.reset()
     want, model = step(build()), patch(build(), z_loss=1e-12)  # with which the stock path raises
     model.compile(backend="aot_eager")
