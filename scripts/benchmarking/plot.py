@@ -40,7 +40,7 @@ def draw(records: list[dict[str, Any]], file: Path) -> None:
     key = figure.add_subplot(lines, columns, len(panels) + 1)
     key.axis("off")
     if handles:
-        key.legend(handles.values(), handles.keys(), loc="center", frameon=False)
+        key.legend(handles.values(), handles.keys(), loc="center", frameon=False, labelspacing=0.25)
         key.text(0.5, 0, f"less than {_LEAST_GIB} GiB is drawn at {_LEAST_GIB}", ha="center")
     with rc_context({"svg.fonttype": "none"}):  # text as text keeps an SVG small
         figure.savefig(file, dpi=110)
