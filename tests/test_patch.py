@@ -198,6 +198,16 @@ def test_a_whole_model_under_checkpointing_never_returns_a_loss_without_its_opti
         assert checkpoint(loss, states, use_reentrant=True) == want
 
 
+def test_nor_does_a_compiled_one_whose_graph_has_served_evaluation():
+    torch.compiler.reset()
+    states, _, labels = draw((3, 5), 16, V)
+    model = torch.compile(patch(Model(), z_loss=1), backend="eager")
+    with torch.no_grad():
+        assert model(states, labels)["loss"] == Model()(states, labels)["loss"]
+    with pytest.raises(ValueError, match=r"cannot apply z_loss: .* reentrant checkpointing"):
+        checkpoint(lambda x: model(x, labels)["loss"], states, use_reentrant=True)
+
+
 def test_a_later_wrapper_outlives_the_patch():
     model = patch(Model(), z_loss=1)
     inner = model.forward

@@ -54,7 +54,7 @@ def run(
     if not (model.training and torch.is_grad_enabled()):
         if labelled and torch.is_grad_enabled():
             patch.warn("it is in evaluation mode, where no option applies. To train, call train()")
-        elif labelled and model.training and _awaits_recomputation():
+        elif labelled and model.training and _awaits_recomputation(patch):
             patch.give_way("its whole forward runs under reentrant checkpointing")
         return stock(*args, **kwargs)
     unlabelled = "it trains without labels, so the loss is computed elsewhere"
@@ -210,11 +210,17 @@ def _in_a_function() -> bool:
     return not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled()
 
 
-def _awaits_recomputation() -> bool:
-    """Whether this pass would give the loss, and another with gradients on its gradient."""
-    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
-        return False
-    return _in_a_function()
+def _awaits_recomputation(patch: Patch) -> bool:
+    """Whether this pass would give the loss, and another with gradients on its gradient.
+
+    A compiled graph cannot tell that from `no_grad`. It is broken to ask, if an option is at stake.
+    """
+    return (bool(patch.at_stake) or not torch.compiler.is_compiling()) and _in_a_first_pass()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _in_a_first_pass() -> bool:
+    return _in_a_function() and not torch.is_inference_mode_enabled()
 
 
 def _saving() -> object:

@@ -34,6 +34,7 @@ class Patch:
     def __init__(self, model: nn.Module, run: Function, options: dict[str, Any]) -> None:
         """`run(patch, model, stock, args, kwargs)` takes the place of each forward."""
         self.name, self.run, self.options = type(model).__name__, run, options
+        self.at_stake = [name for name in _CHANGE_THE_LOSS if name in options]  # on the stock path
         self.signature = inspect.signature(model.forward)
         self.parameters = list(self.signature.parameters)
         self.covered = vars(model).get("forward")  # None for the class's own
@@ -49,10 +50,10 @@ class Patch:
 
     def give_way(self, reason: str) -> None:
         """The stock loss is about to be computed, and it would lack some options."""
-        if lost := [name for name in _CHANGE_THE_LOSS if name in self.options]:
+        if self.at_stake:
             raise ValueError(
                 f"vp_xent cannot fuse the loss of {self.name}, and so cannot apply "
-                f"{' or '.join(lost)}: {reason}"
+                f"{' or '.join(self.at_stake)}: {reason}"
             )
         self.warn(reason)
 
