@@ -82,7 +82,8 @@ def main(capability):
     torch.cuda.get_device_properties = lambda _: SimpleNamespace(
         major=capability // 10, multi_processor_count=132
     )
-    harness.HOPPER = capability == 90 and triton.__version__.startswith("3.6.")
+    kernels.generation = lambda _: capability // 10
+    harness.HOPPER = kernels._suits_gluon(torch.device("cpu"))
     kernels.choose = lambda *_: "gluon" if harness.HOPPER else "triton"
 
     def step(tokens, dtype, schedule, width=64, candidates=0, **options):
