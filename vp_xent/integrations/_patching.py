@@ -34,7 +34,6 @@ class Patch:
     def __init__(self, model: nn.Module, run: Function, options: dict[str, Any]) -> None:
         """`run(patch, model, stock, args, kwargs)` takes the place of each forward."""
         self.name, self.run, self.options = type(model).__name__, run, options
-        self.at_stake = [name for name in _CHANGE_THE_LOSS if name in options]  # on the stock path
         self.signature = inspect.signature(model.forward)
         self.parameters = list(self.signature.parameters)
         self.covered = vars(model).get("forward")  # None for the class's own
@@ -43,6 +42,11 @@ class Patch:
         self.active = True
         self.retired = ""  # or why the model always takes the stock path
         self.warned: list[str] = []
+
+    @property
+    def at_stake(self) -> list[str]:
+        """The options that the stock path would drop."""
+        return [name for name in _CHANGE_THE_LOSS if name in self.options]
 
     def has_labels(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         named = dict(zip(self.parameters, args, strict=False)) | kwargs
