@@ -120,6 +120,7 @@ def test_a_compiled_embedding_refuses_a_bad_id():
         whole(subject.embedding)(subject.batch()[1].clamp(min=600))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("uncached")
 def test_inductor_with_reduced_overhead():
     """On a GPU the first calls warm up and record, and the others replay."""

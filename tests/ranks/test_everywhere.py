@@ -7,7 +7,7 @@ import torch
 
 import vp_xent
 from tests.cases import own_rows
-from tests.harness import FP16, FP32, assert_same_bits, draw, each, error
+from tests.harness import FP16, FP32, assert_same_bits, draw, each, error, slow
 from tests.ranks.test_errors import raises_everywhere
 from tests.subjects import NAMES, Subject, every_function
 from tests.test_clipping import holding
@@ -29,7 +29,7 @@ def two(world):
 
 
 @every_function
-@each("host_sync", True, False)
+@each("host_sync", True, slow(False))
 def test_one_graph_serves_any_length(two, name, host_sync):
     check_any_length(Subject(name, two.group, host_sync=host_sync))
 
@@ -51,6 +51,7 @@ def test_inductor_keeps_independent_losses_in_order_on_unequal_ranks(two):
     assert_same_bits(got, want)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("uncached")
 def test_inductor_keeps_the_order_where_a_shard_is_empty(two):
     head = vp_xent.VocabParallelHead(16, 1, group=two.group, device=two.device)
@@ -93,7 +94,7 @@ def test_clipping_and_the_adapters_compile(two):
     assert_same_bits(whole(function)(), function())
 
 
-@each("name", "loss", "modules", "sampling", "softmax")
+@each("name", "loss", "modules", slow("sampling"), slow("softmax"))
 def test_compiled_ranks_that_disagree(two, name):
     subject = Subject(name, two.group)
     compiled = whole(subject.function)
@@ -117,6 +118,9 @@ def test_checkpointing_and_two_losses(two, schedule, name):
     check_two_losses(subject)
 
 
+@pytest.mark.parametrize(
+    "schedule", [slow("kept"), "recomputed", slow("chunked"), "streamed"], indirect=True
+)
 def test_no_step_leaves_anything(two, schedule):
     subjects = [Subject(name, two.group) for name in NAMES]
     batch = subjects[0].batch()
