@@ -26,7 +26,7 @@ SIGNATURES = {
     popxl.cross_entropy: "x labels ignore_index=None reduction='mean'",
     popxl.cross_entropy_with_grad: "x labels loss_scaling=1 ignore_index=None reduction='mean'",
     megatron.vocab_parallel_cross_entropy: "vocab_parallel_logits target label_smoothing=0.0 "
-    "tp_group=None",
+    "tp_group=None batch_invariant_tp_shards=None",
     Liger: "ce_weight=None ignore_index=-100 lse_square_scale=0.0 label_smoothing=0.0 "
     "reduction='mean' softcap=None return_z_loss=False accum_dtype=None use_token_scaling=False "
     "return_token_accuracy=False return_predicted_tokens=False",
@@ -152,6 +152,11 @@ def test_megatrons_smoothing_leaves_the_label_out(share):
     got = step(logits, target, megatron.vocab_parallel_cross_entropy, label_smoothing=share)
     want = step(logits.double(), target, smoothed_over_the_others, share=share)
     assert max(map(error, got, want)) < 1e-6
+
+
+def test_megatrons_batch_invariance_is_refused():
+    with pytest.raises(ValueError, match="batch_invariant_tp_shards is not served"):
+        megatron.vocab_parallel_cross_entropy(*draw_logits((5, 2, 4)), batch_invariant_tp_shards=8)
 
 
 @each("reduction", "mean", "sum", "none")

@@ -13,7 +13,7 @@ from vp_xent.compat.megatron import vocab_parallel_cross_entropy as ours
 @each("smoothing", 0.0, 0.1)
 def test_megatron(world, smoothing):
     theirs = pytest.importorskip("megatron.core.tensor_parallel").vocab_parallel_cross_entropy
-    assert parameters_of(theirs) == parameters_of(ours)
+    assert parameters_of(ours).startswith(parameters_of(theirs))  # 0.21 has added one
     logits, target = draw_logits((9, 2, 240), ignored=0)
     own = own_classes(logits, VocabShard.split(240, world.group))
 

@@ -16,15 +16,21 @@ def vocab_parallel_cross_entropy(
     target: Tensor,
     label_smoothing: float = 0.0,
     tp_group: ProcessGroup | None = None,
+    batch_invariant_tp_shards: int | None = None,
 ) -> Tensor:
     """Each token's loss, `[S, B]`, from logits of `[S, B, V / tp]` in equal shards.
 
     `label_smoothing` is the share of the V - 1 other classes, on all ranks. Without `tp_group` the
     group is Megatron's tensor-parallel one if that is set up, and else this device alone.
+    `batch_invariant_tp_shards` is not served, and must be None.
     """
     logits, group = vocab_parallel_logits, _megatrons_group() if tp_group is None else tp_group
     shard = equal_shard(logits, -1, group)
     try:
+        if batch_invariant_tp_shards is not None:
+            raise ValueError(
+                "batch_invariant_tp_shards is not served: the loss's last bits depend on the split"
+            )
         checks.logits_of(logits, -1, shard)
         classes = logits.shape[-1] if shard is None else shard.vocab_size
         others = (classes - 1) / classes  # PyTorch's smoothing gives the label a part too

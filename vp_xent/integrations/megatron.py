@@ -71,13 +71,18 @@ def _run(patch: _patching.Patch, model: Any, stock: Any, args: Any, kwargs: Any)
     return _deferral.run(patch, model, _understand, forward, args, kwargs)
 
 
-def _loss(stock: Any, labels: Tensor, logits: Tensor) -> Any:
+def _loss(stock: Any, labels: Tensor, logits: Tensor, *others: Any, **named: Any) -> Any:
     """Labels and losses are `[b, s]`, and logits `[s, b, v]`."""
     if isinstance(logits, Logits):
-        if logits.promise.is_open():
+        if logits.promise.is_open() and _are_unset(*others, *named.values()):
             return logits.promise.loss(labels.T, reduction="none", sequence_dim=0).T.contiguous()
         logits = logits.promise.real("its loss")
-    return stock(labels, logits)
+    return stock(labels, logits, *others, **named)
+
+
+def _are_unset(*arguments: Any) -> bool:
+    """Releases add arguments that are off by default, like `output_dtype` and `return_argmax`."""
+    return all([each is None or each is False for each in arguments])
 
 
 def _understand(model: Any) -> "_OutputLayer | str":
@@ -87,6 +92,10 @@ def _understand(model: Any) -> "_OutputLayer | str":
     loss = "compute_language_model_loss"
     if loss in model.__dict__ or getattr(type(model), loss) is not getattr(LanguageModule, loss):
         return f"its {loss} is not Megatron's own"
+    if not _is_stock(getattr(model, "vocab_parallel_cross_entropy", None)):
+        return "its vocab_parallel_cross_entropy is not Megatron's own"
+    if model.config.batch_invariant_mode:
+        return "it is in batch_invariant_mode, and the fused loss's bits depend on the batch"
     for method in "forward", "_forward_impl":
         inherited = getattr(kind, method, None) is getattr(ColumnParallelLinear, method)
         if method in layer.__dict__ or not inherited:
@@ -100,6 +109,14 @@ def _understand(model: Any) -> "_OutputLayer | str":
     return _OutputLayer(model)
 
 
+def _is_stock(cross_entropy: Any) -> bool:
+    """Whether it is the plain loss. From Megatron 0.20 on a model holds one, which may be any."""
+    if isinstance(cross_entropy, partial):  # as Transformer Engine's is
+        plain = not cross_entropy.args and list(cross_entropy.keywords) == ["cuda_graph_capturable"]
+        return plain and _is_stock(cross_entropy.func)
+    return cross_entropy is None or cross_entropy.__module__.startswith("megatron.core.")
+
+
 class _OutputLayer:
     """A `Head`."""
 
@@ -111,7 +128,12 @@ class _OutputLayer:
         self.owner, self.module = model, model.output_layer
 
     def split(
-        self, input_: Tensor, weight: Any = None, runtime_gather_output: bool | None = None
+        self,
+        input_: Tensor,
+        weight: Any = None,
+        runtime_gather_output: bool | None = None,
+        *others: Any,
+        **named: Any,
     ) -> tuple[Tensor | None, dict[str, Any]]:
         layer, used = self.module, self.module.weight if weight is None else weight
         gathers = layer.gather_output if runtime_gather_output is None else runtime_gather_output
@@ -120,6 +142,7 @@ class _OutputLayer:
             and not hasattr(used, "__fsdp_param__")
             and not (gathers and collectives.size(layer.tp_group) > 1)
             and not (layer.skip_bias_add and layer.bias is not None)
+            and _are_unset(*others, *named.values())
         )
         given = {"weight": weight, "runtime_gather_output": runtime_gather_output}
         return input_ if served else None, given

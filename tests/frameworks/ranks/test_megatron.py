@@ -1,6 +1,8 @@
 """A patched Megatron-core GPTModel against the stock one, with all ranks tensor-parallel."""
 
 import contextlib
+import inspect
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -11,7 +13,10 @@ pytest.importorskip("megatron.core")
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_layer_local_spec,
+    get_gpt_mtp_block_spec,
+)
 from megatron.core.tensor_parallel import random
 from megatron.core.transformer import TransformerConfig
 
@@ -19,7 +24,7 @@ from tests.cases import all_rows
 from tests.frameworks.models import assert_same_step
 from tests.harness import BF16, DEVICE, FP32, each, error
 from tests.patching import fused, warns_once
-from vp_xent import VocabShard, reference
+from vp_xent import VocabShard, reference, schedules
 from vp_xent.integrations.megatron import patch, unpatch
 
 PADDED, REAL = 256, 101  # on 2 ranks, the second holds only padding
@@ -56,13 +61,15 @@ def build(tied=False, sequence=False, post_process=True, **settings):
     # Without Apex, Megatron's norm refuses sequence parallelism, though it works token by token.
     with mock.patch("megatron.core.transformer.torch_norm.WrappedTorchNorm.__new__", norm):
         config.sequence_parallel = sequence and ranks > 1
+        spec = get_gpt_layer_local_spec()
         model = GPTModel(
             config,
-            get_gpt_layer_local_spec(),
+            spec,
             PADDED,
             8,
             share_embeddings_and_output_weights=tied,
             post_process=post_process,
+            mtp_block_spec=config.mtp_num_layers and get_gpt_mtp_block_spec(config, spec, False),
         )
     return model.to(DEVICE).train()
 
@@ -176,6 +183,58 @@ def test_what_is_not_understood_takes_the_stock_path():
         model.output_layer.register_forward_hook(lambda _, __, result: (2 * result[0], None))
     with warns_once("has hooks"):
         assert_same_step(step(models[1]), step(models[0]), 1e-7)
+
+
+def test_multi_token_prediction():
+    want = step(build(mtp_num_layers=1))
+    assert any(name.startswith("mtp.") for name in want[1])
+    counted = mock.patch.object(schedules, "run", wraps=schedules.run)
+    with warns_once("its logits go into"), counted as fusion:
+        assert_same_step(step(patch(build(mtp_num_layers=1))), want)
+    assert fusion.call_count == 2
+
+
+def smoothed(logits, labels, tp_group):
+    return tensor_parallel.vocab_parallel_cross_entropy(logits, labels, 0.2, tp_group)
+
+
+@pytest.mark.parametrize("loss", [smoothed, partial(smoothed)], ids=["function", "partial"])
+def test_a_models_own_cross_entropy_is_kept(loss):
+    models = build(), patch(build())
+    if not hasattr(models[0], "vocab_parallel_cross_entropy"):
+        pytest.skip("a model holds one from Megatron 0.20 on")
+    for model in models:
+        model.vocab_parallel_cross_entropy = loss
+    with warns_once("vocab_parallel_cross_entropy is not Megatron's own"):
+        assert_same_step(step(models[1]), step(models[0]), 1e-7)
+
+
+def test_batch_invariant_mode_takes_the_stock_path():
+    model = patch(build())
+    model.config.batch_invariant_mode = True
+    with warns_once("batch_invariant_mode"):
+        assert_same_step(step(model), step(build()), 1e-7)
+
+
+@pytest.mark.parametrize(
+    ("for_the_layer", "for_the_loss", "reason"),
+    [
+        ({"output_dtype": FP32}, {}, "in a way that is not understood"),
+        ({}, {"return_argmax": True}, "its logits go into its loss"),
+    ],
+    ids=["output_dtype", "return_argmax"],
+)
+def test_a_further_argument_takes_the_stock_path(for_the_layer, for_the_loss, reason):
+    if "return_argmax" not in inspect.signature(GPTModel.compute_language_model_loss).parameters:
+        pytest.skip("these are Megatron 0.21's")
+
+    def ending(hidden_states, output_layer, labels, compute_language_model_loss, **_):
+        logits, _ = output_layer(hidden_states, **for_the_layer)
+        return compute_language_model_loss(labels, logits, **for_the_loss)
+
+    with warns_once(reason):
+        got, want = (each(**batch(), output_processor=ending) for each in (patch(build()), build()))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
 def test_what_cannot_work_is_refused():
