@@ -18,7 +18,7 @@ from megatron.core.models.gpt.gpt_layer_specs import (
     get_gpt_mtp_block_spec,
 )
 from megatron.core.tensor_parallel import random
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import TransformerConfig, multi_token_prediction
 
 from tests.cases import all_rows
 from tests.frameworks.models import assert_same_step
@@ -185,13 +185,28 @@ def test_what_is_not_understood_takes_the_stock_path():
         assert_same_step(step(models[1]), step(models[0]), 1e-7)
 
 
-def test_multi_token_prediction():
+def test_multi_token_prediction(monkeypatch):
+    # Without Transformer Engine this question raises in Megatron 0.21, patched or not.
+    question = "is_inference_column_parallel_linear"
+    monkeypatch.setattr(multi_token_prediction, question, lambda _: False, raising=False)
     want = step(build(mtp_num_layers=1))
     assert any(name.startswith("mtp.") for name in want[1])
     counted = mock.patch.object(schedules, "run", wraps=schedules.run)
     with warns_once("its logits go into"), counted as fusion:
         assert_same_step(step(patch(build(mtp_num_layers=1))), want)
     assert fusion.call_count == 2
+
+
+def test_megatrons_fused_cross_entropies_are_served():
+    want, model = step(build()), patch(build(cross_entropy_loss_fusion=True))
+    with fused():
+        assert_same_step(step(model), want)
+
+    # The form in which a model holds Transformer Engine's.
+    plain = tensor_parallel.vocab_parallel_cross_entropy
+    model.vocab_parallel_cross_entropy = partial(plain, cuda_graph_capturable=False)
+    with fused():
+        assert_same_step(step(model), want)
 
 
 def smoothed(logits, labels, tp_group):
