@@ -3,7 +3,7 @@
 #
 # Run the tests: on the GPU if there is one, else on the CPU. Other options go to pytest.
 #
-#   --slow            on a CPU, also more ranks, cards, draws, and large or compiled cases
+#   --slow            on a CPU, also more ranks, cards, draws, options, and large or compiled cases
 #   --frameworks      also Transformers, PEFT, torchtitan and Megatron-core, which it installs
 #   --random-calls N  also N numbered draws against float64
 set -euo pipefail

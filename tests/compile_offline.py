@@ -1,6 +1,6 @@
 """Run steps on CPU tensors with every kernel compiled for a GPU, and not launched.
 
-    python -m tests.compile_offline CAPABILITY
+    python -m tests.compile_offline CAPABILITY [CASE...]
 
 Prints a line of JSON for each distinct kernel. It patches Triton, so it needs its own process.
 """
@@ -63,7 +63,7 @@ def describe(kernel):
     }
 
 
-def main(capability):
+def main(capability, chosen):
     seen, launch, case = set(), JITFunction.run, None
 
     def compile_only(self, *args, warmup, **kwargs):
@@ -127,11 +127,11 @@ def main(capability):
             on_logits, dtype=FP32, classes=1301, functions=[vp_xent.log_softmax], **on_tokens
         ),
     }
-    for name, run in cases.items():
+    for name in chosen or cases:
         for tokens in 64, 1, 16, 129, 300, 1023:
             case = name if tokens == 64 else "other token counts"
-            run(tokens)
+            cases[name](tokens)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2:])

@@ -25,9 +25,9 @@ GRADIENT_ERROR = {BF16: 3.5e-3, FP16: 7e-4, FP32: 2e-5, FP64: 1e-12}
 MECHANICS = {"shard", "hidden_mode", "memory_budget", "weight_grad_buffer", "host_sync", "backend"}
 
 
-def slow(value):
-    """One of `each`'s values, which a CPU runs only with --slow."""
-    return pytest.param(value, marks=pytest.mark.slow)
+def slow(*values):
+    """One case of a parametrised test, which a CPU runs only with --slow."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def each(name, *values):

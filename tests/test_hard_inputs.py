@@ -104,7 +104,7 @@ def test_nothing_to_score(backend, schedule, tokens, reduction, host_sync):
     assert not (loss.any() or grad_hidden.any() or grad_weight.any())
 
 
-@each("name", "chunked", "streamed")
+@each("name", "chunked", slow("streamed"))
 def test_running_sums_are_not_16_bit(backend, name):
     if interpreted(backend) and name == "chunked":
         pytest.skip("slow in the interpreter; runs on a GPU")
@@ -121,7 +121,7 @@ def test_running_sums_are_not_16_bit(backend, name):
         assert error(got, want) < min(1.05 * error(best, want), 3.5e-3)
 
 
-@each("schedule", slow("kept"), "recomputed", slow("chunked"), "streamed")
+@each("schedule", slow("kept"), slow("recomputed"), slow("chunked"), "streamed")
 def test_float16_does_not_underflow_before_the_loss_scale(backend, schedule):
     tokens, classes = (512, 2048) if interpreted(backend) else (4096, 32768)
     hidden, weight, target = draw(tokens, 16, classes, FP16, spread=1, ignored=0)

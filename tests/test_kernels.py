@@ -20,12 +20,15 @@ pytest.importorskip("triton")
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}  # sm_86 uses sm_80's tiles
 PASSES = {"_read", "_differentiate", "_weigh", "_normalise"}
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
+REACH_EVERY_KERNEL = "recomputed", "streamed", "odd width", "every option", "logits"
 
 
 @each("capability", slow(80), 90, slow(100))
 def test_kernels_compile_without_a_gpu(capability, pytestconfig):
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "tests.compile_offline", str(capability)]
+    if DEVICE == "cpu" and not pytestconfig.getoption("slow"):
+        command += REACH_EVERY_KERNEL
     output = subprocess.check_output(command, env=environment, cwd=pytestconfig.rootpath, text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
 
@@ -105,7 +108,7 @@ def guarded(monkeypatch):
 
 
 @each("mix", *MIXES)
-@pytest.mark.parametrize(("width", "dtype"), [(72, BF16), (77, FP16), (72, FP32)])
+@pytest.mark.parametrize(("width", "dtype"), [(72, BF16), (77, FP16), slow(72, FP32)])
 def test_nothing_outside_a_buffer_is_written_or_believed(schedule, width, dtype, mix, guarded):
     options, stats = MIXES[mix] | {"backend": "triton"}, DIFFERENTIABLE if mix == "stats" else None
     check_case(Case((141,), width, [777], 777, dtype, options, stats, spread=15, ignored=0.05))

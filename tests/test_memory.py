@@ -19,6 +19,7 @@ from tests.harness import (
     exact_in_strips,
     interpreted,
     leaf,
+    slow,
 )
 from vp_xent.plan import MIB, Plan, memory
 from vp_xent.schedules import step as steps
@@ -97,7 +98,7 @@ VARIANTS = {
     [
         pytest.param(((2, 768), 128, 8200), 6, id="tight"),
         pytest.param(((2, 768), 128, 8200), 16, id="roomy", marks=pytest.mark.gpu),
-        pytest.param(((4, 1024), 512, 1030), 10, id="many-tokens"),
+        pytest.param(((4, 1024), 512, 1030), 10, id="many-tokens", marks=pytest.mark.slow),
     ],
 )
 def test_the_budget_holds(backend, shape, mib, reduction, variant):
@@ -137,7 +138,8 @@ MIXES = {
 
 @each("mix", *MIXES)
 @pytest.mark.parametrize(
-    ("dtype", "reduction", "mib"), [(BF16, "mean", 7), (FP16, "none", 12), (FP16, "mean", 20)]
+    ("dtype", "reduction", "mib"),
+    [(BF16, "mean", 7), slow(FP16, "none", 12), slow(FP16, "mean", 20)],
 )
 def test_no_mix_of_options_breaks_the_budget(backend, dtype, reduction, mib, mix):
     if interpreted(backend):

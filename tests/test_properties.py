@@ -19,7 +19,7 @@ from tests.cases import (
 from tests.harness import DEVICE, FP64, each, interpreted, slow
 
 
-@each("part", 0, 1, slow(2), slow(3))
+@each("part", 0, slow(1), slow(2), slow(3))
 def test_random_calls(backend, part):
     # On a GPU each new mix compiles kernels, and in the interpreter each call is slow.
     examples = 12 if interpreted(backend) else 25 if backend == "triton" else 100

@@ -7,6 +7,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 from tests.faulty_rank import TIMEOUT
 from tests.harness import DEVICE, each, slow
 
@@ -25,6 +27,7 @@ def torchrun(ranks, *module, **environment):
     return result
 
 
+@pytest.mark.timeout(1800)  # hundreds of tests, whose kernels may all have to be compiled
 @each("ranks", slow(1), 2, slow(3), slow(4))
 def test_on_ranks(ranks, pytestconfig):
     """The tests in `ranks/`, on every rank."""
@@ -38,7 +41,7 @@ def test_on_ranks(ranks, pytestconfig):
     assert result.stdout.count(" passed") == ranks
 
 
-@each("fault", "killed", "stalled")
+@each("fault", slow("killed"), "stalled")
 @each("phase", slow("forward"), "backward")
 def test_the_others_fail_in_time_when_one_rank_does(fault, phase):
     # NCCL's watchdog would otherwise linger, for the sake of its debug dump.
