@@ -11,7 +11,7 @@ from vp_xent import VocabShard, linear_cross_entropy
 from vp_xent.checks import FLOATS
 from vp_xent.dtensors import is_dtensor
 from vp_xent.integrations._logits import Logits
-from vp_xent.integrations._patching import shadowed
+from vp_xent.integrations._patching import is_decorated, shadowed
 
 _ALIGNMENT = 64  # of the hidden size, for the tuned kernels
 _REPLACED = "the forward of its head has been replaced"
@@ -170,7 +170,7 @@ def _is_replaced(module: nn.Module) -> bool:
 
 def _is_tensor_parallel(forward: Any) -> bool:
     """Whether `forward` is the wrapper that transformers installs."""
-    return bool(getattr(forward, "__name__", "") == "tp_forward")
+    return getattr(forward, "__name__", "") == "tp_forward" and not is_decorated(forward)
 
 
 def _is_aligned(module: Any) -> bool:

@@ -103,6 +103,11 @@ def shadowed(module: nn.Module, name: str, value: object) -> Iterator[None]:
         _restore(module, name, before)
 
 
+def is_decorated(function: object) -> bool:
+    """Whether its name and module are those of another function, which it wraps."""
+    return hasattr(function, "__wrapped__")
+
+
 def _restore(module: nn.Module, name: str, value: object) -> None:
     if value is None:
         del module.__dict__[name]

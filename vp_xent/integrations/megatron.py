@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from vp_xent import VocabShard, collectives, linear_cross_entropy
 from vp_xent.integrations import _deferral, _patching
 from vp_xent.integrations._logits import Logits
-from vp_xent.integrations._patching import shadowed
+from vp_xent.integrations._patching import is_decorated, shadowed
 
 __all__ = ["patch", "unpatch"]
 
@@ -114,6 +114,8 @@ def _is_stock(cross_entropy: Any) -> bool:
     if isinstance(cross_entropy, partial):  # as Transformer Engine's is
         plain = not cross_entropy.args and list(cross_entropy.keywords) == ["cuda_graph_capturable"]
         return plain and _is_stock(cross_entropy.func)
+    if is_decorated(cross_entropy):
+        return False
     return cross_entropy is None or cross_entropy.__module__.startswith("megatron.core.")
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from functools import partial
+from functools import partial, wraps
 from unittest import mock
 
 import pytest
@@ -196,6 +196,11 @@ def test_multi_token_prediction(monkeypatch):
         assert_same_step(step(patch(build(mtp_num_layers=1))), want)
     assert fusion.call_count == 2
 
+    with warns_once("its logits go into"):
+        _, gradients = step(patch(build(mtp_num_layers=1), z_loss=1.0))
+    extra = next(name for name in gradients if "eh_proj" in name)  # no main loss reaches it
+    assert error(gradients[extra], want[1][extra]) > 0.1
+
 
 def test_megatrons_fused_cross_entropies_are_served():
     want, model = step(build()), patch(build(cross_entropy_loss_fusion=True))
@@ -213,7 +218,15 @@ def smoothed(logits, labels, tp_group):
     return tensor_parallel.vocab_parallel_cross_entropy(logits, labels, 0.2, tp_group)
 
 
-@pytest.mark.parametrize("loss", [smoothed, partial(smoothed)], ids=["function", "partial"])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        smoothed,
+        partial(smoothed),
+        wraps(tensor_parallel.vocab_parallel_cross_entropy)(lambda *given, **_: smoothed(*given)),
+    ],
+    ids=["function", "partial", "decorated"],
+)
 def test_a_models_own_cross_entropy_is_kept(loss):
     models = build(), patch(build())
     if not hasattr(models[0], "vocab_parallel_cross_entropy"):

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from functools import wraps
 from unittest import mock
 
 import pytest
@@ -128,4 +129,15 @@ def test_a_head_that_is_split_by_features_takes_the_stock_path(several):
     want, replicas = stock_step(build(), batch()), several.size // 2
     model = loaded(build(), several, tp_size=2, fsdp_size=replicas, tp_plan=plan)
     with warns_once("does not split its head by classes"):
+        assert_same_step(own_step(patch(model), replicas, several.rank // 2), want)
+
+
+def test_a_decorator_around_a_split_head_is_kept(several):
+    doubled, replicas = build(), several.size // 2
+    doubled.lm_head.register_forward_hook(lambda _, __, logits: 2 * logits)
+    want = stock_step(doubled, batch())
+    model = loaded(build(), several, tp_size=2, fsdp_size=replicas)
+    forward = model.lm_head.forward
+    model.lm_head.forward = wraps(forward)(lambda hidden: 2 * forward(hidden))
+    with warns_once("the forward of its head has been replaced"):
         assert_same_step(own_step(patch(model), replicas, several.rank // 2), want)
