@@ -208,6 +208,16 @@ def test_nor_does_a_compiled_one_whose_graph_has_served_evaluation():
         checkpoint(lambda x: model(x, labels)["loss"], states, use_reentrant=True)
 
 
+def test_a_whole_graph_that_cannot_ask_says_how_to_evaluate():
+    torch.compiler.reset()
+    states, _, labels = draw((3, 5), 16, V)
+    model = torch.compile(patch(Model(), z_loss=1), backend="eager", fullgraph=True)
+    with torch.no_grad():
+        with pytest.raises(RuntimeError, match=r"To evaluate, call eval\(\)"):
+            model(states, labels)
+        assert model.eval()(states, labels)["loss"] == Model()(states, labels)["loss"]
+
+
 def test_a_later_wrapper_outlives_the_patch():
     model = patch(Model(), z_loss=1)
     inner = model.forward

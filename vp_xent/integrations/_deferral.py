@@ -218,7 +218,9 @@ def _awaits_recomputation(patch: Patch) -> bool:
     return (bool(patch.at_stake) or not torch.compiler.is_compiling()) and _in_a_first_pass()
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.compiler.disable(  # type: ignore[untyped-decorator]
+    reason="vp_xent must tell no_grad from reentrant checkpointing. To evaluate, call eval()"
+)
 def _in_a_first_pass() -> bool:
     return _in_a_function() and not torch.is_inference_mode_enabled()
 
