@@ -104,7 +104,7 @@ def test_nothing_to_score(backend, schedule, tokens, reduction, host_sync):
     assert not (loss.any() or grad_hidden.any() or grad_weight.any())
 
 
-@each("name", "chunked", slow("streamed"))
+@each("name", "chunked", "streamed")
 def test_running_sums_are_not_16_bit(backend, name):
     if interpreted(backend) and name == "chunked":
         pytest.skip("slow in the interpreter; runs on a GPU")

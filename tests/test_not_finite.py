@@ -48,7 +48,7 @@ def shown_by_the_reference(*inputs, **options):
     return [~each.isfinite() for each in step(reference, *wide, **options)]
 
 
-@each("mix", "plain", *map(slow, list(MIXES)[1:]))
+@each("mix", "plain", "cap", *map(slow, list(MIXES)[2:]))
 def test_it_shows_in_each_element_where_the_reference_has_it(backend, schedule, mix):
     for index, place in enumerate(PLACES):
         for value in [math.nan, math.inf][index % 2 if interpreted(backend) else 0 :]:
