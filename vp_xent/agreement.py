@@ -26,13 +26,13 @@ Statement = dict[str, Any]  # what to call each thing in an error, and its hasha
 # A record's fields. The first four come from `Kernels.sort`, and each mark takes two. The digest
 # fills the rest.
 _COUNT, _LOWEST, _HIGHEST, _CHECKSUM, _MARKS = range(5)
-FIELDS, _DIGEST = 16, -1
+FIELDS, _DIGEST, _VOTE = 16, -1, -2
 RECORD_BYTES = 8 * FIELDS
 
 # What an error calls those fields of a call that are not named after an argument.
 _WORDING = {
     "function": "the function",
-    "backend": "the backend, given the card and the release of Triton,",
+    "backend": "the backend, given the GPU,",
     "dtype": "the dtype after autocast",
     **{
         f"trains_{name}": f"whether {name} gets a gradient"
@@ -76,6 +76,10 @@ class Record:
         self._marks, self._records = marks, collectives.all_gather(self.fields, self._group)
         self._arrival = start_reading(self._records) if self.waits else None
 
+    def vote(self, choice: int) -> None:
+        """Before `send`, add a number that may differ by rank. `wait` collects it in `votes`."""
+        self.fields[_VOTE].fill_(choice)
+
     def wait(self) -> None:
         """The one wait: raise if anything is amiss on any rank, else narrow `live`.
 
@@ -105,7 +109,7 @@ class Record:
             )
         for mark, at in zip(self._marks, range(_MARKS, FIELDS, 2), strict=False):
             _require_sound(mark, [(record[at], record[at + 1]) for record in records])
-        self.live = records[0][_COUNT]
+        self.live, self.votes = records[0][_COUNT], [record[_VOTE] for record in records]
 
     def poison(self, value: Tensor) -> Tensor:
         """`value`, or NaN on every rank if `wait` would have raised but may not wait."""
@@ -121,7 +125,7 @@ class Record:
 def statement_of(call: NamedTuple) -> Statement:
     """The fields of a value from `call`, with None for those that are each process's own."""
     statement = dict(zip(_worded(call._fields), call, strict=True))
-    statement["rank"] = statement["group"] = None
+    statement["rank"] = statement["group"] = statement["requires_triton"] = None
     if (cut := _WORDING["bounds"]) in statement:
         statement[cut] = _brief(statement[cut])
     return statement

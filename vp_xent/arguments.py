@@ -93,6 +93,7 @@ def of_softmax(
         backend=kernels.choose(backend, logits.device, logits.dtype),
         bounds=list(shard._bounds),
         vocab_size=shard.vocab_size,
+        requires_triton=backend == "triton",
         rank=shard._rank,
         group=shard._group_name,
     )
@@ -153,6 +154,7 @@ def _of_tokens(
         compiled=torch.compiler.is_compiling(),
         bounds=list(shard._bounds),
         vocab_size=shard.vocab_size,
+        requires_triton=backend == "triton",
         rank=shard._rank,
         group=shard._group_name,
     )

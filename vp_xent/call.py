@@ -52,7 +52,8 @@ class Call(NamedTuple):
     compiled: bool  # whether torch.compile traced the call
     bounds: list[int]  # rank r holds rows bounds[r]:bounds[r + 1], padding included
     vocab_size: int
-    # These two are each process's own.
+    # These three are each process's own.
+    requires_triton: bool  # so the torch backend may not stand in for it
     rank: int  # the outputs' shapes depend on it, and ranks share torch.compile's caches
     group: str  # a name from `collectives.name_of`
     # Of existing logits only:
@@ -90,6 +91,7 @@ class SoftmaxCall(NamedTuple):
     backend: str
     bounds: list[int]
     vocab_size: int
+    requires_triton: bool
     rank: int
     group: str
 

@@ -94,7 +94,7 @@ def run(given: argparse.Namespace) -> None:
         + ", frozen head"
         * given.frozen_head
     )
-    print("For each rank, on Hopper GPUs with Triton 3.6, and with no token ignored.\n")
+    print("For each rank, on Hopper GPUs, with no token ignored.\n")
     _print_table([_work(step) | _traffic(step) for step in steps])
     if given.shard_ms or given.tflops:
         _print_model(steps, given)

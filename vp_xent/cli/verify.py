@@ -12,6 +12,7 @@ from vp_xent import __version__, collectives, kernels
 from vp_xent.cli import ranks
 from vp_xent.cli.errors import CommandError
 from vp_xent.cli.trials import BF16, FP16, FP32, TRIALS, Bench, Errors
+from vp_xent.kernels.availability import running_backend
 
 _ALLOWED = {BF16: Errors(2e-5, 4.5e-3), FP16: Errors(2e-5, 8e-4), FP32: Errors(2e-5, 2e-5)}
 _ALLOWED_IN_TF32 = Errors(2e-3, 2e-3)
@@ -47,10 +48,10 @@ def _verify(world: ranks.World, backend: str) -> int:
     say_by_rank("device", _device(world))
     try:
         chosen = kernels.choose(backend, world.device, BF16)
+        chosen = running_backend(chosen, world.device, None, backend == "triton")
     except ValueError as error:
         chosen = str(error)
-    chosen, *others = say_by_rank("backend", chosen)
-    if others or chosen not in ("torch", "triton", "gluon"):
+    if not set(say_by_rank("backend", chosen)) <= {"torch", "triton", "gluon"}:
         raise CommandError("the ranks need one backend that serves them all: try --backend torch")
 
     say("", f"{'':<42}{'values':<19}gradients")

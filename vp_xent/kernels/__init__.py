@@ -13,13 +13,16 @@ from vp_xent.kernels.plain import PlainKernels
 from vp_xent.kernels.products import generation, has_tensor_cores
 
 BACKENDS = "auto", "triton", "torch"  # that a caller may ask for
-PACKING = "torch", "gluon"  # the backends that have `add_packed`
+PACKING = "torch", "gluon"  # the choices whose plans use `add_packed`, which needs TMA in Triton
 
 _HAS_TRITON = find_spec("triton") is not None
 
 
 def choose(backend: str, device: torch.device, dtype: torch.dtype) -> str:
-    """Resolve `backend` to "torch" or "triton", or to "gluon", which is Triton's form on Hopper."""
+    """Resolve `backend` to "torch" or "triton", or to "gluon", which is Triton's form on Hopper.
+
+    Nothing is launched here. `availability` finds out later whether the choice works.
+    """
     if options.one_of("backend", backend, BACKENDS) == "torch":
         return backend
     if dtype == torch.float64:
@@ -63,7 +66,4 @@ def load_passes(backend: str) -> Passes:
 
 
 def _suits_gluon(device: torch.device) -> bool:
-    import triton
-
-    tested = triton.__version__.startswith("3.6.") and os.environ.get("TRITON_INTERPRET") != "1"
-    return tested and generation(device) == 9
+    return os.environ.get("TRITON_INTERPRET") != "1" and generation(device) == 9

@@ -281,10 +281,9 @@ class Kernels(Protocol):
         """`sums = e.T @ x`, or `sums += e.T @ x`, for `sums` that are *packed* into float16.
 
         Each run of `PACKED_RUN` columns in a row counts in its own power of two, in `units`, in
-        which the run's largest measures 2**14 to 2**15. Only a backend in `PACKING` has this.
+        which the run's largest measures 2**14 to 2**15.
         It `yields` multiprocessors to a collective that runs beside it.
         """
-        raise RuntimeError("this backend lacks the operation")
 
     def multiplies_back(self, e: Tensor, weight: Tensor) -> bool:
         """Whether `multiply_back` serves these, and is faster than BLAS and two more passes."""

@@ -16,6 +16,8 @@ Function = Callable[..., Any]
 
 _last_sent: WeakKeyDictionary[object, Tensor] = WeakKeyDictionary()  # in each graph being traced
 _PLAIN = {Tensor, nn.Parameter}
+# From torch 2.16 on fake tensors may live in C++, with a plain Python type and no Python mode.
+_is_fake = getattr(torch._C, "_is_fake_tensor", lambda _: False)
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -48,6 +50,8 @@ def is_traced(tensor: Tensor, *others: Tensor | None) -> bool:
         or not _PLAIN.issuperset(map(type, given))
         or any(map(Tensor.is_neg, given))
         or tensor.is_meta
+        or _is_fake(tensor)
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
         or is_in_torch_dispatch_mode()
     )
 

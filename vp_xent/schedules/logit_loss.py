@@ -11,7 +11,7 @@ from torch import Tensor
 from vp_xent import kernels
 from vp_xent.call import Call, Targets
 from vp_xent.kernels.interface import Tokens, cut
-from vp_xent.kernels.passes import Logits
+from vp_xent.kernels.passes import Logits, Passes
 from vp_xent.schedules import directions, dispatch
 from vp_xent.schedules.objectives import Loss
 from vp_xent.schedules.opening import open_call
@@ -46,8 +46,10 @@ class _Pass(Scoring):
     def __init__(self, logits: Tensor, *arguments: Any) -> None:
         super().__init__(Targets(*arguments[:_TARGETS]), Call(*arguments[_TARGETS:]))
         self.logits, self.scratch = logits, 0
-        self.kernels = kernels.load(self.call.backend, self.scratch)
-        self.passes = kernels.load_passes(self.call.backend)
+
+    @property
+    def passes(self) -> Passes:
+        return kernels.load_passes(self.backend)
 
     def forward(self) -> list[Tensor]:
         """The loss, followed by `_Saved`."""

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from vp_xent import agreement, collectives, options
 from vp_xent.agreement import Record
+from vp_xent.kernels import availability
+from vp_xent.kernels.availability import WORST_FIRST
 from vp_xent.kernels.interface import Tokens
 from vp_xent.marks import Mark
 from vp_xent.schedules.scoring import Scoring
@@ -33,7 +35,14 @@ def open_call(step: Scoring, sources: dict[str, Tensor | None]) -> tuple[Tokens,
     )
     flat = target if target.dim() == 1 else target.view(-1)
     tokens = step.furnish(step.kernels.sort(flat, call.ignore_index, record.fields))
+    if votes := availability.needs_vote(call.backend, step.group):
+        record.vote(WORST_FIRST.index(step.backend))
     record.send(_marks(step, tokens))
+    if votes and record.waits and step.group is not None:
+        # In a group's first call the wait comes early, so that all ranks run the same kernels.
+        record.wait()
+        availability.record_vote(call.backend, step.group, [WORST_FIRST[v] for v in record.votes])
+        del step.backend, step.kernels  # to be chosen again
     return tokens, record
 
 

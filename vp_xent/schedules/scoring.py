@@ -8,13 +8,13 @@ from torch import Tensor
 
 from vp_xent import agreement, collectives, kernels
 from vp_xent.call import Call, Targets
+from vp_xent.kernels.availability import running_backend
 from vp_xent.kernels.interface import Form, Kernels, Tokens, wide_type
 
 
 class Scoring:
     """Making one reads shapes only."""
 
-    kernels: Kernels
     scratch: int  # bytes, for temporaries
     # These concern a stored E, which only a `Step` has.
     lift = 0
@@ -33,6 +33,16 @@ class Scoring:
             moment="entropy" if call.entropy else "weighted" if call.label_smoothing else "",
             top_k=call.top_k,
         )
+
+    @cached_property
+    def backend(self) -> str:
+        """The backend that runs. Only a real step may ask, since finding out launches kernels."""
+        call, device = self.call, self.targets.target.device
+        return running_backend(call.backend, device, self.group, call.requires_triton)
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        return kernels.load(self.backend, self.scratch)
 
     def furnish(self, tokens: Tokens) -> Tokens:
         """Add what the options give each slot."""

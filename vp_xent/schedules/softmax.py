@@ -12,6 +12,7 @@ from torch import Tensor
 from vp_xent import agreement, collectives, kernels
 from vp_xent.call import SoftmaxCall
 from vp_xent.kernels.algebra import add_up
+from vp_xent.kernels.availability import running_backend
 from vp_xent.kernels.interface import TOP, TOTAL, Tokens, wide_type
 from vp_xent.kernels.passes import Logits, Softmax
 from vp_xent.schedules import dispatch
@@ -30,7 +31,8 @@ class _Pass:
     def __init__(self, logits: Tensor, call: SoftmaxCall) -> None:
         self._tensor, self._call = logits, call
         self._group = collectives.resolve(call.group)
-        self._passes = kernels.load_passes(call.backend)
+        backend = running_backend(call.backend, logits.device, self._group, call.requires_triton)
+        self._passes = kernels.load_passes(backend)
         self._rows = torch.arange(_row_count(logits, call), device=logits.device)
         start, stop = call.bounds[call.rank : call.rank + 2]
         width = max(min(stop, call.vocab_size) - start, 0)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from vp_xent import agreement, kernels
+from vp_xent import agreement
 from vp_xent.call import Call, Operands, Targets
 from vp_xent.kernels.interface import Classes, Gathering, Tokens, cut, headroom
 from vp_xent.plan import Plan, make_plan, shared_plan
@@ -43,7 +43,6 @@ class Step(Scoring):
         self.kept = slice(0, min(self.plan.kept, self.width))
         self.blocks = spans(self.kept.stop, self.width, self.plan.block)  # of the other columns
         self.scratch = self.plan.scratch
-        self.kernels = kernels.load(call.backend, self.scratch)
 
     def chunks(self, tokens: Tokens, record: agreement.Record) -> Iterator[Tokens]:
         """Forward's chunks. The wait, during the first, may shorten or cancel the others."""

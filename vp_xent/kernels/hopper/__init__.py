@@ -1,7 +1,7 @@
 """The Triton backend, with its products written for Hopper's warpgroups in Gluon.
 
-Gluon is experimental, so `kernels.choose` takes this backend only with the Triton release that it
-was run on. The interpreter cannot run it.
+Gluon is experimental, so on an untested Triton release `self_test` must pass first. The
+interpreter cannot run these kernels.
 """
 
 from vp_xent.kernels.hopper import back_product, exp_product, packed_product

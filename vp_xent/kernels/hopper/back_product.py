@@ -107,7 +107,7 @@ def multiply_back(
     tokens: Tokens | None,
 ) -> None:
     arguments = e, weight, factor, meanwhile, out, tokens
-    better, worse = (_fused, _apart) if _fills_its_waves(e, weight) else (_apart, _fused)
+    better, worse = (fused, apart) if _fills_its_waves(e, weight) else (apart, fused)
     kind = e.device, tokens is None, kind_of(e, weight.shape[1], meanwhile, out)
     if kind not in _met:
         _met.add(kind)
@@ -123,7 +123,7 @@ def _fills_its_waves(e: Tensor, weight: Tensor) -> bool:
     return bool(paid_for <= n * hidden_size * (_BLAS_WASTE + _PASSES / width))
 
 
-def _apart(
+def apart(
     e: Tensor,
     weight: Tensor,
     factor: Tensor,
@@ -138,7 +138,7 @@ def _apart(
         gather(meanwhile)
 
 
-def _fused(
+def fused(
     e: Tensor,
     weight: Tensor,
     factor: Tensor,

@@ -1,6 +1,5 @@
 """A chunk's dW, added to packed sums as the tiles leave the tensor cores."""
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -8,13 +7,12 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from vp_xent.kernels.hopper import pipeline
 from vp_xent.kernels.hopper.pipeline import COLUMNS, DEPTH, HALF, LOWER, ROWS, SUMS, UPPER, tiled
-from vp_xent.kernels.interface import headroom
 from vp_xent.kernels.triton.launching import launch
+from vp_xent.kernels.triton.packed_product import block_scaled
 from vp_xent.kernels.triton.tiling import card_of, tile_at
 from vp_xent.sizes import PACKED_RUN, ceil_div
 
 DEPTH_FIRST, BAND = gl.constexpr("ab"), gl.constexpr(4)
-_HEADROOM = gl.constexpr(headroom(torch.float16))
 assert COLUMNS.value == PACKED_RUN, "a row of a tile has one unit"
 
 
@@ -42,19 +40,16 @@ def _work(
         if add:  # the sums so far arrive during the product, in the buffer by which they leave
             tma.store_wait(0)
             mbarrier.expect(arrived, sums.block_type.nbytes)
-            tma.async_copy_global_to_shared(sums, [row, j * COLUMNS], arrived, buffer)
+            pipeline.tma_load(sums, [row, j * COLUMNS], arrived, buffer)
         total, stage, lap = pipeline.multiply(half, ring, stage, lap, n, DEPTH_FIRST)
         if add:
             mbarrier.wait(arrived, parity)
             parity ^= 1
             total += buffer.load(SUMS).to(gl.float32) * unit[:, None]
 
-        # The biased exponent of the power of two in which the largest measures 2**14 to 2**15.
-        peak = gl.max(gl.abs(total), 1).to(gl.int32, bitcast=True)
-        exponent = gl.maximum((peak >> 23) - _HEADROOM, 1)
-        inverse = ((254 - exponent) << 23).to(gl.float32, bitcast=True)
-        pipeline.store((total * inverse[:, None]).to(gl.float16), sums, buffer, row, j * COLUMNS)
-        gl.store(unit_ptr, (exponent << 23).to(gl.float32, bitcast=True), rows < V)
+        values, unit = block_scaled(total)
+        pipeline.store(values, sums, buffer, row, j * COLUMNS)
+        gl.store(unit_ptr, unit, rows < V)
     tma.store_wait(0)
 
 

@@ -20,7 +20,10 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from vp_xent.kernels.triton.common import triton_type
+from vp_xent.kernels.triton.releases import tma_copies
 from vp_xent.kernels.triton.tiling import LARGEST, tile_at
+
+tma_load, tma_store = tma_copies()
 
 ROWS, COLUMNS, DEPTH = map(gl.constexpr, LARGEST[:3])
 HALF, STAGES = gl.constexpr(LARGEST.rows // 2), gl.constexpr(LARGEST.stages)
@@ -101,9 +104,9 @@ def _fetch(
     DEPTH_FIRST: gl.constexpr,
 ) -> None:
     if DEPTH_FIRST:
-        tma.async_copy_global_to_shared(matrix, [k, outer], full, tile)
+        tma_load(matrix, [k, outer], full, tile)
     else:
-        tma.async_copy_global_to_shared(matrix, [outer, k], full, tile)
+        tma_load(matrix, [outer, k], full, tile)
 
 
 @gluon.jit
@@ -154,4 +157,4 @@ def store(
         tma.store_wait(0)  # until the one before has left `buffer`
         buffer.store(values)
         hopper.fence_async_shared()
-        tma.async_copy_shared_to_global(matrix, [row, column], buffer)
+        tma_store(matrix, [row, column], buffer)

@@ -15,6 +15,7 @@ from vp_xent.kernels.triton import (
     columns,
     exp_product,
     mending,
+    packed_product,
     rows,
     sorting,
     sums,
@@ -37,6 +38,7 @@ class TritonKernels(Kernels):
     total = staticmethod(totals.total)
     factors = staticmethod(totals.factors)
     mend = staticmethod(mending.mend)
+    add_packed = staticmethod(packed_product.add_packed)
     add_columns = staticmethod(columns.add_columns)
     scale = staticmethod(rows.scale)
     _product = staticmethod(exp_product.exp_product)

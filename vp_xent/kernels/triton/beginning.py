@@ -23,6 +23,7 @@ from vp_xent.kernels.triton.common import (
     triton_type,
 )
 from vp_xent.kernels.triton.launching import launch
+from vp_xent.kernels.triton.releases import fence_before_dot
 from vp_xent.kernels.triton.tiling import card_of
 from vp_xent.sizes import ceil_div
 
@@ -64,6 +65,7 @@ def _begin(
     PAIRS: tl.constexpr,
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
+    ASYNC_MMA: tl.constexpr,
 ) -> None:
     """With `x_ptr`, for each slot and its label. Without, for each slot and each other pick."""
     slots, pick = own_slots(PAIRS), 0
@@ -89,6 +91,7 @@ def _begin(
             w = _operand(w_at + few * w_down, (few < V) & (h < H), OPERAND)
             if INTERPRETED:  # it has no bfloat16 arithmetic
                 x, w = x.to(tl.float32), w.to(tl.float32)
+            fence_before_dot(ASYNC_MMA)
             probed, sizes = tl.dot(x, w.T, probed), tl.dot(tl.abs(x), tl.abs(w).T, sizes)
 
     gain, share_ptr = load_or(gain_ptr, slots, scored, 1.0), shares_ptr + slots * (PICKED + picks)
@@ -123,6 +126,7 @@ def begin(job: Gathering, classes: Classes, tokens: Tokens, reference: Tensor | 
                 PAIRS=each,
                 DEPTH=256 // max(table.itemsize, weight.itemsize),
                 STAGES=4 if card_of(x.device).is_roomy else 2,
+                ASYNC_MMA=card_of(x.device).has_tma,
                 num_warps=8,
             )
     return shares

@@ -15,6 +15,7 @@ from vp_xent.kernels.interface import Classes, Tokens
 from vp_xent.kernels.triton.common import INTERPRETED
 from vp_xent.kernels.triton.epilogue import Task, finish, live_slots, of_slots
 from vp_xent.kernels.triton.launching import launch
+from vp_xent.kernels.triton.releases import fence_before_dot
 from vp_xent.kernels.triton.tiling import Card, card_of, suits_tma, tile_at, tiling_for
 from vp_xent.sizes import ceil_div, pitch
 
@@ -92,6 +93,7 @@ def _exp_product(
     H: tl.tensor,
     PRECISION: tl.constexpr,
     TMA: tl.constexpr,
+    ASYNC_MMA: tl.constexpr,
     FLATTEN: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -109,6 +111,7 @@ def _exp_product(
             b = _load(w, w_down, w_across, V, H, j * COLUMNS, k * DEPTH, COLUMNS, DEPTH, TMA)
             if PRECISION == "tf32":
                 a, b = _nearest_tf32(a), _nearest_tf32(b)
+            fence_before_dot(ASYNC_MMA and not TMA)
             u = tl.dot(a, b.T, u, input_precision=PRECISION)
 
         finished += programs
@@ -151,6 +154,7 @@ def exp_product(
         depth,
         PRECISION=_precision(x.dtype, card),
         TMA=tma,
+        ASYNC_MMA=card.has_tma,
         FLATTEN=(task.top_k or 0) <= 1,  # else the epilogue has a loop of its own
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,

@@ -11,14 +11,17 @@ import triton.language as tl
 from torch import Tensor
 
 from vp_xent.kernels.triton.common import INTERPRETED
+from vp_xent.kernels.triton.releases import IS_TESTED
 
+_ALWAYS_DISPATCH = INTERPRETED.value or not IS_TESTED  # the direct launch uses private names
 _compiled: dict[tuple[object, ...], tuple[Any, list[object]]] = {}
 
 
 def launch(kernel: Any, programs: int, *arguments: object, **named: object) -> None:
     """`kernel[(programs,)](...)`. Constants and options go by name, and nothing else does."""
+    named.setdefault("enable_fp_fusion", True)  # Triton's own default depends on its release
     hooks = triton.knobs.runtime
-    if INTERPRETED.value or _is_set(hooks.launch_enter_hook) or _is_set(hooks.launch_exit_hook):
+    if _ALWAYS_DISPATCH or _is_set(hooks.launch_enter_hook) or _is_set(hooks.launch_exit_hook):
         kernel[(programs,)](*arguments, **named)
         return
     driver = triton.runtime.driver.active
@@ -32,6 +35,15 @@ def launch(kernel: Any, programs: int, *arguments: object, **named: object) -> N
         binary.run(*where, *what, *plain, *constants)
     elif (binary := kernel[(programs,)](*arguments, **named)) is not None:
         _compiled[kind] = binary, [named.get(name) for name in kernel.arg_names[len(arguments) :]]
+
+
+@triton.jit
+def _empty() -> None:
+    """Do nothing. To launch even this takes all of Triton's tools: ptxas and a C compiler too."""
+
+
+def launch_empty_kernel() -> None:
+    launch(_empty, 1)
 
 
 def _is_set(hook: object) -> bool:
