@@ -63,3 +63,14 @@ use_environment() {
         pip_install $lacking
     fi
 }
+
+# put_in_front 'REQUIREMENT...': import those releases, without changing what $python has installed
+put_in_front() {
+    local folder=$root/build/releases/${1//[^a-zA-Z0-9.]/_} requirements
+    read -ra requirements <<<"$1"
+    if [[ ! -d $folder ]]; then
+        echo "Installing $1 in $folder" >&2
+        pip_install --no-warn-conflicts --target "$folder" "${requirements[@]}"
+    fi
+    PYTHONPATH=$folder:$PYTHONPATH
+}

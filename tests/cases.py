@@ -219,7 +219,7 @@ def run_sharded(case, group, hidden, weight, target, options):
     if "weight_grad_buffer" in options:
         before = own_rows(options["weight_grad_buffer"], shard).nan_to_num(0) / 1024
         options["weight_grad_buffer"] = laid_out(before.clone(), case.layout - 1)
-    with nullcontext() if case.schedule is None else scheduled(case.schedule):
+    with nullcontext() if case.schedule is None else scheduled(case.schedule, must_run=False):
         results, terms = evaluate(
             case, vp_xent, leaves["hidden"], leaves["weight"], target, options
         )

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
@@ -22,8 +23,11 @@ import vp_xent
 from tests import harness
 from tests.harness import BF16, FP16, FP32
 from vp_xent import kernels
+from vp_xent.kernels import availability
 from vp_xent.kernels.plain import PlainKernels
 from vp_xent.kernels.triton import TritonKernels, sorting
+
+UNFENCED = r"cp\.async\.wait_group(?:(?!fence\.proxy\.async).)*?(?:wgmma\.mma_async|tcgen05\.mma)"
 
 
 class NoDriver:
@@ -59,6 +63,8 @@ def describe(kernel):
         "vector loads": "ld.global.v4.b32" in ptx,
         "short loads": ptx.count("ld.global.b16"),
         "tma": "cp.async.bulk.tensor" in ptx,
+        # Tensor cores must not read what cp.async has written before a proxy fence.
+        "unfenced": bool(re.search(UNFENCED, ptx, re.DOTALL)),
         "mma": next((op for op in ("tcgen05.mma", "wgmma", "mma.sync") if op in ptx), None),
     }
 
@@ -84,18 +90,26 @@ def main(capability, chosen):
     )
     kernels.generation = lambda _: capability // 10
     harness.HOPPER = kernels._suits_gluon(torch.device("cpu"))
+    availability._gluon_runs = lambda _: True  # on an untested release too
     kernels.choose = lambda *_: "gluon" if harness.HOPPER else "triton"
 
-    def step(tokens, dtype, schedule, width=64, candidates=0, **options):
-        inputs = harness.draw(tokens, width, 1301, dtype, device="cpu")
+    def step(tokens, dtype, schedule, width=64, candidates=0, transposed=False, **options):
+        hidden, weight, target = harness.draw(tokens, width, 1301, dtype, device="cpu")
+        if transposed:  # TMA cannot load this weight, but cp.async can
+            weight = harness.leaf(torch.zeros(width, 1312, dtype=dtype).T[:1301])
+        inputs = hidden, weight, target
         options["host_sync"] = False  # nothing is computed, so the host has nothing to read
-        with harness.scheduled(schedule):
+        with harness.scheduled(schedule, must_run=tokens > 1):
             if candidates:
                 options["candidates"] = torch.zeros(tokens, candidates).long()
                 result = vp_xent.linear_token_stats(*inputs, entropy=True, **options).entropy
             else:
                 result = vp_xent.linear_cross_entropy(*inputs, **options)
             result.sum().backward()
+
+    def portably(*args, **kwargs):
+        with mock.patch.object(availability, "_gluon_runs", return_value=False):
+            step(*args, **kwargs)
 
     def on_logits(tokens, dtype, classes, functions=(), padding=0, **options):
         logits, target = (
@@ -114,9 +128,11 @@ def main(capability, chosen):
     cases = {
         "recomputed": partial(step, dtype=BF16, schedule="recomputed"),
         "streamed": partial(step, dtype=BF16, schedule="streamed"),
+        "without Gluon": partial(portably, dtype=BF16, schedule="streamed"),
         "float16": partial(step, dtype=FP16, schedule="kept"),
         "float32": partial(step, dtype=FP32, schedule="kept"),
         "odd width": partial(step, dtype=BF16, schedule="kept", width=77),
+        "transposed": partial(step, dtype=BF16, schedule="kept", transposed=True),
         "every option": partial(step, dtype=BF16, schedule="recomputed", **options),
         "every statistic": partial(step, dtype=BF16, schedule="recomputed", top_k=5, candidates=3),
         "logits": partial(on_logits, dtype=BF16, classes=16032, functions=[vp_xent.softmax]),
@@ -128,8 +144,8 @@ def main(capability, chosen):
         ),
     }
     for name in chosen or cases:
-        for tokens in 64, 1, 16, 129, 300, 1023:
-            case = name if tokens == 64 else "other token counts"
+        for tokens in 300, 1, 16, 64, 129, 1023:
+            case = name if tokens == 300 else "other token counts"
             cases[name](tokens)
 
 

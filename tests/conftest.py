@@ -28,6 +28,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_addoption(parser):
     parser.addoption("--random-calls", type=int, default=0, help="how many numbered draws to run")
     parser.addoption("--slow", action="store_true", help="on a CPU, also run those marked slow")
+    parser.addoption("--quick", action="store_true", help="run only those marked quick")
     parser.addoption("--frameworks", action="store_true", help="also run tests/frameworks")
 
 
@@ -82,12 +83,26 @@ def pytest_ignore_collect(collection_path, config):
     return None if wanted.get(collection_path.name, True) else True
 
 
+def parameters_of(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def is_wanted(item):
+    given = parameters_of(item)
+    for mark in item.iter_markers("cannot_take"):
+        applies = all(given[name] in values for name, values in mark.kwargs.items())
+        if applies and given.get("schedule") in mark.args:
+            return False
+    return not item.config.getoption("quick") or item.get_closest_marker("quick")
+
+
 def pytest_collection_modifyitems(items):
-    """The interpreter is slow, and "recomputed" runs the kernels of "kept" and "chunked" too."""
+    items[:] = filter(is_wanted, items)
     if torch.cuda.is_available():
         return
+    # The interpreter is slow, and "recomputed" runs the kernels of "kept" and "chunked" too.
     for item in items:
-        given = item.callspec.params if hasattr(item, "callspec") else {}
+        given = parameters_of(item)
         triton = given.get("backend") == "triton" or item.path.name == "test_kernels.py"
         if triton and item.originalname != "test_matches_float64":
             if given.get("schedule") == "chunked":
@@ -111,6 +126,16 @@ def pytest_runtest_setup(item):
         pytest.skip("needs --slow, or a GPU")
 
 
+PASSED = pytest.StashKey[bool]()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    result = yield
+    item.stash[PASSED] = True
+    return result
+
+
 @pytest.fixture(params=["torch", "triton"])
 def backend(request):
     if request.param == "triton":
@@ -122,8 +147,11 @@ def backend(request):
 def schedule(request):
     from tests.harness import scheduled
 
-    with scheduled(request.param):
+    with scheduled(request.param, must_run=False) as taken:
         yield request.param
+    # A function that makes no plan at all runs once, under "recomputed".
+    if request.node.stash.get(PASSED, False) and (taken or request.param != "recomputed"):
+        assert request.param in taken, f"no call took the {request.param} plan: {set(taken)}"
 
 
 @pytest.fixture(params=["narrow", "wide", "wide-bfloat16"])

@@ -42,27 +42,49 @@ def interpreted(backend):
 
 
 @contextmanager
-def scheduled(name, chunk=128):
-    """Force a schedule that the planner would pick only for inputs too large to test with."""
+def scheduled(name, chunk=128, must_run=True):
+    """Force a plan that the planner would pick only for inputs too large to test with.
+
+    | name       | forward saves      | chunks  |
+    | kept       | all of E           | one     |
+    | recomputed | some of E, or none | one     |
+    | chunked    | some of E, or none | several |
+    | streamed   | the gradients      | several |
+
+    A call that cannot take the named plan gets the nearest one. But at least one call must have
+    taken it, or the test would only repeat another.
+    """
+    taken = []
 
     def plan(problem, budget):
         tokens, classes = max(problem.tokens, 1), problem.classes
-        some = 512 if classes > 512 else 0
         stores = problem.trains and problem.can_store
+        some = 512 * (classes > 512 and stores)
+        part = min(chunk, 1 << max((tokens - 1).bit_length() - 1, 0))  # fewer than all, if it can
         if name == "streamed" and stores and problem.can_stream:
-            packed = problem.can_pack and tokens <= MOST_PACKED_CHUNKS * chunk
-            return Plan(True, min(chunk, tokens), classes, 512, MIB, packed=packed)
-        if name == "kept":
-            return Plan(False, tokens, classes * stores, 1024, MIB)
-        if name == "recomputed":
-            return Plan(False, tokens, some * stores, 512, MIB)
-        return Plan(False, min(chunk, tokens), some * stores, 512, MIB)
+            packed = problem.can_pack and tokens <= MOST_PACKED_CHUNKS * part
+            taken.append(name)
+            return Plan(True, part, classes, 512, MIB, packed=packed)
+        if name == "kept" and stores:
+            taken.append(name)
+            return Plan(False, tokens, classes, 1024, MIB)
+        if name in ("kept", "recomputed") or tokens == 1:
+            taken.append("recomputed")
+            return Plan(False, tokens, some, 512, MIB)
+        taken.append("chunked")
+        return Plan(False, part, some, 512, MIB)
 
     with mock.patch.object(step, "make_plan", plan), ExitStack() as stack:
         if HOPPER:  # likewise the fused dX, for all but a short last chunk
             stack.enter_context(mock.patch(f"{BACK_PRODUCT}.WIDTHS", range(1, 2**31)))
             stack.enter_context(mock.patch(f"{BACK_PRODUCT}._fills_its_waves", _is_not_short))
-        yield
+        yield taken
+    assert name in taken or not must_run, f"no call took the {name} plan: {set(taken)}"
+
+
+def cannot_take(*schedules, **when):
+    """Leave those values of the `schedule` fixture out, where a parameter has a value in `when`."""
+    return pytest.mark.cannot_take(*schedules, **when)
 
 
 def _is_not_short(e, weight):

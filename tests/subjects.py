@@ -4,11 +4,19 @@ import torch
 import torch.nn.functional as F
 
 import vp_xent
-from tests.harness import BF16, DEVICE, draw, each, leaf
+from tests.harness import BF16, DEVICE, cannot_take, draw, each, leaf
 
 CLASSES, WIDTH = 600, 64
 NAMES = "loss", "options", "stats", "logits", "softmax", "modules", "sampling"
+UNPLANNED = "logits", "softmax", "sampling"
 every_function = each("name", *NAMES)
+
+
+def plans_of_each_function(test):
+    """Leave out the plans that a `Subject` in 16 bits cannot take. Some make no plan at all."""
+    test = cannot_take("kept", "chunked", "streamed", name=UNPLANNED)(test)
+    test = cannot_take("kept", "streamed", name=["options"])(test)
+    return cannot_take("streamed", name=["stats"])(test)
 
 
 class Subject:

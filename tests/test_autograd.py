@@ -12,6 +12,7 @@ from tests.harness import (
     FP32,
     assert_matches,
     assert_same_bits,
+    cannot_take,
     draw,
     each,
     error,
@@ -38,9 +39,10 @@ def test_a_retained_graph_runs_again(backend, schedule, dtype):
 def test_two_losses_before_one_backward(backend, schedule):
     hidden, weight, target = draw(150, 64, 600)
     labels = target, target.roll(1)
-    sum(vp_xent.linear_cross_entropy(hidden, weight, y, backend=backend) for y in labels).backward()
+    loss = sum(vp_xent.linear_cross_entropy(hidden, weight, y, backend=backend) for y in labels)
+    loss.backward()
     want = [a + b for a, b in zip(*(exact(hidden, weight, y, 1.0) for y in labels), strict=True)]
-    assert_matches((want[0].float(), hidden.grad, weight.grad), want, hidden.dtype)
+    assert_matches((loss, hidden.grad, weight.grad), want, hidden.dtype)
 
 
 def test_a_second_derivative_raises(schedule):
@@ -107,6 +109,7 @@ def test_logits_and_upstreams_that_are_lazy(backend, name):
 
 
 @each("reduction", "mean", "none")
+@cannot_take("streamed", reduction=["none"])
 def test_an_upstream_of_zeros_that_has_no_memory(backend, schedule, reduction):
     hidden, weight, target = draw(20, 64, 600, BF16)
     loss = vp_xent.linear_cross_entropy(

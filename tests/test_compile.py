@@ -28,7 +28,7 @@ from tests.harness import (
     run,
     scheduled,
 )
-from tests.subjects import NAMES, Subject, every_function
+from tests.subjects import NAMES, UNPLANNED, Subject, every_function, plans_of_each_function
 from tests.test_memory import measure
 from vp_xent.compat import apex, liger, popxl, unsloth
 from vp_xent.plan import MIB
@@ -68,6 +68,7 @@ def test_one_graph_serves_any_length(name, host_sync):
 
 
 @each("name", "loss", "options", "stats")
+@plans_of_each_function
 def test_each_schedule_compiles_and_runs_again(schedule, name):
     subject = Subject(name)
     hidden, target = subject.batch((3, 50))
@@ -156,6 +157,7 @@ class Recording(TorchDispatchMode):
 
 @each("name", "loss", "options")
 @each("checkpointed", False, True)
+@plans_of_each_function
 def test_a_mode_that_sees_only_one_of_forward_and_backward(schedule, name, checkpointed):
     subject = Subject(name)
     function = partial(checkpoint, subject.function, use_reentrant=False)
@@ -253,7 +255,7 @@ def test_every_operator_passes_opcheck(group, monkeypatch):
     for name in NAMES:
         subject, plan = Subject(name, group, FP32), plans.get(name, "kept")
         ignored = 0 if name == "logits" else 0.3  # what is saved for such a token may be NaN
-        with scheduled(plan):
+        with scheduled(plan, must_run=name not in UNPLANNED):
             check(subject.function, *subject.batch((3, 50), ignored=ignored))
     check(lambda: vp_xent.clip_grad_norm_(subject.weight, 1.0))
     names = torch._C._dispatch_get_all_op_names()

@@ -25,7 +25,7 @@ from tests.harness import (
     run,
     scheduled,
 )
-from tests.subjects import Subject, every_function
+from tests.subjects import Subject, every_function, plans_of_each_function
 from vp_xent import kernels
 from vp_xent.plan import GIB
 
@@ -47,8 +47,9 @@ def test_auto_is_triton_but_for_float64(dtype):
 
 @each("dtype", BF16, FP16, FP32)
 @each("width", 1024, 1001)
-def test_programs_that_walk_many_tiles(schedule, width, dtype):
-    with scheduled(schedule, chunk=1152):
+@each("name", "kept", "recomputed", "chunked", "streamed")
+def test_programs_that_walk_many_tiles(name, width, dtype):
+    with scheduled(name, chunk=1152):
         check(*draw(3001, width, 9001, dtype), 1000.0)
 
 
@@ -61,9 +62,10 @@ MIXES = {
 
 
 @each("mix", *MIXES)
-@each("name", "recomputed", "streamed")
-def test_options_in_programs_that_walk_many_tiles(name, mix):
+@each("in_chunks", False, True)
+def test_options_in_programs_that_walk_many_tiles(in_chunks, mix):
     stats = DIFFERENTIABLE if "top_k" in MIXES[mix] else None
+    name = ("chunked" if stats else "streamed") if in_chunks else "recomputed"
     with scheduled(name, chunk=1152):
         check_case(Case((3001,), 512, [9001], 9001, BF16, MIXES[mix], stats))
 
@@ -72,7 +74,7 @@ def test_options_in_programs_that_walk_many_tiles(name, mix):
 def test_the_portable_kernel_on_hopper(mix, monkeypatch):
     monkeypatch.setattr(kernels, "_suits_gluon", lambda device: False)
     stats = DIFFERENTIABLE if "top_k" in MIXES[mix] else None
-    with scheduled("streamed", chunk=1152):
+    with scheduled("chunked" if stats else "streamed", chunk=1152):
         check_case(Case((3001,), 512, [9001], 9001, BF16, MIXES[mix], stats))
 
 
@@ -228,7 +230,7 @@ def captured(step):
         return graph, before, step()
 
 
-@each("dtype", BF16, FP16)
+@each("dtype", pytest.param(BF16, marks=pytest.mark.quick), FP16)
 def test_a_cuda_graph_replays_with_other_labels(backend, schedule, dtype):
     """Capture fails at any wait for the device, so this also shows that there is none."""
     hidden, weight, target = draw(300, 64, 1101, dtype)
@@ -255,6 +257,7 @@ def check_replays(subject):
 
 
 @every_function
+@plans_of_each_function
 def test_no_function_or_option_waits_under_capture(backend, schedule, name):
     check_replays(Subject(name, dtype=FP16, backend=backend))
 

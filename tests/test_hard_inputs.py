@@ -12,6 +12,7 @@ from tests.harness import (
     FP16,
     FP32,
     assert_matches,
+    cannot_take,
     check,
     draw,
     each,
@@ -27,12 +28,14 @@ from tests.harness import (
 )
 
 
+@cannot_take("chunked")
 def test_columns_that_fill_a_tile_are_not_classes(backend, schedule, given):
     loss, *_ = fused(*given([-30.0] * 3, [1]), backend=backend)
     assert loss.item() == pytest.approx(math.log(3), rel=1e-6)
 
 
 @each("size", 32904.0, 2.0**60, -(2.0**100))
+@cannot_take("chunked")
 def test_huge_equal_logits(backend, schedule, given, size):
     inputs = given([size] * 256, [5])
     loss, _, grad_weight = fused(*inputs, backend=backend)
@@ -41,6 +44,7 @@ def test_huge_equal_logits(backend, schedule, given, size):
     assert error(grad_weight[:, 0], want) < (8e-3 if grad_weight.dtype == BF16 else 2e-6)
 
 
+@cannot_take("chunked")
 def test_huge_equal_logits_in_float16(backend, schedule):
     hidden, weight, target = with_logits([32768.0] * 600, [5], 64, FP16)
     loss, _, grad_weight = fused(leaf(hidden * 32768), weight, target, 1.0, backend=backend)
@@ -48,10 +52,12 @@ def test_huge_equal_logits_in_float16(backend, schedule):
     assert error(grad_weight[:, 0], 32768 * (1 / 600 - torch.eye(600, device=DEVICE)[5])) < 1e-3
 
 
+@cannot_take("chunked")
 def test_label_far_below_the_rest(backend, schedule, given):
     check(*given([0.0, 1.0, -1e9, 2.0], [2]), backend=backend, slack=2)
 
 
+@cannot_take("chunked")
 def test_label_of_minus_infinity_has_an_infinite_loss(backend, schedule, given):
     inputs = given([0.0, 1.0, -math.inf], [2])
     loss, _, grad_weight = fused(*inputs, backend=backend)
@@ -60,6 +66,7 @@ def test_label_of_minus_infinity_has_an_infinite_loss(backend, schedule, given):
 
 
 @each("margin", 18.0, 60.0)
+@cannot_take("chunked")
 def test_a_tiny_loss_keeps_its_relative_accuracy(backend, schedule, given, margin):
     loss, _, grad_weight = fused(*given([margin, 0.0], [0]), 1.0, backend=backend)
     miss = math.exp(-margin)  # 1.523e-8 for a margin of 18
@@ -69,6 +76,7 @@ def test_a_tiny_loss_keeps_its_relative_accuracy(backend, schedule, given, margi
 
 
 @each("masked", -math.inf, -1e30)
+@cannot_take("chunked")
 def test_only_the_label_is_not_masked(backend, schedule, given, masked):
     loss, grad_hidden, grad_weight = fused(*given([masked] * 600 + [3.0], [600]), backend=backend)
     assert loss == 0
@@ -86,6 +94,7 @@ def test_later_classes_far_from_the_probed_ones(backend, schedule, step):
 
 @each("value", math.nan, math.inf)
 @each("label", 0, 550)
+@cannot_take("chunked")
 def test_a_logit_that_is_nan_or_infinite_shows(backend, schedule, given, value, label):
     logits = [0.0] * 600
     logits[550] = value
@@ -95,6 +104,8 @@ def test_a_logit_that_is_nan_or_infinite_shows(backend, schedule, given, value, 
 @each("host_sync", True, False)
 @each("reduction", "mean", "sum", "none")
 @each("tokens", 0, 5)
+@cannot_take("streamed", reduction=["none"])
+@cannot_take("chunked", tokens=[0])
 def test_nothing_to_score(backend, schedule, tokens, reduction, host_sync):
     hidden, weight, target = draw(tokens, 64, 600, FP16, ignored=1.1)
     options = {"backend": backend, "reduction": reduction, "host_sync": host_sync}
@@ -143,6 +154,7 @@ def test_float16_follows_the_size_of_its_inputs(backend, schedule, upstream):
 
 
 @each("labels", [0, 1], [-100, 1])
+@cannot_take("streamed")
 def test_upstream_gradient_for_each_token(backend, schedule, given, labels):
     inputs = given([1.0, 0.0, 2.0], labels)
     check(*inputs, torch.tensor([1.0, 3.0]), backend=backend, reduction="none", slack=3)

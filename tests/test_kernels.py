@@ -4,14 +4,14 @@ import json
 import os
 import subprocess
 import sys
-from importlib.metadata import version
 
 import pytest
 import torch
 
 from tests import cases, logit_cases
 from tests.cases import DIFFERENTIABLE, RANDOM, Case, check_case
-from tests.harness import BF16, DEVICE, FP16, FP32, draw, each, error, leaf, slow
+from tests.harness import BF16, DEVICE, FP16, FP32, cannot_take, draw, each, error, leaf, slow
+from tests.test_gate import ONLY_ON_HOPPER, every_kernel
 from vp_xent.kernels import load
 from vp_xent.kernels.interface import FACTOR, LOSS, SCALE_COLUMNS
 
@@ -20,23 +20,26 @@ pytest.importorskip("triton")
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}  # sm_86 uses sm_80's tiles
 PASSES = {"_read", "_differentiate", "_weigh", "_normalise"}
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
-REACH_EVERY_KERNEL = "recomputed", "streamed", "odd width", "every option", "logits"
+WITHOUT_TMA = "odd width", "transposed"
+REACH_EVERY_KERNEL = "streamed", "without Gluon", "transposed", "every option", "logits"
 
 
 @each("capability", slow(80), 90, slow(100))
 def test_kernels_compile_without_a_gpu(capability, pytestconfig):
+    """CI runs this under the oldest and the newest release of Triton."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "tests.compile_offline", str(capability)]
     if DEVICE == "cpu" and not pytestconfig.getoption("slow"):
         command += REACH_EVERY_KERNEL
-    output = subprocess.check_output(command, env=environment, cwd=pytestconfig.rootpath, text=True)
-    kernels = [json.loads(line) for line in output.splitlines()]
+    result = subprocess.run(
+        command, env=environment, cwd=pytestconfig.rootpath, text=True, capture_output=True
+    )
+    assert (result.returncode, result.stderr) == (0, "")  # neither Triton nor we print anything
+    kernels = [json.loads(line) for line in result.stdout.splitlines()]
 
-    names = {"_sort", "_gather", "_begin", "_exp_product", "_merge", "_conclude", "_mend", "_scale"}
-    names |= {"_total", "_factors"}
-    if capability == 90 and version("triton").startswith("3.6."):
-        names |= {"_hopper_exp_product", "_packed_product", "_back_product"}
-    assert {kernel["name"] for kernel in kernels} == names | PASSES | {"_add_columns"}
+    names = every_kernel() - (set() if capability == 90 else ONLY_ON_HOPPER)
+    assert {kernel["name"] for kernel in kernels} == names
+    assert not [kernel for kernel in kernels if kernel["unfenced"]]
     assert all(kernel["shared"] <= SHARED_MEMORY[capability] for kernel in kernels)
     assert all(kernel["tensor memory"] <= 512 for kernel in kernels)
     assert not [kernel for kernel in kernels if kernel["case"] == "other token counts"]
@@ -49,7 +52,7 @@ def test_kernels_compile_without_a_gpu(capability, pytestconfig):
             assert not kernel["serialised"]
             assert not kernel["spilled"] or kernel["case"] != "streamed"
             assert kernel["mma"] == TENSOR_CORES[capability]
-            assert kernel["tma"] == (capability >= 90 and kernel["case"] != "odd width")
+            assert kernel["tma"] == (capability >= 90 and kernel["case"] not in WITHOUT_TMA)
 
 
 @each("tokens", 0, 1, 2048, 4100)
@@ -109,6 +112,7 @@ def guarded(monkeypatch):
 
 @each("mix", *MIXES)
 @pytest.mark.parametrize(("width", "dtype"), [(72, BF16), (77, FP16), slow(72, FP32)])
+@cannot_take("streamed", mix=["stats"])
 def test_nothing_outside_a_buffer_is_written_or_believed(schedule, width, dtype, mix, guarded):
     options, stats = MIXES[mix] | {"backend": "triton"}, DIFFERENTIABLE if mix == "stats" else None
     check_case(Case((141,), width, [777], 777, dtype, options, stats, spread=15, ignored=0.05))

@@ -14,6 +14,7 @@ from tests.harness import (
     HOPPER,
     assert_matches,
     assert_same_bits,
+    cannot_take,
     check,
     draw,
     each,
@@ -39,6 +40,7 @@ def test_reference_is_pytorchs_cross_entropy(reduction):
 
 @each("dtype", BF16, FP16, FP32)
 @each("reduction", "mean", "sum", "none")
+@cannot_take("streamed", reduction=["none"])
 def test_matches_float64(backend, schedule, dtype, reduction):
     if interpreted(backend) and reduction == "sum":
         pytest.skip("the kernels see no difference from the mean")
@@ -48,11 +50,13 @@ def test_matches_float64(backend, schedule, dtype, reduction):
 
 
 @each("reduction", "mean", "none")
+@cannot_take("streamed", reduction=["none"])
 def test_float64(schedule, reduction):
     check(*draw(201, 33, 1101, FP64), reduction=reduction)
 
 
 @each("reduction", "mean", "none")
+@cannot_take("streamed", reduction=["none"])
 def test_gradcheck(schedule, reduction):
     hidden, weight, target = draw(6, 3, 5, FP64)
     assert torch.autograd.gradcheck(
@@ -63,6 +67,7 @@ def test_gradcheck(schedule, reduction):
 
 @each("dtype", BF16, FP32)
 @each("shape", (1, 1, 2), (1, 64, 129), (3, 7, 127), (128, 64, 256), (129, 65, 257), (17, 520, 513))
+@cannot_take("chunked", shape=[(1, 1, 2), (1, 64, 129)])
 def test_sizes_that_end_anywhere_in_a_tile(backend, schedule, shape, dtype):
     check(*draw(*shape, dtype, ignored=0, spread=1), backend=backend, slack=2)
 
@@ -138,6 +143,7 @@ def test_another_ignore_index(backend, ignore_index):
 @each("host_sync", True, False)
 @each("dtype", BF16, FP16)
 @each("reduction", "mean", "none")
+@cannot_take("streamed", reduction=["none"])
 def test_ignored_tokens_may_hold_nan(backend, schedule, reduction, dtype, host_sync):
     hidden, weight, target = draw(300, 64, 600, dtype, ignored=0.6)
     ignored = target == -100
@@ -174,6 +180,8 @@ def products(monkeypatch):
 
 @each("trains", (True, True), (True, False), (False, True), (False, False))
 @each("reduction", "mean", "none")
+@cannot_take("kept", "streamed", trains=[(False, False)])
+@cannot_take("streamed", reduction=["none"], trains=[(True, True), (False, True)])
 def test_products_are_for_scored_tokens_and_trained_inputs_only(
     backend, schedule, reduction, trains, products
 ):
@@ -186,6 +194,7 @@ def test_products_are_for_scored_tokens_and_trained_inputs_only(
 
 
 @each("mode", torch.no_grad, torch.inference_mode)
+@cannot_take("kept", "streamed")
 def test_no_gradients_means_one_product(backend, schedule, mode, products):
     inputs = draw(150, 64, 600, BF16)
     with mode():

@@ -1,6 +1,7 @@
 """What a step really allocates, against its budget."""
 
 import itertools
+from functools import cache
 from unittest import mock
 
 import pytest
@@ -25,16 +26,28 @@ from vp_xent.plan import MIB, Plan, memory
 from vp_xent.schedules import step as steps
 
 
+@cache
+def workspace_of_each_gemm():
+    """The bytes that cuBLAS takes anew in each call: 0 on a torch that keeps its workspace."""
+    a, out = torch.ones(2, 256, 256, device="cuda", dtype=BF16)
+    torch.mm(a, a, out=out)
+    torch.cuda.reset_peak_memory_stats()
+    torch.mm(a, a, out=out)
+    stats = torch.cuda.memory_stats()
+    return stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
+
+
 def peak_of(step, device):
     """What `step` returns, and the most that it has allocated at once."""
     if device == "cuda":
         # Autograd's own thread would free one step's tensors during the next, and hide the peak.
         with torch.autograd.set_multithreading_enabled(False):
-            step()  # cuBLAS takes its workspace once
+            step()  # where cuBLAS keeps a workspace, it takes it now
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_stats()["requested_bytes.all.current"]
             results = step()
         peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+        peak -= workspace_of_each_gemm()
     else:
         with torch.profiler.profile(
             activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True

@@ -5,7 +5,19 @@ import math
 import torch
 
 import vp_xent
-from tests.harness import BF16, DEVICE, FP16, draw, each, fused, interpreted, leaf, run, slow
+from tests.harness import (
+    BF16,
+    DEVICE,
+    FP16,
+    cannot_take,
+    draw,
+    each,
+    fused,
+    interpreted,
+    leaf,
+    run,
+    slow,
+)
 from vp_xent import reference
 
 PLACES = {  # token 1 has the label 9, token 2 is ignored, and no label is 2 or 555
@@ -49,6 +61,7 @@ def shown_by_the_reference(*inputs, **options):
 
 
 @each("mix", "plain", "cap", *map(slow, list(MIXES)[2:]))
+@cannot_take("streamed", mix=["cap", "entropy"])
 def test_it_shows_in_each_element_where_the_reference_has_it(backend, schedule, mix):
     for index, place in enumerate(PLACES):
         for value in [math.nan, math.inf][index % 2 if interpreted(backend) else 0 :]:
@@ -61,6 +74,7 @@ def test_it_shows_in_each_element_where_the_reference_has_it(backend, schedule, 
 
 
 @each("value", math.nan, math.inf)
+@cannot_take("streamed")
 def test_an_ignored_token_reaches_nothing(backend, schedule, value):
     hidden, weight, target = draw(40, 64, 600, FP16)
     upstream, unscored = torch.ones(40, device=DEVICE), target == -100

@@ -17,6 +17,7 @@ from tests.harness import (
     GRADIENT_ERROR,
     assert_matches,
     assert_same_bits,
+    cannot_take,
     check,
     draw,
     each,
@@ -58,6 +59,7 @@ KNOWN = {
 
 
 @each("name", *KNOWN)
+@cannot_take("chunked")
 def test_known_values(backend, schedule, given, name):
     logits, label, options, want = KNOWN[name]
     loss, *_ = check(*given(logits, [label]), backend=backend, slack=2, **options)
@@ -66,10 +68,12 @@ def test_known_values(backend, schedule, given, name):
 
 @each("option", "label_smoothing", "z_loss")
 @each("margin", 18.0, 100.0)
+@cannot_take("chunked")
 def test_label_far_above_the_rest(backend, schedule, given, margin, option):
     check(*given([0.0, margin, 1.0], [1]), backend=backend, slack=2, **{option: 0.1})
 
 
+@cannot_take("chunked")
 def test_a_z_loss_that_cancels_the_gradient_of_every_other_class(backend, schedule, given):
     inputs = given([-2.0, -200.0, -200.0], [1])  # 1 + 2 * z_loss * lse is 0
     check(*inputs, backend=backend, slack=2, z_loss=0.25)
@@ -90,6 +94,7 @@ def test_a_bias_masks_whole_tiles(backend, schedule, dtype):
 
 
 @each("options", {}, {"label_smoothing": 0.1})
+@cannot_take("chunked")
 def test_a_masked_label_or_smoothed_class_has_an_infinite_loss(backend, schedule, given, options):
     inputs = given([0.0, 1.0, 2.0], [0 if options else 2])
     options = options | {"bias": leaf(tensor([0, 0, -math.inf], inputs[0].dtype))}
@@ -100,6 +105,8 @@ def test_a_masked_label_or_smoothed_class_has_an_infinite_loss(backend, schedule
 
 
 @each("smoothing", 0.0, 0.5)
+@cannot_take("chunked")
+@cannot_take("kept", "streamed", given=["wide-bfloat16"], smoothing=[0.5])
 def test_under_a_cap_a_masked_class_has_the_lowest_logit(backend, schedule, given, smoothing):
     inputs = given([0.0, 0.5, 0.0], [2])
     bias = leaf(tensor([0, 0, -math.inf], inputs[0].dtype))
@@ -108,11 +115,13 @@ def test_under_a_cap_a_masked_class_has_the_lowest_logit(backend, schedule, give
     assert grad_bias[2] == 0
 
 
+@cannot_take("kept", "streamed")
 def test_smoothing_over_logits_that_are_mostly_at_the_cap(backend, schedule):
     inputs = draw(64, 64, 600, FP16, spread=30)
     check(*inputs, 1e4, backend=backend, softcap=2, label_smoothing=1.0)
 
 
+@cannot_take("chunked")
 def test_huge_logits_round_alike_in_both_passes(backend, schedule):
     inputs = with_logits([2.0**40 + 2.0**17] * 600, [5], 64)
     loss, _, grad_weight = fused(*inputs, 1.0, backend=backend, temperature=0.7)
@@ -180,6 +189,7 @@ def test_a_shifted_uint8_sequence_still_ignores_its_last_position():
 
 
 @each("shape", (0, 3), (3, 0), (3, 1))
+@cannot_take("chunked")
 def test_nothing_to_score_with_every_option(backend, schedule, shape):
     hidden, weight, target = draw(shape, 64, 40, FP16)
     options = {
@@ -209,6 +219,7 @@ def test_autocast_casts_the_bias_too(backend, schedule, cast):
 
 
 @each("reduction", "mean", "none")
+@cannot_take("streamed", reduction=["none"])
 def test_only_the_bias_trains(backend, schedule, reduction):
     hidden, weight, target = draw(150, 64, 600, BF16)
     inputs = (

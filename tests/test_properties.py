@@ -16,7 +16,7 @@ from tests.cases import (
     inputs_of,
     seeded,
 )
-from tests.harness import DEVICE, FP64, each, interpreted, slow
+from tests.harness import DEVICE, FP64, cannot_take, each, interpreted, slow
 
 
 @each("part", 0, slow(1), slow(2), slow(3))
@@ -62,6 +62,7 @@ MIXES = {
 
 @each("softcap", None, 2.0)
 @each("mix", *MIXES)
+@cannot_take("streamed", mix=["none", "stats"])
 def test_gradcheck(schedule, mix, softcap):
     case = Case((2, 4), 3, [5], 5, FP64, MIXES[mix] | {"softcap": softcap}, spread=1.0)
     hidden, weight, target, options = inputs_of(case)

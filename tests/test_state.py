@@ -13,8 +13,18 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils.checkpoint import checkpoint
 
 import vp_xent
-from tests.harness import FP32, assert_same_bits, draw, each, error, interpreted, leaf, scheduled
-from tests.subjects import Subject, every_function
+from tests.harness import (
+    FP32,
+    assert_same_bits,
+    cannot_take,
+    draw,
+    each,
+    error,
+    interpreted,
+    leaf,
+    scheduled,
+)
+from tests.subjects import UNPLANNED, Subject, every_function, plans_of_each_function
 from vp_xent.schedules.scoring import Scoring
 
 
@@ -50,9 +60,14 @@ def test_inference_mode(backend, name):
 
 
 @every_function
+@plans_of_each_function
 def test_deterministic_mode(backend, schedule, name, monkeypatch):
     """It also fills new memory with NaN, so nothing may depend on what was there."""
-    if interpreted(backend) and name not in ("loss", "options", "stats") and schedule != "kept":
+    if (
+        interpreted(backend)
+        and name not in ("loss", "options", "stats")
+        and schedule != "recomputed"
+    ):
         pytest.skip("slow in the interpreter; runs on a GPU")
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     subject = Subject(name, backend=backend)
@@ -76,6 +91,7 @@ def check_checkpointing(subject, reentrant):
 
 @every_function
 @each("reentrant", True, False)
+@plans_of_each_function
 def test_activation_checkpointing(schedule, name, reentrant):
     check_checkpointing(Subject(name), reentrant)
 
@@ -89,6 +105,8 @@ def check_two_losses(subject):
 
 
 @every_function
+@cannot_take("kept", "chunked", "streamed", name=UNPLANNED)
+@cannot_take("streamed", name=["stats"])
 def test_two_losses_before_one_backward(schedule, name):
     check_two_losses(Subject(name, dtype=FP32))
 
@@ -112,6 +130,7 @@ def test_a_thousand_steps_leave_nothing(name):
 
 
 @every_function
+@plans_of_each_function
 def test_no_step_leaves_anything_with_or_without_its_backward(schedule, name):
     subject = Subject(name)
     batch = subject.batch()
@@ -122,6 +141,7 @@ def test_no_step_leaves_anything_with_or_without_its_backward(schedule, name):
 
 
 @each("name", "loss", "options", "stats", "logits")
+@plans_of_each_function
 def test_the_next_call_works_wherever_memory_runs_out(schedule, name):
     subject, empty = Subject(name), Scoring.empty
     hidden, target = subject.batch()

@@ -41,6 +41,15 @@ def test_on_ranks(ranks, pytestconfig):
     assert result.stdout.count(" passed") == ranks
 
 
+@pytest.mark.quick
+def test_the_gate_on_two_ranks(pytestconfig):
+    if not pytestconfig.getoption("quick"):
+        pytest.skip("test_on_ranks includes it")
+    result = torchrun(2, "pytest", "tests/ranks", "--quick", "-xq", "-p", "no:cacheprovider")
+    assert result.returncode == 0
+    assert result.stdout.count(" passed") == 2
+
+
 @each("fault", slow("killed"), "stalled")
 @each("phase", slow("forward"), "backward")
 def test_the_others_fail_in_time_when_one_rank_does(fault, phase):

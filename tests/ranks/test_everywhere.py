@@ -7,9 +7,9 @@ import torch
 
 import vp_xent
 from tests.cases import own_rows
-from tests.harness import FP16, FP32, assert_same_bits, draw, each, error, slow
+from tests.harness import FP16, FP32, assert_same_bits, cannot_take, draw, each, error, slow
 from tests.ranks.test_errors import raises_everywhere
-from tests.subjects import NAMES, Subject, every_function
+from tests.subjects import NAMES, UNPLANNED, Subject, every_function, plans_of_each_function
 from tests.test_clipping import holding
 from tests.test_compile import check_any_length, whole
 from tests.test_gpu import check_replays
@@ -106,11 +106,14 @@ def test_compiled_ranks_that_disagree(two, name):
 
 @pytest.mark.gpu
 @every_function
+@plans_of_each_function
 def test_a_cuda_graph_replays_over_nccl(world, schedule, name):
     check_replays(Subject(name, world.group, FP16))
 
 
 @every_function
+@cannot_take("kept", "chunked", "streamed", name=UNPLANNED)
+@cannot_take("streamed", name=["stats"])
 def test_checkpointing_and_two_losses(two, schedule, name):
     subject = Subject(name, two.group, FP32)
     for reentrant in True, False:
@@ -171,6 +174,7 @@ def test_without_the_wait_modules_that_disagree_give_nan(several):
 
 
 @each("mix", *MIXES)
+@cannot_take("streamed", mix=["cap", "entropy"])
 def test_what_is_not_finite_shows_as_on_one_device(world, schedule, mix):
     shard = VocabShard.gather(math.ceil(610 / world.size), world.group, 600)  # NaN for padding
     for index, place in enumerate(PLACES):

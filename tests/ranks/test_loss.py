@@ -17,6 +17,7 @@ from tests.harness import (
     FP64,
     assert_matches,
     assert_same_bits,
+    cannot_take,
     check,
     draw,
     each,
@@ -61,6 +62,7 @@ def test_split_cuts_as_dtensor_does(world):
 
 
 @pytest.mark.parametrize(("dtype", "reduction"), [(BF16, "mean"), (FP16, "sum"), (FP32, "none")])
+@cannot_take("streamed", reduction=["none"])
 def test_uneven_empty_and_padded_shards(world, backend, schedule, dtype, reduction):
     upstream = torch.linspace(-1, 2, 180).view(2, 90) if reduction == "none" else 23.7
     inputs = draw((2, 90), 64, 700, dtype)
@@ -113,6 +115,7 @@ def test_without_the_wait(world, backend, schedule):
 
 
 @each("tokens", 0, 5)
+@cannot_take("chunked", tokens=[0])
 def test_nothing_to_score(world, backend, schedule, tokens):
     check_sharded(uneven(world, 700), *draw(tokens, 64, 700, ignored=1.1), backend=backend)
 

@@ -13,7 +13,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 import vp_xent
 from tests.cases import own_rows
-from tests.harness import BF16, FP32, FP64, draw, each, fused, leaf, scheduled
+from tests.harness import BF16, FP32, FP64, cannot_take, draw, each, fused, leaf
 from vp_xent import VocabShard, traffic
 from vp_xent.schedules import step
 
@@ -33,11 +33,8 @@ METHODS = {
 }
 
 
-@pytest.fixture(params=["kept", "chunked", "streamed"])
-def schedule(request):
-    """Without "recomputed", which sends as "kept" does, and cuts its columns as "chunked" does."""
-    with scheduled(request.param):
-        yield request.param
+# "recomputed" sends as "kept" does, and cuts its columns as "chunked" does.
+pytestmark = cannot_take("recomputed")
 
 
 @contextmanager
@@ -143,6 +140,7 @@ def test_only_a_frozen_hidden_saves_traffic(world, schedule, mode):
 
 
 @pytest.mark.parametrize(("top_k", "picks"), [(0, 0), (5, 0), (2, 3)])
+@cannot_take("streamed")
 def test_statistics_widen_the_sums_and_add_no_collective(world, schedule, top_k, picks):
     candidates = torch.arange(picks, device=world.device).expand(N, -1) if picks else None
     options = {"entropy": True, "top_k": top_k, "candidates": candidates}

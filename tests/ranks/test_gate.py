@@ -1,0 +1,41 @@
+"""The ranks' part of `--quick`: each collective on both schedules, and the choice of a backend."""
+
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+from tests.cases import Case, check_case
+from tests.harness import BF16, HOPPER, each, scheduled
+from vp_xent import kernels
+from vp_xent.kernels import availability
+
+pytestmark = pytest.mark.quick
+
+
+def check_uneven_shards(group, **options):
+    rows = [700 + 77 * rank for rank in range(group.size())]
+    check_case(Case((300,), 64, rows, sum(rows), BF16, options), group)
+
+
+@each("mode", "replicated", "sequence")
+@each("name", "kept", "streamed")
+def test_a_step(world, name, mode):
+    with scheduled(name):
+        check_uneven_shards(world.group, hidden_mode=mode)
+
+
+@each("probe", "_triton_runs", "_gluon_runs")
+def test_all_ranks_fall_back_where_one_must(several, probe, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(kernels, "choose", lambda *_: "gluon")
+    monkeypatch.setattr(availability, "_gluon_runs", lambda _: HOPPER)
+    if several.rank == 1:
+        monkeypatch.setattr(availability, probe, lambda _: False)
+    group, want = dist.new_group(), "torch" if probe == "_triton_runs" else "triton"
+    for first_call in True, False:
+        with mock.patch.object(kernels, "load", wraps=kernels.load) as load, scheduled("streamed"):
+            check_uneven_shards(group)
+        # Before the vote, a rank only compacts the tokens with its own kernels.
+        assert {call.args[0] for call in load.call_args_list[first_call:]} == {want}
+    dist.destroy_process_group(group)

@@ -1,0 +1,81 @@
+"""The core of `--quick`: a few calls that launch every kernel between them, against float64."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+from tests import logit_cases
+from tests.cases import DIFFERENTIABLE, RANDOM, Case, check_case
+from tests.harness import BF16, FP16, FP32, HOPPER, each, scheduled
+from vp_xent import kernels
+from vp_xent.kernels import availability
+
+pytestmark = pytest.mark.quick
+
+ONLY_ON_HOPPER = {
+    "_hopper_exp_product",
+    "_back_product",
+    "_packed_product",
+    "_portable_packed_product",
+}
+
+
+def every_kernel():
+    """The names of all kernels that the package passes to a `launch`."""
+    files = Path(kernels.__file__).parent.rglob("*.py")
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    launches = [call for call in calls if ast.unparse(call.func).split(".")[-1] == "launch"]
+    return {call.args[0].id for call in launches} - {"kernel"}
+
+
+def fused(schedule, dtype=BF16, stats=None, gluon=True, **options):
+    def check(monkeypatch):
+        if not gluon:
+            monkeypatch.setattr(availability, "_gluon_runs", lambda _: False)
+        with scheduled(schedule, chunk=1152):
+            check_case(Case((3001,), 512, [9001], 9001, dtype, options, stats))
+
+    return check
+
+
+def on_logits(monkeypatch):
+    availability._triton_runs.cache_clear()
+    logit_cases.check_loss(Case((70,), 8, [9008], 9001, BF16, {"backend": "triton"}))
+    logit_cases.check_softmax(False, (30, 9001), -1, BF16, [9008], "auto")
+
+
+# Each case, and kernels that it must launch.
+CASES = {
+    "kept": (fused("kept"), "_sort _begin _hopper_exp_product _merge _conclude _back_product"),
+    "streamed": (fused("streamed"), "_packed_product _factors _total _mend _scale"),
+    "recomputed": (fused("recomputed"), "_gather"),
+    "without Gluon": (fused("streamed", gluon=False), "_exp_product _portable_packed_product"),
+    "float16": (fused("streamed", FP16), "_mend"),
+    "float32": (fused("chunked", FP32), "_exp_product"),
+    "options": (fused("kept", bias=RANDOM, softcap=30.0, z_loss=0.01), "_add_columns"),
+    "smoothing": (fused("streamed", label_smoothing=0.1, weight_grad_buffer=RANDOM), "_mend"),
+    "statistics": (
+        fused("kept", BF16, DIFFERENTIABLE, entropy=True, top_k=4, candidates=3),
+        "_mend",
+    ),
+    "logits": (on_logits, "_empty _read _differentiate _weigh _normalise"),
+}
+
+
+def test_the_cases_reach_every_kernel():
+    assert {name for _, names in CASES.values() for name in names.split()} == every_kernel()
+
+
+@pytest.mark.gpu
+@each("name", *CASES)
+def test_case(name, monkeypatch):
+    from vp_xent.kernels.triton import launching, releases
+
+    (check, names), launched = CASES[name], {}
+    monkeypatch.setattr(launching, "_compiled", launched)
+    check(monkeypatch)
+    check(monkeypatch)  # This time the launches skip Triton's dispatch.
+    wanted = set(names.split()) - (set() if HOPPER else ONLY_ON_HOPPER)
+    assert wanted <= {key[0].__name__ for key in launched} or not releases.IS_TESTED
