@@ -1,5 +1,6 @@
 """The adapters against float64. `test_peers.py` has them beside the libraries themselves."""
 
+import copy
 import inspect
 import subprocess
 import sys
@@ -18,7 +19,7 @@ Liger = liger.LigerFusedLinearCrossEntropyLoss
 SIGNATURES = {
     unsloth.unsloth_fused_ce_loss: "trainer hidden_states lm_head_weight lm_head_bias labels "
     "mask=None n_items=None scaling=None target_gb=None torch_compile=True overwrite=False "
-    "shift_labels=True **kwargs",
+    "shift_labels=True lm_head_module=None **kwargs",
     unsloth.compute_fused_ce_loss: "hidden_states lm_head_weight lm_head_bias labels n_items=None "
     "scaling=None shift_labels=True **kwargs",
     apex.SoftmaxCrossEntropyLoss.apply: "logits labels smoothing=0.0 padding_idx=0 "
@@ -84,6 +85,47 @@ def test_unsloths_mask_goes_with_its_label(shift):
     assert_matches(got, exact(hidden, weight, target.where(mask != 0, -100), shift=shift), FP32)
 
 
+def test_unsloths_plain_head_module_leaves_the_weight_that_was_passed():
+    inputs, module = draw((2, 20), 16, 50), torch.nn.Linear(16, 50, device=DEVICE)
+    assert_matches(run(unsloths, *inputs, lm_head_module=module), exact(*inputs, shift=True), FP32)
+
+
+@each("kind", "lora", "two adapters", "merged", "disabled", "dora", "hooked", "modules_to_save")
+def test_unsloths_head_module_keeps_its_adapter(kind, monkeypatch):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    model = torch.nn.ModuleDict({"body": torch.nn.Linear(2, 2), "head": torch.nn.Linear(16, 50)})
+    config = peft.LoraConfig(r=4, target_modules=["head"], use_dora=kind == "dora")
+    if kind == "modules_to_save":
+        config = peft.LoraConfig(target_modules=["body"], modules_to_save=["head"])
+    model = peft.get_peft_model(model, config)
+    if kind == "two adapters":
+        model.add_adapter("second", peft.LoraConfig(r=2, target_modules=["head"], lora_bias=True))
+        model.base_model.set_adapter(["default", "second"])
+    head = model.to(DEVICE).head
+    for parameter in head.parameters():
+        if parameter.requires_grad:
+            torch.nn.init.normal_(parameter, std=0.3)
+    if kind == "merged":
+        head.merge()
+    if kind == "disabled":
+        head.enable_adapters(False)
+    if kind == "hooked":
+        head.register_forward_hook(lambda module, inputs, logits: 2 * logits)
+    dense, (hidden, _, target) = copy.deepcopy(head).double(), draw((2, 20), 16, 50)
+    wide = leaf(hidden.double())
+    want = F.cross_entropy(dense(wide)[:, :-1].mT / 2, target[:, 1:])
+    if kind in ("lora", "two adapters", "merged", "disabled"):
+        monkeypatch.delattr(unsloth, "cross_entropy")  # these never make the logits
+    got = unsloth.unsloth_fused_ce_loss(
+        None, hidden, head.weight, head.bias, target, lm_head_module=head, logit_scale_divide=2
+    )
+    (got + want).backward()
+    assert error(got, want) < 2e-5
+    for mine, theirs in zip([hidden, *head.parameters()], [wide, *dense.parameters()], strict=True):
+        assert mine.grad is theirs.grad is None or error(mine.grad, theirs.grad) < 2e-5
+
+
 @each("scaling", 16, torch.tensor([16.0]))
 def test_unsloths_scaling_is_in_the_gradients_only(scaling):
     def in_place_too(*inputs):
@@ -108,6 +150,7 @@ def test_unsloth_casts_hidden_to_the_head_and_takes_flat_labels():
         ({"mask": torch.ones(20)}, ValueError, r"mask must be \[2, 20\]"),
         ({"logit_scale_divide": -2}, ValueError, "logit_scale_divide must be"),
         ({"scaling": torch.ones(2)}, ValueError, "scaling must be one number"),
+        ({"lm_head_module": "lm_head"}, TypeError, "lm_head_module must be a module"),
         ({"target_gb": "1"}, TypeError, "target_gb must be a number"),
     ],
 )

@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from vp_xent import checks, linear_cross_entropy, options
+from vp_xent import checks, cross_entropy, linear_cross_entropy, lora, options
 from vp_xent.compat._common import like_tokens, scale_of
 
 __all__ = ["compute_fused_ce_loss", "unsloth_fused_ce_loss"]
@@ -24,6 +24,7 @@ def unsloth_fused_ce_loss(
     torch_compile: bool = True,
     overwrite: bool = False,
     shift_labels: bool = True,
+    lm_head_module: nn.Module | None = None,
     **kwargs: Any,
 ) -> Tensor:
     """The mean loss, unscaled. `trainer`, `torch_compile` and `overwrite` change nothing.
@@ -34,11 +35,13 @@ def unsloth_fused_ce_loss(
         scaling: multiplies the gradients, on top of any upstream gradient. A `GradScaler` is not
             applied here, since its own `scale(loss)` applies it.
         target_gb: the memory budget, in GiB.
+        lm_head_module: the head. Unless it is a plain `nn.Linear`, it takes the place of the weight
+            and the bias: a LoRA is fused, and any other head computes its own logits.
         kwargs: `logit_scale_multiply`, `logit_scale_divide` and `logit_softcapping`, applied in
             that order, where 0 and `None` mean off; `ignore_index`; `label_smoothing`.
     """
     budget = None if target_gb is None else 2**30 * options.number("target_gb", target_gb, 0, 1e9)
-    head = hidden_states, lm_head_weight, lm_head_bias
+    head = _operands(hidden_states, lm_head_weight, lm_head_bias, lm_head_module)
     loss = _loss(*head, labels, mask, n_items, shift_labels, budget, **kwargs)
     if scaling is None or hasattr(scaling, "get_scale"):
         return loss
@@ -57,14 +60,33 @@ def compute_fused_ce_loss(
     **kwargs: Any,
 ) -> tuple[Tensor, tuple[Tensor]]:
     """`(loss * scaling, (loss.detach(),))`. See `unsloth_fused_ce_loss` for the arguments."""
-    head = hidden_states, lm_head_weight, lm_head_bias
+    head = _operands(hidden_states, lm_head_weight, lm_head_bias, None)
     loss = _loss(*head, labels, None, n_items, shift_labels, None, **kwargs)
     return loss if scaling is None else loss * scale_of("scaling", scaling, loss), (loss.detach(),)
 
 
+def _operands(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, module: Any
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Return the head's hidden states, weight and bias; or its logits and no weight."""
+    checks.floating("hidden_states", hidden)
+    if module is not None and not isinstance(module, nn.Module):
+        raise TypeError(f"lm_head_module must be a module or None, got {type(module).__name__}")
+    # Under quantization-aware training, Unsloth passes operands that are fake-quantized already.
+    prepared = isinstance(module, nn.Linear) and hasattr(module, "weight_fake_quantizer")
+    if module is None or prepared or type(module).forward is nn.Linear.forward:
+        checks.floating("lm_head_weight", weight)
+        return hidden.to(weight), weight, bias
+    if isinstance(weight, Tensor) and weight.dtype in checks.FLOATS and not weight.is_meta:
+        hidden = hidden.to(weight.device, weight.dtype)
+    if lora.is_lora(module) and not lora.is_intercepted(module) and not lora.why_unfusable(module):
+        return lora.operands(module, hidden)
+    return module(hidden), None, None
+
+
 def _loss(
     hidden: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     bias: Tensor | None,
     labels: Tensor,
     mask: Tensor | None,
@@ -83,31 +105,29 @@ def _loss(
 ) -> Tensor:
     if names := [name for name, value in unserved.items() if value is not None]:
         raise TypeError(f"{', '.join(names)} is not served: see vp_xent.linear_cross_entropy")
-    checks.floating("hidden_states", hidden)
-    checks.floating("lm_head_weight", weight)
     checks.class_ids("labels", labels)
-    # Unsloth moves everything to the head, which in a model split by layers may be on another card.
-    labels = labels.to(weight.device)
+    # Unsloth moves everything to the head, which in a model split by layers may be on another GPU.
+    labels = labels.to(hidden.device)
     if mask is not None:
         checks.constant("mask", mask, mask, labels.shape, "like labels")
         ignored = options.integer("ignore_index", ignore_index)
-        labels = labels.long().masked_fill(mask.to(weight.device) == 0, ignored)
+        labels = labels.long().masked_fill(mask.to(hidden.device) == 0, ignored)
     if isinstance(n_items, Tensor) and n_items.numel():  # DataParallel passes copies of it
-        n_items = n_items.flatten()[0].to(weight.device)
+        n_items = n_items.flatten()[0].to(hidden.device)
     multiply = options.factor("logit_scale_multiply", logit_scale_multiply or 1)
-    return linear_cross_entropy(
-        hidden.to(weight),
-        weight,
-        labels if shift else like_tokens(labels, hidden),
-        bias=bias,
-        shift=shift,
-        normalizer=n_items,
-        ignore_index=ignore_index,
-        label_smoothing=label_smoothing,
-        logit_scale=multiply / options.factor("logit_scale_divide", logit_scale_divide or 1),
-        softcap=logit_softcapping or None,
-        memory_budget=budget,
-    )
+    divide = options.factor("logit_scale_divide", logit_scale_divide or 1)
+    labels = labels if shift else like_tokens(labels, hidden)
+    shared: dict[str, Any] = {
+        "shift": shift,
+        "normalizer": n_items,
+        "ignore_index": ignore_index,
+        "label_smoothing": label_smoothing,
+        "logit_scale": multiply / divide,
+        "softcap": logit_softcapping or None,
+    }
+    if weight is None:
+        return cross_entropy(hidden, labels, **shared)
+    return linear_cross_entropy(hidden, weight, labels, bias=bias, memory_budget=budget, **shared)
 
 
 class _ScaleGradient(torch.autograd.Function):
