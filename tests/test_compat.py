@@ -137,6 +137,23 @@ def test_unsloths_scaling_is_in_the_gradients_only(scaling):
     assert_matches(run(in_place_too, *inputs, 0.5), exact(*inputs, 8, shift=True), FP32)
 
 
+@pytest.mark.parametrize(
+    ("scaling", "upstream", "factor"),
+    [
+        (1024, 1, 1024),
+        (1024, 1024, 1024),
+        (1024, 1024 / 8, 128),
+        (1024, 1 / 8, 128),
+        (0.5, 0.5, 0.5),
+    ],
+)
+def test_unsloths_scaling_is_applied_once(scaling, upstream, factor):
+    """Whether or not the caller scales the loss too, and divides it among 8 micro-batches."""
+    inputs = draw((2, 20), 16, 9)
+    got = run(unsloths, *inputs, upstream, scaling=scaling)
+    assert_matches(got, exact(*inputs, factor, shift=True), FP32)
+
+
 def test_unsloth_casts_hidden_to_the_head_and_takes_flat_labels():
     hidden, weight, target = draw((2, 20), 16, 50, BF16)
     got = run(unsloths, hidden.float(), weight, target.flatten(), shift_labels=False)

@@ -32,8 +32,8 @@ def unsloth_fused_ce_loss(
     Args:
         mask: shaped like `labels`. A 0 ignores that label.
         n_items: the divisor, in the place of the number of scored tokens.
-        scaling: multiplies the gradients, on top of any upstream gradient. A `GradScaler` is not
-            applied here, since its own `scale(loss)` applies it.
+        scaling: multiplies the gradients, once: an upstream gradient that is above 1, or equals
+            `scaling`, holds the scale already. A `GradScaler` is left to its own `scale(loss)`.
         target_gb: the memory budget, in GiB.
         lm_head_module: the head. Unless it is a plain `nn.Linear`, it takes the place of the weight
             and the bias: a LoRA is fused, and any other head computes its own logits.
@@ -138,4 +138,6 @@ class _ScaleGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return upstream * ctx.saved_tensors[0], None
+        (factor,) = ctx.saved_tensors
+        already_scaled = (upstream.abs() > 1) | (upstream == factor)
+        return torch.where(already_scaled, upstream, upstream * factor), None
