@@ -140,6 +140,8 @@ def test_a_preset_states_its_assumptions(plan, link, words):
         ("--tokens 8 --hidden 8", "required: --vocab"),
         (f"{LLAMA} --tokens 0", "--tokens: must be a whole number from 1"),
         (f"{LLAMA} --vocab {10**30}", "--vocab: must be a whole number from 1"),
+        (f"{LLAMA} --hidden 2000000", "--hidden: must be a whole number from 1"),
+        (f"{LLAMA} --hidden {2**20 + 1}", "got '1048577'"),
         (f"{LLAMA} --ranks 2 2.5", "got '2.5'"),
         (f"{LLAMA} --ranks 4097", "got '4097'"),
         (f"{LLAMA} --budget 2G", "must be a size such as 512MiB"),

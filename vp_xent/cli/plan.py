@@ -9,7 +9,7 @@ from vp_xent.cli import links
 from vp_xent.cli.errors import CommandError
 from vp_xent.cli.forecast import Forecast, forecast
 from vp_xent.cli.quantities import between, read_bytes, show_bytes
-from vp_xent.sizes import MOST_RANKS
+from vp_xent.sizes import MOST_FEATURES, MOST_RANKS
 
 _Column = dict[str, str]  # a row's label, and its entry for one number of ranks
 
@@ -25,7 +25,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     size, speed = between(1, 2**28), between(0.001, 1e9)
     add = parser.add_argument
     add("--tokens", type=size, required=True, metavar="N", help="of all ranks together")
-    add("--hidden", type=size, required=True, metavar="H", help="the hidden size")
+    add(
+        "--hidden",
+        type=between(1, MOST_FEATURES),
+        required=True,
+        metavar="H",
+        help="the hidden size",
+    )
     add("--vocab", type=size, required=True, metavar="V", help="of all ranks together")
     add(
         "--ranks",
