@@ -92,7 +92,13 @@ def test_text_reads_alike_however_it_was_saved(encoding, tmp_path):
 
 
 @each("encoding", "utf-8", "utf-16-le", "utf-16-be")
-@each("line", "这是一个最好的方法。", "これは\u3000いちばんの方法です。", "Это лучший способ.")
+@each(
+    "line",
+    "这是一个最好的方法。",
+    "これは\u3000いちばんの方法です。",
+    "Это лучший способ.",
+    "😀🎉 → ✓ ───",
+)
 def test_any_script_needs_no_mark(line, encoding, tmp_path):
     (tmp_path / "text").write_bytes(f"{line}\n".encode(encoding) * 50)
     assert text._read(tmp_path / "text") == f"{line}\n" * 50
@@ -106,10 +112,9 @@ def test_any_script_needs_no_mark(line, encoding, tmp_path):
         (b"too short", "has 2 words"),
         (b"caf\xe9 " * 99, "is not UTF-8"),
         (PROSE.encode("utf-32"), "is not UTF-8"),
-        (b"One more short record, and its end.\n\0\0" * 99, "a zero character"),
-        (b"word " * 99 + b"\0", "a zero character"),
+        (bytes(range(256)) * 9, "is not UTF-8"),
     ],
-    ids=["missing", "empty", "short", "latin-1", "utf-32", "records", "a last zero"],
+    ids=["missing", "empty", "short", "latin-1", "utf-32", "binary"],
 )
 def test_an_unfit_text_gets_one_line(content, message, tmp_path, capsys):
     if content is not None:

@@ -1,17 +1,18 @@
 """Text, as a sequence of ids over a vocabulary of its own words."""
 
-import codecs
 import re
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+import charset_normalizer
 import torch
 from torch import Tensor
 
 from vp_xent.cli.errors import CommandError
 
 _MOST_WORDS = 32767  # rarer ones share one more id
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be"]
 _TOKEN = re.compile(r"\w+|[^\w\s]|\n")
 
 
@@ -45,27 +46,10 @@ def load(path: Path | None, least: int) -> Corpus:
 
 def _read(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        text = data.decode(_encoding(data))
+        # The default threshold takes a text that is rich in symbols for noise.
+        text = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1.0).best()
     except OSError as error:
         raise CommandError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise CommandError(f"{path} is not UTF-8 or UTF-16 text (byte {error.start})") from error
-    if "\0" in text:
-        raise CommandError(f"{path} is not UTF-8 or UTF-16 text (it holds a zero character)")
-    return text
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" not in data:  # as each space and line end of UTF-16 has
-        return "utf-8-sig"
-    # Without a mark, UTF-16 reads as UTF-8 that is full of control characters and faults, and only
-    # its own byte order gives it spaces and line ends.
-    faults = len(re.findall("[\0-\x1f\ufffd]", data.decode("utf-8", "replace")))
-    gaps, order = max(
-        (len(re.findall("[ \n]", data.decode(order, "replace"))), order)
-        for order in ("utf-16-le", "utf-16-be")
-    )
-    return order if faults > len(data) / 8 and gaps > len(data) / 2000 else "utf-8-sig"
+    if text is None:
+        raise CommandError(f"{path} is not UTF-8 or UTF-16 text")
+    return str(text)
