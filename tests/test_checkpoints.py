@@ -1,11 +1,19 @@
 """Saving on some ranks and loading on others: the modules, and the trainer."""
 
-import pytest
+import json
+import zlib
 
-from tests.harness import each, slow
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+from tests.harness import DEVICE, FP32, each, slow
 from tests.test_torchrun import torchrun
 from tests.test_train import PROSE, losses_of
-from vp_xent.cli import main
+from vp_xent.cli import main, text
+from vp_xent.cli.learner import Learner
+from vp_xent.cli.model import CONTEXT, Transformer
+from vp_xent.cli.ranks import World
 
 
 @pytest.mark.slow
@@ -45,6 +53,59 @@ def test_a_run_of_one_process_goes_on_with_3_ranks(tmp_path):
     )
     losses = [float(line) for line in (tmp_path / "losses").read_text().split()]
     assert losses == pytest.approx(unbroken, abs=2e-6, rel=0)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_checkpoint_in_the_first_releases_layout_resumes(tmp_path, capsys):
+    """The layout is spelled out here, so that a change to the trainer's cannot move it."""
+    unbroken, corpus = losses_of(tmp_path), text.load(tmp_path / "text", CONTEXT + 1)
+    torch.manual_seed(0)
+    model, batches = (
+        Transformer(corpus.vocab_size, None).to(DEVICE),
+        torch.Generator().manual_seed(0),
+    )
+    learner = Learner(model, World(torch.device(DEVICE), None), FP32)
+    for _ in range(2):
+        learner.differentiate(*(part.to(DEVICE) for part in corpus.batch(16, CONTEXT, batches)))
+        learner.update(1.0)
+    warm_up = {"start_factor": 0.05, "end_factor": 1.0, "total_iters": 20, "base_lrs": [0.003]}
+    warm_up |= {"last_epoch": 2, "_step_count": 3, "_last_lr": [0.000435]}
+    saved = {
+        "model": model.state_dict(),
+        "moments": {
+            name: {
+                key: learner.optimizer.state[each][key] for key in ("step", "exp_avg", "exp_avg_sq")
+            }
+            for name, each in model.named_parameters()
+        },
+        "rates": json.dumps({"warm_up": warm_up, "scaler": {}}),
+        "run": f"a run in fp32 on text {zlib.crc32(corpus.ids.numpy().tobytes()):08x}",
+        "losses": json.dumps(unbroken[:2]),
+        "batches": batches.get_state(),
+    }
+    dcp.save(saved, checkpoint_id=tmp_path / "run/step-000002")
+    resumed = losses_of(tmp_path, f"--checkpoints={tmp_path}/run")
+    assert "resume  after step 2" in capsys.readouterr().out
+    assert resumed == pytest.approx(unbroken, abs=2e-6, rel=0)
+
+
+def test_a_damaged_checkpoint_is_named_and_not_resumed(tmp_path, capsys):
+    flag = f"--checkpoints={tmp_path}/run"
+    losses_of(tmp_path, flag, "--steps=1")
+    for name in "__0_0.distcp", ".metadata":
+        file = tmp_path / "run/step-000001" / name
+        intact = file.read_bytes()
+        half = len(intact) // 2
+        damaged = [intact[:half], b"", intact[:half] + bytes(4096) + intact[half + 4096 :]]
+        if name != ".metadata":  # one bit of a tensor
+            damaged.append(intact[:half] + bytes([intact[half] ^ 1]) + intact[half + 1 :])
+        for content in damaged:
+            file.write_bytes(content)
+            capsys.readouterr()
+            assert main(["train", f"--text={tmp_path}/text", "--steps=2", flag]) == 1
+            (line,) = capsys.readouterr().err.splitlines()
+            assert f"{name} is truncated or damaged" in line
+        file.write_bytes(intact)
 
 
 def test_an_unfit_checkpoint_gets_one_line(tmp_path, capsys):

@@ -1,8 +1,10 @@
 """The trainer's state in PyTorch's distributed format, which any number of ranks can load."""
 
+import io
 import json
 import logging
 import warnings
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,6 +44,7 @@ class Checkpoints:
             return []
         path = max(found[0], key=lambda each: (len(each.name), each.name))
         with _checkpointing(f"cannot read {path}") as dcp:
+            _verify(path, dcp.FileSystemReader(path))
             state = {"run": ""}
             dcp.load(state, checkpoint_id=path)
             if state["run"] != self._run:
@@ -58,6 +61,28 @@ class Checkpoints:
         return self._learner.state_dict() | own
 
 
+def _verify(path: Path, reader: Any) -> None:
+    """Check each entry, a `torch.save` archive, against the CRCs in it, which loading ignores."""
+    name = ".metadata"
+    try:
+        for entry in reader.read_metadata().storage_data.values():
+            name = entry.relative_path
+            with (path / name).open("rb") as file:
+                file.seek(entry.offset)
+                data = file.read(entry.length)
+            if len(data) < entry.length:
+                raise EOFError("it ends too soon")
+            if zipfile.ZipFile(io.BytesIO(data)).testzip() is not None:
+                raise zipfile.BadZipFile("a checksum does not match")
+    except OSError as error:
+        raise CommandError(f"cannot read {path / name}: {error.strerror or error}") from error
+    except Exception as error:  # a damaged pickle can raise anything
+        raise CommandError(
+            f"cannot read {path}: {name} is truncated or damaged ({error}). "
+            "Remove that folder to resume from the checkpoint before it"
+        ) from error
+
+
 @contextmanager
 def _checkpointing(failure: str) -> Iterator[Any]:
     """The module, which is slow to import. It raises one rank's failure on all."""
@@ -71,6 +96,6 @@ def _checkpointing(failure: str) -> Iterator[Any]:
             yield dcp
     except CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
-        raise CommandError(f"{failure}: {cause or type(cause).__name__}") from error
+        raise CommandError(f"{failure}: {str(cause) or type(cause).__name__}") from error
     finally:
         logging.disable(logging.NOTSET)
