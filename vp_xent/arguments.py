@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vp_xent import checks, dtensors, kernels, options
+from vp_xent import checks, dtensors, kernels, options, tags
 from vp_xent.call import STATS, Call, Operands, SoftmaxCall, Targets
 from vp_xent.kernels.interface import wide_type
 from vp_xent.positions import Positions
@@ -28,7 +28,7 @@ def of_head(
 ) -> tuple[Operands, Targets, Tensor | None, Call, Positions]:
     """The tensor is the buffer, if the weight's gradient is to go there."""
     options.one_of("hidden_mode", hidden_mode, ("replicated", "sequence", "partial"))
-    weight = dtensors.own_rows("weight", weight, shard)
+    given_weight, weight = weight, dtensors.own_rows("weight", weight, shard)
     bias = dtensors.own_rows("bias", bias, shard)
     buffer = dtensors.own_rows("weight_grad_buffer", weight_grad_buffer, shard)
     hidden, hidden_mode, cut, length = dtensors.hidden_of(hidden, hidden_mode, shard)
@@ -37,6 +37,11 @@ def of_head(
     dtype = checks.hidden_for(hidden, weight)
     checks.bias_for(bias, weight)
     checks.buffer_for(buffer, weight)
+    if buffer is not None and trains(weight) and tags.is_computed(given_weight):
+        raise ValueError(
+            "weight_grad_buffer needs a weight that is a leaf, or a view, copy or cast of one. The "
+            "parameters of a computed weight would get no gradient: leave out the buffer"
+        )
     shard = shard or VocabShard._whole(weight.shape[0])
 
     slices = len(shard._bounds) - 1 if hidden_mode == "sequence" else None

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from math import prod
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from vp_xent import tags
 from vp_xent.dtensors import is_dtensor
 from vp_xent.shard import VocabShard
 from vp_xent.sizes import MOST_CLASSES, MOST_FEATURES, MOST_TOKENS
@@ -19,6 +20,9 @@ _UNGATHERED = (
     "FSDP and ZeRO-3 keep a weight flattened or freed outside its module's forward: "
     "compute the loss inside that forward"
 )
+
+torch.library.define("vp_xent::probe", "(Tensor value) -> Tensor")
+torch.library.impl("vp_xent::probe", "default", lambda value: value.new_empty(0))
 
 
 def floating(name: str, value: Tensor) -> None:
@@ -46,6 +50,11 @@ def weight_of(weight: Tensor, shard: VocabShard | None) -> None:
     at_most("weight", shape[1], "columns", MOST_FEATURES)
     if shard is None:
         return
+    if shard.group is None and (own := tags.shard_of(weight)) and len(own._bounds) > 2:
+        raise ValueError(
+            f"weight is sharded over {len(own._bounds) - 1} ranks, but shard is of one device: "
+            "pass its module's shard, and give tied modules the same group"
+        )
     if shape[0] != rows:
         raise ValueError(
             f"weight has {shape[0]} rows, but shard gives this rank {rows}: "
@@ -175,6 +184,24 @@ def _plain(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a plain tensor, got a DTensor: pass its to_local()")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
+    if type(value) not in (Tensor, nn.Parameter) and not _takes_operators(value):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, a tensor subclass that does not run custom "
+            "operators: pass a plain tensor, such as the dequantize() of a quantized weight"
+        )
+
+
+def _takes_operators(subclass: Tensor) -> bool:
+    """Return whether a subclass lets an operator that it does not know see plain values."""
+    if type(subclass).__module__.startswith(("torch._subclasses", "torch.distributed", "vp_xent")):
+        return True
+    if torch.compiler.is_compiling():  # the eager fallback decides
+        return type(subclass).__torch_dispatch__ is Tensor.__torch_dispatch__
+    try:
+        torch.ops.vp_xent.probe(subclass.detach())
+    except (NotImplementedError, TypeError):
+        return False
+    return True
 
 
 def _shaped(name: str, value: Tensor, shape: Sequence[int], why: str) -> None:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
-from vp_xent import agreement, checks, collectives, dtensors, options
+from vp_xent import agreement, checks, collectives, dtensors, options, tags
 from vp_xent.call import ClipCall
 from vp_xent.kernels.interface import wide_type
 from vp_xent.schedules import dispatch
-from vp_xent.shard import check_group
+from vp_xent.shard import process_group
 
 
 @torch.no_grad()
@@ -22,33 +23,42 @@ def clip_grad_norm_(
     max_norm: float,
     *,
     sharded: Tensor | Iterable[Tensor] = (),
-    group: ProcessGroup | None = None,
+    group: ProcessGroup | DeviceMesh | None = None,
     host_sync: bool = True,
 ) -> Tensor:
     """Scale all gradients alike, in place, so that their 2-norm is at most `max_norm`.
 
-    With a `group`, every rank must call this. It sends two small all-gathers.
+    Where anything is sharded, every rank must call this. It sends two small all-gathers.
 
     Args:
         parameters: one that is listed twice counts once, and one without a gradient not at all.
         max_norm: not negative. `math.inf` only measures.
-        sharded: those of `parameters` that are split over `group`, and whose parts add up. Each of
-            the others is taken to have the same gradient on every rank, and counts once. A
-            DTensor, on a 1-D mesh of the group's ranks, goes by its placement.
-        group: `None` is one device.
+        sharded: more of `parameters` that are split over `group`, and whose parts add up. Those
+            of a sharded module need no listing, and a DTensor, on a 1-D mesh of the group's ranks,
+            goes by its placement. Any other has the same gradient on every rank, and counts once.
+        group: a process group or a 1-D mesh. `None` is that of the sharded modules among
+            `parameters`, or else one device.
         host_sync: with a group, wait for the device once, to raise the same error on every rank.
 
     Returns:
         The norm before clipping, in float32 (float64 for float64 gradients), with the same bits on
         every rank. It is not finite on any rank if a gradient is not finite on one.
     """
-    check_group(group)
+    group = process_group(group)
     everyone: dict[int, Tensor] = {}
     try:
         everyone, split = _by_identity("parameters", parameters), _by_identity("sharded", sharded)
+        owned = {key: tags.shard_of(each) for key, each in everyone.items()}
+        groups = {key: shard.group for key, shard in owned.items() if shard is not None}
+        if group is None:
+            group = next(iter(groups.values()), None)
         if group is not None and not split and isinstance(sharded, Iterator):
             # Every shard would pass for a replica, and all ranks agree on too small a norm.
             raise ValueError("sharded is an empty iterator, as one that is used up is: pass a list")
+        for key, own in groups.items():
+            if own is not None and group is not None:
+                dtensors.require_same_ranks("a module is sharded over a group", own, group, "group")
+            split[key] = everyone[key]
         _check_gradients(everyone, split)
         placed = {key: each for key, each in everyone.items() if dtensors.is_dtensor(each)}
         split = {key: each for key, each in split.items() if key not in placed}

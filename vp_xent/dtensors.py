@@ -46,7 +46,7 @@ def own_rows(name: str, value: Any, shard: VocabShard | None) -> Any:
     if shard is None or shard.group is None:
         raise ValueError(
             f"{name} is a DTensor, so shard is needed. For tensor parallelism, pass "
-            f"VocabShard.split({value.shape[0]}, mesh.get_group()). {_FSDP}"
+            f"VocabShard.split({value.shape[0]}, mesh). {_FSDP}"
         )
     require_ranks(name, value, shard.group, "shard's group")
     if value.shape[0] != shard._bounds[-1]:
@@ -114,9 +114,12 @@ def first_row(parameter: Any, shard: VocabShard) -> int:
 
 def require_ranks(name: str, value: Any, group: ProcessGroup, called: str) -> None:
     """The 1-D mesh of `value` has the ranks of `group`, in their order."""
-    theirs = value.device_mesh.get_group()
+    require_same_ranks(f"{name} is on a mesh", value.device_mesh.get_group(), group, called)
+
+
+def require_same_ranks(what: str, theirs: ProcessGroup, group: ProcessGroup, called: str) -> None:
     if theirs.group_name == group.group_name:
         return
     ranks, wanted = get_process_group_ranks(theirs), get_process_group_ranks(group)
     if ranks != wanted:
-        raise ValueError(f"{name} is on a mesh of ranks {ranks}, but {called} has ranks {wanted}")
+        raise ValueError(f"{what} of ranks {ranks}, but {called} has ranks {wanted}")

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vp_xent import agreement, arguments, schedules
+from vp_xent import agreement, arguments, schedules, tags
 from vp_xent.shard import VocabShard, group_of
 from vp_xent.stats import TokenStats
 
@@ -52,7 +52,8 @@ def linear_cross_entropy(
         weight: `[local rows, H]`, likewise.
         target: `[...]`, global class ids in any integer dtype.
         bias: `[local rows]`, likewise. -inf masks a class, unless there is a cap or smoothing.
-        shard: the rows that `weight` holds. `None` is all of them, on one device.
+        shard: the rows that `weight` holds. `None` is the shard of the module that `weight`
+            comes from, if that is sharded, and else all rows, on one device.
         hidden_mode: `"replicated"` if each rank has all tokens, whose gradient is summed over the
             ranks; `"partial"` if the caller does that sum; `"sequence"` if each has an equal slice
             along `sequence_dim`, and gets that slice of the sum. `target` is always whole.
@@ -73,7 +74,7 @@ def linear_cross_entropy(
             2.5 GiB, or more for a very large shard or sequence. Where even the smallest plan needs
             more, that plan runs.
         weight_grad_buffer: float32, shaped like `weight`. Backward adds the weight's gradient to
-            it, and gives `weight` none.
+            it, and gives `weight` none. So `weight` must be a leaf, or a view, copy or cast of one.
         host_sync: let the call wait for the device once, to skip ignored tokens and to raise the
             same error on every rank. With `False`, or under CUDA graph capture, it never waits,
             and a bad label makes the result and the gradients NaN.
@@ -174,6 +175,12 @@ def linear_token_stats(
 
 
 def _run(hidden: Tensor, weight: Tensor, target: Tensor, **given: Any) -> list[Tensor]:
+    if given["shard"] is None:
+        given["shard"] = tags.infer_shard(weight)
+        if given["shard"] is None and tags.needs_eager(weight):
+            from vp_xent.tracing import run_eagerly  # imports Dynamo, which is slow
+
+            return list(run_eagerly(_run, hidden, weight, target, **given))
     group = group_of(given["shard"])
     try:
         operands, targets, buffer, call, positions = arguments.of_head(

@@ -37,8 +37,8 @@ def cross_entropy(
         logits: `[..., local rows]`, with any strides. The classes come last.
         target: `[...]`, global class ids in any integer dtype.
         inplace_backward: write the gradient over the logits, so that nothing of their size is
-            allocated. Only for logits that nothing else needs in backward. A second backward then
-            raises. Under torch.compile and non-reentrant checkpointing they are left alone.
+            allocated. Whatever else needs the logits in backward, a second backward too, gets the
+            right values or raises. Under torch.compile and checkpointing they are left alone.
 
     See `linear_cross_entropy` for the other arguments, the result and the errors.
     """

@@ -1,7 +1,8 @@
 """An embedding and a head whose weights are cut over the vocabulary, and can be tied."""
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from vp_xent import agreement, checks, dtensors, exchanges, options, state
+from vp_xent import agreement, checks, dtensors, exchanges, options, state, tags
 from vp_xent.arguments import trains
 from vp_xent.call import ModuleCall
 from vp_xent.linear import linear_cross_entropy
@@ -18,6 +19,7 @@ from vp_xent.shard import VocabShard
 from vp_xent.sizes import MOST_FEATURES, spans
 
 _ROWS_PER_SEED = 1024
+_SHARDED = "weight", "bias", "parametrizations.weight.original", "parametrizations.bias.original"
 _OPTIONS = frozenset(linear_cross_entropy.__kwdefaults__ or ())
 
 
@@ -35,13 +37,6 @@ class _ShardedRows(nn.Module):
     ) -> None:
         super().__init__()
         mesh = group if isinstance(group, DeviceMesh) else None
-        if isinstance(group, DeviceMesh):
-            if group.ndim != 1:
-                raise ValueError(
-                    f"group must be a 1-D mesh, got one of {list(group.shape)}: "
-                    'pass its tensor-parallel dimension, such as mesh["tp"]'
-                )
-            group = group.get_group()
         self.shard, self._on_mesh = VocabShard.split(vocab_size, group), mesh is not None
         self.vocab_size = self.shard.vocab_size
         self.hidden_size = options.integer("hidden_size", hidden_size, 1, MOST_FEATURES)
@@ -58,6 +53,28 @@ class _ShardedRows(nn.Module):
             self.register_parameter("bias", parameter())
         self.register_state_dict_post_hook(_save_as_shard)
         self.register_load_state_dict_pre_hook(_load_own_rows)
+        self.register_load_state_dict_post_hook(_tag_parameters)
+        _tag_parameters(self)
+        if self.shard.group is not None and mesh is None:
+            state.extend_optimizers()
+
+    # Each of these three can give the module a new parameter or new storage, which has no tag.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _SHARDED and isinstance(value, nn.Parameter) and self.shard.group is not None:
+            tags.tag(value, self.shard)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        _tag_parameters(self)
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        replica = memo[id(self)] = object.__new__(type(self))
+        replica.__dict__.update(copy.deepcopy(nn.Module.__getstate__(self), memo))
+        _tag_parameters(replica)
+        return replica
 
     def extra_repr(self) -> str:
         rows = f"{self.shard.start}:{self.shard.stop}"
@@ -94,6 +111,13 @@ class _ShardedRows(nn.Module):
         )
 
 
+def _tag_parameters(module: _ShardedRows, *_: object) -> None:
+    if module.shard.group is not None:
+        for name, parameter in module.named_parameters():
+            if name in _SHARDED:
+                tags.tag(parameter, module.shard)
+
+
 def _save_as_shard(module: _ShardedRows, tensors: dict[str, Any], prefix: str, *_: object) -> None:
     if not module._on_mesh:
         for key in _sharded_keys(tensors, prefix):
@@ -111,8 +135,7 @@ def _load_own_rows(module: _ShardedRows, tensors: dict[str, Any], prefix: str, *
 
 
 def _sharded_keys(tensors: dict[str, Any], prefix: str) -> list[str]:
-    names = "weight", "bias", "parametrizations.weight.original", "parametrizations.bias.original"
-    keys = (prefix + name for name in names)
+    keys = (prefix + name for name in _SHARDED)
     return [key for key in keys if isinstance(tensors.get(key), Tensor)]
 
 

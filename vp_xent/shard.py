@@ -7,6 +7,7 @@ from typing import Self
 
 from torch.compiler import is_compiling
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
 from vp_xent import agreement, collectives
 from vp_xent.options import integer
@@ -18,7 +19,8 @@ class VocabShard:
     """This rank's rows, `start:stop`, of a vocabulary that is cut over `group` in rank order.
 
     Make one with `split` or `gather`. Rows from `vocab_size` on are padding: they are outside
-    the softmax whatever they hold, and their gradient is zero. `group=None` is one device.
+    the softmax whatever they hold, and their gradient is zero. `group=None` is one device, and
+    a 1-D `DeviceMesh` stands for its process group.
     """
 
     start: int
@@ -32,12 +34,12 @@ class VocabShard:
     _device_types: tuple[str, ...] | None = field(repr=False, compare=False)
 
     @classmethod
-    def split(cls, vocab_size: int, group: ProcessGroup | None) -> Self:
+    def split(cls, vocab_size: int, group: ProcessGroup | DeviceMesh | None) -> Self:
         """Cut as DTensor does: equal pieces while rows last (9 over 4 is 3, 3, 3, 0).
 
         Sends nothing.
         """
-        check_group(group)
+        group = process_group(group)
         vocab_size = integer("vocab_size", vocab_size, 1, MOST_CLASSES)
         ranks = collectives.size(group)
         piece = ceil_div(vocab_size, ranks)
@@ -46,13 +48,13 @@ class VocabShard:
 
     @classmethod
     def gather(
-        cls, local_rows: int, group: ProcessGroup | None, vocab_size: int | None = None
+        cls, local_rows: int, group: ProcessGroup | DeviceMesh | None, vocab_size: int | None = None
     ) -> Self:
         """Describe any cut from each rank's row count, which may be 0.
 
         Every rank of `group` must call this. `vocab_size` defaults to the sum of the rows.
         """
-        check_group(group)
+        group = process_group(group)
         statement: agreement.Statement
         try:
             statement = {
@@ -100,10 +102,19 @@ def group_of(shard: object) -> ProcessGroup | None:
     return None if shard is None else shard.group
 
 
-def check_group(group: object) -> None:
+def process_group(group: object) -> ProcessGroup | None:
+    """Check a `group` argument, and return the process group that it stands for."""
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(
+                f"group must be a 1-D mesh, got one of {list(group.shape)}: "
+                'pass its tensor-parallel dimension, such as mesh["tp"]'
+            )
+        group = group.get_group()
     if group is not None and not isinstance(group, ProcessGroup):
         raise TypeError(
-            "group must be a ProcessGroup that this rank belongs to, or None for one device, "
-            f"got {type(group).__name__}"
+            "group must be a ProcessGroup that this rank belongs to, a 1-D DeviceMesh, or None "
+            f"for one device, got {type(group).__name__}"
         )
     integer("the size of group", collectives.size(group), most=MOST_RANKS)
+    return group

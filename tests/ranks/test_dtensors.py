@@ -146,8 +146,11 @@ def test_modules_on_a_mesh_train_and_clip(world, mesh, through, classes):
     norm = vp_xent.clip_grad_norm_(model.parameters(), 0.01, group=world.group)
     assert error(norm, torch.nn.utils.clip_grad_norm_(dense.parameters(), 0.01)) < 2e-5
     assert_same(model, dense, lambda parameter: parameter.grad, 2e-5)
+    for group in mesh, None:
+        norm = vp_xent.clip_grad_norm_(model.parameters(), math.inf, group=group)
+        assert norm.item() == pytest.approx(0.01, rel=1e-4)
     with pytest.raises(ValueError, match="whose group is passed as group"):
-        vp_xent.clip_grad_norm_(model.parameters(), math.inf)
+        vp_xent.clip_grad_norm_(placed(dense.body.weight, mesh, Shard(0)), math.inf)
 
 
 def test_modules_on_a_mesh_load_any_state(world, mesh):

@@ -58,15 +58,16 @@ class Learner:
 
     def state_dict(self) -> dict[str, Any]:
         """All that a later step depends on. Its tensors share this learner's memory."""
-        weights, moments = self._model.state_dict(), {}
-        for name, parameter in self._model.named_parameters():
+        parameters = dict(self._model.named_parameters())
+        for parameter in parameters.values():
             state = self.optimizer.state[parameter]
             if not state:  # AdamW would make these at its first step
                 state["step"] = torch.zeros(())
                 state.update({key: torch.zeros_like(parameter) for key in _MOMENTS})
-            moments[name] = state | {key: _placed(state[key], weights[name]) for key in _MOMENTS}
+        by_index = self.optimizer.state_dict()["state"]
+        moments = {name: by_index[index] for index, name in enumerate(parameters)}
         rates = {"warm_up": self._warm_up.state_dict(), "scaler": self.scaler.state_dict()}
-        return {"model": weights, "moments": moments, "rates": json.dumps(rates)}
+        return {"model": self._model.state_dict(), "moments": moments, "rates": json.dumps(rates)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Of a `state_dict()` whose tensors a checkpoint has filled in place."""
@@ -76,16 +77,4 @@ class Learner:
         self.scaler.load_state_dict(rates["scaler"])
 
     def _clip(self, max_norm: float) -> Tensor:
-        model, group = self._model, self._world.group
-        return clip_grad_norm_(model.parameters(), max_norm, sharded=model.head.weight, group=group)
-
-
-def _placed(moment: Tensor, saved: Any) -> Tensor:
-    """Cut like its `saved` parameter, or a checkpoint would keep one rank's moment for all."""
-    if not hasattr(saved, "device_mesh"):
-        return moment
-    mesh, placements = saved.device_mesh, saved.placements
-    placed: Tensor = saved.from_local(
-        moment, mesh, placements, shape=saved.shape, stride=saved.stride()
-    )
-    return placed
+        return clip_grad_norm_(self._model.parameters(), max_norm)

@@ -6,12 +6,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from vp_xent import collectives, options
-from vp_xent.shard import VocabShard, check_group
+from vp_xent.shard import VocabShard, process_group
 
 
 def equal_shard(local: Any, dim: int, group: ProcessGroup | None) -> VocabShard | None:
     """For ranks that each hold as many classes as `local` has along `dim`."""
-    check_group(group)
+    group = process_group(group)
     if group is None:
         return None
     rows = local.shape[dim] if isinstance(local, Tensor) and local.dim() else 0

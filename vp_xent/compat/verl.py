@@ -5,7 +5,7 @@ from typing import cast
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from vp_xent import agreement, linear_token_stats, options
+from vp_xent import agreement, linear_token_stats, options, tags
 from vp_xent.compat._common import equal_shard, like_tokens
 
 __all__ = ["linear_cross_entropy"]
@@ -22,21 +22,23 @@ def linear_cross_entropy(
     """The labels' log-probabilities and the entropies, both flat. Only the first are reduced.
 
     With a group, `weight` is one of its equal shards, and the gradient of `hidden` is this rank's
-    term, for the caller to sum.
+    term, for the caller to sum. A sharded module's weight brings its own shard, equal or not.
     """
     shard = equal_shard(weight, 0, dist_process_group)
+    if shard is not None:
+        shard = tags.shard_of(weight) or shard
     try:
         reduction = reduction.lower() if isinstance(reduction, str) else reduction
         options.one_of("reduction", reduction, ("none", "sum", "mean"))
     except (TypeError, ValueError) as error:
-        agreement.refuse(error, dist_process_group, True, weight, hidden)
+        agreement.refuse(error, None if shard is None else shard.group, True, weight, hidden)
     stats = linear_token_stats(
         hidden,
         weight,
         like_tokens(labels, hidden),
         entropy=True,
         shard=shard,
-        hidden_mode="partial",
+        hidden_mode="replicated" if dist_process_group is None else "partial",
         temperature=temperature,
     )
     logprobs, entropy = stats.logprob.flatten(), cast(Tensor, stats.entropy).flatten()
