@@ -82,6 +82,8 @@ def _source_shard(weight: Tensor) -> VocabShard | None:
     plain = type(weight) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(weight)
     if plain and (shard := shard_of(weight.untyped_storage())) is not None:
         return shard
+    if weight.grad_fn is None:
+        return None
     nodes: set[Any] = {weight.grad_fn}
     for _ in range(_MAX_DEPTH + 1):
         nodes = {node for node in nodes if node and not _may_communicate(node)}
