@@ -111,6 +111,13 @@ def main(capability, chosen):
         with mock.patch.object(availability, "_gluon_runs", return_value=False):
             step(*args, **kwargs)
 
+    def drift_kernels(tokens):
+        hidden, weight, target = harness.draw(tokens, 64, 1301, BF16, device="cpu")
+        backend, out = TritonKernels(), torch.zeros(1, 80)
+        backend.write_sketch(hidden, target, target[0], weight, out[0])
+        backend.write_stamp(target[0], torch.zeros(tokens), out)
+        backend.judge_stamp(out[0], tokens)
+
     def on_logits(tokens, dtype, classes, functions=(), padding=0, **options):
         logits, target = (
             harness.leaf(torch.zeros(tokens, classes, dtype=dtype)),
@@ -129,6 +136,7 @@ def main(capability, chosen):
         "recomputed": partial(step, dtype=BF16, schedule="recomputed"),
         "streamed": partial(step, dtype=BF16, schedule="streamed"),
         "without Gluon": partial(portably, dtype=BF16, schedule="streamed"),
+        "drift": drift_kernels,
         "float16": partial(step, dtype=FP16, schedule="kept"),
         "float32": partial(step, dtype=FP32, schedule="kept"),
         "odd width": partial(step, dtype=BF16, schedule="kept", width=77),

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from tests import logit_cases
+from tests import logit_cases, test_drift
 from tests.cases import DIFFERENTIABLE, RANDOM, Case, check_case
 from tests.harness import BF16, FP16, FP32, HOPPER, each, scheduled
-from vp_xent import kernels
+from vp_xent import drift, kernels
 from vp_xent.kernels import availability
 
 pytestmark = pytest.mark.quick
@@ -46,6 +46,11 @@ def on_logits(monkeypatch):
     logit_cases.check_softmax(False, (30, 9001), -1, BF16, [9008], "auto")
 
 
+def drift_kernels(monkeypatch):
+    test_drift.test_the_backends_sketch_alike(300, 1100, BF16)
+    test_drift.test_a_stamp("triton", 8, {"grad": 0.5}, drift.OTHER_SCALE)
+
+
 # Each case, and kernels that it must launch.
 CASES = {
     "kept": (fused("kept"), "_sort _begin _hopper_exp_product _merge _conclude _back_product"),
@@ -60,6 +65,7 @@ CASES = {
         fused("kept", BF16, DIFFERENTIABLE, entropy=True, top_k=4, candidates=3),
         "_mend",
     ),
+    "drift": (drift_kernels, "_sketch _stamp _judge"),
     "logits": (on_logits, "_empty _read _differentiate _weigh _normalise"),
 }
 

@@ -21,7 +21,7 @@ SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}  # sm_86 uses s
 PASSES = {"_read", "_differentiate", "_weigh", "_normalise"}
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
 WITHOUT_TMA = "odd width", "transposed"
-REACH_EVERY_KERNEL = "streamed", "without Gluon", "transposed", "every option", "logits"
+REACH_EVERY_KERNEL = "streamed", "without Gluon", "transposed", "every option", "drift", "logits"
 
 
 @each("capability", slow(80), 90, slow(100))

@@ -155,14 +155,45 @@ def test_in_place_a_second_backward_raises(backend):
         loss.backward()
 
 
-@each("other", "a second loss", "the producer")
-def test_in_place_whatever_else_saved_the_logits_raises(backend, other):
+def test_in_place_a_producer_that_saved_the_logits_raises(backend):
     source, target = draw_logits((9, 300))
-    logits = source.tanh() if other == "the producer" else source * 1
-    earlier = cross_entropy(logits, target) if other == "a second loss" else 0
-    loss = earlier + cross_entropy(logits, target, inplace_backward=True, backend=backend)
+    loss = cross_entropy(source.tanh(), target, inplace_backward=True, backend=backend)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@each("other", "producer", "producer of the base", "second loss", "offloaded", "checkpointed")
+def test_in_place_whatever_else_needs_the_logits_gets_them(other):
+    source, target = draw_logits((9, 300))
+
+    def gradient(in_place):
+        # Unlike `save_on_cpu`, these hooks keep the very memory on a GPU too.
+        hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept)
+        with hooks:
+            logits = source.tanh() if "producer" in other else None
+        logits, term = source * 1 if logits is None else logits, 0
+        if other == "producer of the base":
+            logits = logits.view(3, 3, 300).view(9, 300)
+        elif other == "second loss":
+            term = cross_entropy(logits, target.roll(1))
+        elif other == "offloaded":
+            with hooks:
+                term = logits.logsumexp(1).square().mean()
+        elif other == "checkpointed":
+            term = checkpoint(lambda: logits.sin().cos().mean(), use_reentrant=False)
+        loss = term + cross_entropy(logits, target, inplace_backward=in_place)
+        return torch.autograd.grad(loss, source)[0]
+
+    assert error(gradient(True), gradient(False)) < 1e-6
+
+
+def test_in_place_after_a_tanh_under_save_on_cpu():
+    source, target = draw_logits((9, 300))
+    with torch.autograd.graph.save_on_cpu():
+        logits = source.tanh()
+    cross_entropy(logits, target, inplace_backward=True).backward()
+    want = torch.autograd.grad(F.cross_entropy(source.double().tanh(), target), source)[0]
+    assert error(source.grad, want) < 2e-5
 
 
 @each("reentrant", False, True)

@@ -5,19 +5,23 @@ labels, a `Mark` of each other tensor that the ranks share, and a digest of its 
 lists its shapes and options. A rank whose own arguments are bad sends a record too. Every rank
 thus sees any mismatch before a collective whose size could differ. Only then are the statements
 themselves exchanged, to word the error.
+
+The record also carries the sketch and the call's number, which `drift` explains.
 """
 
 import hashlib
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, NoReturn
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from vp_xent import collectives
+from vp_xent import collectives, drift
 from vp_xent.marks import Mark
 from vp_xent.reading import may_wait, start_reading
 
@@ -26,8 +30,17 @@ Statement = dict[str, Any]  # what to call each thing in an error, and its hasha
 # A record's fields. The first four come from `Kernels.sort`, and each mark takes two. The digest
 # fills the rest.
 _COUNT, _LOWEST, _HIGHEST, _CHECKSUM, _MARKS = range(5)
-FIELDS, _DIGEST, _VOTE = 16, -1, -2
+_VOTE, _DIGEST, _CALL_NUMBER, _SKETCH = range(14, 18)  # Only these last two may differ by rank.
+FIELDS = _SKETCH + drift.SKETCH_SIZE // 2
 RECORD_BYTES = 8 * FIELDS
+
+_call_numbers = itertools.cycle(range(drift.CALL_NUMBERS))
+# For each group, the verdicts of backward that are on their way to the host.
+_verdicts: WeakKeyDictionary[ProcessGroup, list[Callable[[], Any]]] = WeakKeyDictionary()
+
+_SAME_TOKENS = (
+    "Ranks that hold different tokens, as under FSDP or DDP, do not belong in a shard's group"
+)
 
 # What an error calls those fields of a call that are not named after an argument.
 _WORDING = {
@@ -39,6 +52,7 @@ _WORDING = {
         for name in ("hidden", "weight", "bias", "logits")
     },
     "biased": "whether there is a bias",
+    "module_weight": "whether weight is a sharded module's",
     "buffered": "whether there is a weight_grad_buffer",
     "compiled": "whether torch.compile traced the call",
     "dynamic": "whether the plan is one for a compiled graph",
@@ -69,10 +83,37 @@ class Record:
         """For `Kernels.sort` to write its summary into, before `send`."""
         self._statement, self._group = statement, group
         self._name, self._vocab_size = name, vocab_size
+        self._has_hidden = self._has_weight = False
+
+    def sketch(
+        self,
+        write: Callable[..., None],
+        hidden: Tensor | None,
+        rows: Tensor,
+        weight: Tensor | None,
+        count: Tensor | None = None,
+    ) -> None:
+        """Before `send`, add the sketch of replicated `hidden` states and of a module's `weight`.
+
+        `write` is a backend's `write_sketch`. `count` defaults to the record's own.
+        """
+        self._has_hidden, self._has_weight = hidden is not None, weight is not None
+        if weight is not None and not weight.shape[0]:
+            weight = weight.new_zeros(1, weight.shape[1])
+        if self._has_hidden or self._has_weight:
+            out = self.fields[_SKETCH:].view(torch.float32)
+            write(hidden, rows, self.fields[_COUNT] if count is None else count, weight, out)
+
+    @property
+    def call_number(self) -> Tensor:
+        """After `send`, a 0-d number that tells this call from its neighbours: rank 0's."""
+        return self._records[0, _CALL_NUMBER]
 
     def send(self, marks: Sequence[Mark] = ()) -> None:
         if marks:
             self.fields[_MARKS : _MARKS + 2 * len(marks)] = torch.cat([m.fields for m in marks])
+        if self._group is not None:
+            self.fields[_CALL_NUMBER].fill_(next(_call_numbers))
         self._marks, self._records = marks, collectives.all_gather(self.fields, self._group)
         self._arrival = start_reading(self._records) if self.waits else None
 
@@ -88,6 +129,9 @@ class Record:
         if self._arrival is None:
             return
         records, self._arrival = self._arrival(), None
+        if self._group is not None:
+            _require_received(records)
+            _raise_faults_of_backward(self._group)
         if len({record[_DIGEST] for record in records}) > 1:
             _explain(records, self._statement, self._group, self._records.device)
         for rank, record in enumerate(records):
@@ -104,11 +148,14 @@ class Record:
             ]
             raise ValueError(
                 f"ranks disagree on {self._name}: {_by_rank(summaries)}. The ranks of a shard's "
-                "group must pass the same tokens in the same order. Ranks that hold different "
-                "tokens, as under FSDP or DDP, do not belong in that group"
+                f"group must pass the same tokens in the same order. {_SAME_TOKENS}"
             )
-        for mark, at in zip(self._marks, range(_MARKS, FIELDS, 2), strict=False):
+        for mark, at in zip(self._marks, range(_MARKS, _VOTE, 2), strict=False):
             _require_sound(mark, [(record[at], record[at + 1]) for record in records])
+        if self._has_hidden:
+            _require_same_hidden(records)
+        if self._has_weight:
+            _require_distinct_shards(records)
         self.live, self.votes = records[0][_COUNT], [record[_VOTE] for record in records]
 
     def poison(self, value: Tensor) -> Tensor:
@@ -119,7 +166,36 @@ class Record:
         in_range = (first[_LOWEST] >= 0) & (first[_HIGHEST] < self._vocab_size)
         if self._marks:
             in_range &= ~first[_MARKS : _MARKS + 2 * len(self._marks) : 2].any()
-        return torch.where(in_range & (self._records == first).all(), value, torch.nan)
+        sketches = self._records[:, _SKETCH:].view(torch.float32)
+        if self._has_hidden:
+            in_range &= drift.hidden_drift(sketches).max() <= drift.HIDDEN_TOLERANCE
+        if self._has_weight:
+            in_range &= ~drift.duplicate_shards(sketches).any()
+        alike = (self._records == first)[:, :_CALL_NUMBER].all() & (first[_DIGEST] != 0)
+        return torch.where(in_range & alike, value, torch.nan)
+
+
+def report_later(verdict: Tensor, group: ProcessGroup, host_sync: bool) -> None:
+    """Have the group's next wait raise if `verdict`, from `drift.judge_stamp`, shows a fault."""
+    if may_wait(verdict.device, host_sync):
+        _verdicts.setdefault(group, []).append(start_reading(verdict))
+
+
+def stamped_sum(
+    term: Tensor,
+    call_number: Tensor,
+    grad_output: Tensor | None,
+    group: ProcessGroup,
+    host_sync: bool,
+) -> Tensor:
+    """Return the all-reduce of `term`, or NaN on every rank if their stamps differ."""
+    message = torch.cat([term.flatten(), term.new_zeros(drift.STAMP_SIZE)])
+    total, stamp = message.split([term.numel(), drift.STAMP_SIZE])
+    drift.write_stamp(call_number, grad_output, stamp[None])
+    collectives.start_sum(message, group)()
+    verdict = drift.judge_stamp(stamp, group.size())
+    report_later(verdict, group, host_sync)
+    return torch.mul(total.view(term.shape), verdict[0])
 
 
 def statement_of(call: NamedTuple) -> Statement:
@@ -158,8 +234,9 @@ def refuse(
     if not may_wait(device):
         raise error
     statement = refusal(error)
-    records = collectives.all_gather(_blank(statement, True, device), group)
-    _explain(records.tolist(), statement, group, device)
+    records = collectives.all_gather(_blank(statement, True, device), group).tolist()
+    _require_received(records)
+    _explain(records, statement, group, device)
 
 
 def refusal(error: Exception) -> Statement:
@@ -212,6 +289,47 @@ def _blank(statement: Statement, waits: bool, device: torch.device) -> Tensor:
         return torch.empty(FIELDS, dtype=torch.int64, device=device)
     digest = 2 * _hash(*statement, *statement.values()) + waits
     return torch.full((FIELDS,), digest, dtype=torch.int64, device=device)
+
+
+def _require_received(records: list[list[int]]) -> None:
+    if not all(record[_DIGEST] for record in records):
+        raise RuntimeError("a collective was aborted, as when a rank has died or timed out")
+
+
+def _raise_faults_of_backward(group: ProcessGroup) -> None:
+    """Those verdicts were queued before this call's records, so reading them takes no wait."""
+    faults = [int(read()[1]) for read in _verdicts.pop(group, ())]
+    if fault := max(faults, default=drift.SOUND):
+        raise RuntimeError(f"an earlier backward gave NaN gradients, since {drift.FAULTS[fault]}")
+
+
+def _sketches(records: list[list[int]]) -> Tensor:
+    return torch.tensor([record[_SKETCH:] for record in records], device="cpu").view(torch.float32)
+
+
+def _require_same_hidden(records: list[list[int]]) -> None:
+    own = slice(_SKETCH, _SKETCH + drift.SAMPLED_TOKENS)
+    if all(record[own] == records[0][own] for record in records):
+        return
+    distance, rank = drift.hidden_drift(_sketches(records)).max(0)
+    if distance > drift.HIDDEN_TOLERANCE:
+        raise ValueError(
+            f"ranks disagree on hidden: rank {rank}'s is about {distance:.0%} away from rank 0's, "
+            "which is more than rounding. Give all ranks the same seed and the same dropout masks, "
+            f"and clip with vp_xent.clip_grad_norm_. {_SAME_TOKENS}"
+        )
+
+
+def _require_distinct_shards(records: list[list[int]]) -> None:
+    if len({tuple(record[-drift.SAMPLED_ROWS // 2 :]) for record in records}) == len(records):
+        return
+    if True in (duplicates := drift.duplicate_shards(_sketches(records)).tolist()):
+        rank = duplicates.index(True)
+        raise ValueError(
+            f"ranks {rank} and {rank + 1} hold the same rows of a sharded weight. DDP, FSDP and "
+            "broadcasts overwrite the shards unless they run over data-parallel ranks only. To "
+            "initialise the weight yourself, seed each rank differently or use reset_parameters()"
+        )
 
 
 def _require_sound(mark: Mark, fields: list[tuple[int, int]]) -> None:

@@ -54,6 +54,7 @@ def of_head(
         trains_hidden=trains(hidden),
         trains_weight=trains(weight),
         trains_bias=trains(bias),
+        module_weight=tags.shard_of(given_weight) is not None,
         buffered=trains(weight) and buffer is not None,
     )
     return (

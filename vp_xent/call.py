@@ -66,6 +66,7 @@ class Call(NamedTuple):
     trains_weight: bool = False
     trains_bias: bool = False
     buffered: bool = False  # the weight's gradient goes into a `weight_grad_buffer`
+    module_weight: bool = False  # the weight is a sharded module's, so no two ranks' rows are equal
     dynamic: bool = False  # its plan must serve other numbers of tokens too
     # Another release may plan otherwise, so neither a rank nor a compiler's cache may hold one.
     release: str = __version__

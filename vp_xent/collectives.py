@@ -1,5 +1,6 @@
 """The only place that sends anything between ranks. A group of `None` is one device."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -52,11 +53,16 @@ def device_for(group: ProcessGroup, *hints: object) -> torch.device:
 
 
 def all_gather(local: Tensor, group: ProcessGroup | None) -> Tensor:
-    """Every rank's `local`, stacked in rank order."""
+    """Every rank's `local`, stacked in rank order.
+
+    NCCL leaves the output of an aborted collective as it was, so that starts as NaN, or as 0.
+    """
     own = local.unsqueeze(0)
     if group is None:
         return own
-    gathered = local.new_empty((group.size(), *local.shape))
+    gathered = local.new_full(
+        (group.size(), *local.shape), math.nan if local.is_floating_point() else 0
+    )
     _all_gather(gathered, own.contiguous(), group)
     return gathered
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vp_xent import collectives
+from vp_xent import agreement, collectives
 from vp_xent.kernels.interface import wide_type
 from vp_xent.schedules import dispatch
 from vp_xent.shard import VocabShard
@@ -30,42 +30,63 @@ class SumOfDisjoint(torch.autograd.Function):
 
 
 class FanOut(torch.autograd.Function):
-    """A replicated value that each rank is about to use on its own rows, plus `offset`."""
+    """A replicated value that each rank is about to use on its own rows, plus `offset`.
+
+    The second result is for `JoinClasses`, which hands back the 1-norm of the logits' gradient as
+    its gradient. That goes into the stamp.
+    """
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, offset: Tensor, group: str) -> Tensor:
-        ctx.group = group
-        return value + offset
+    def forward(
+        ctx: Any, value: Tensor, offset: Tensor, call_number: Tensor, host_sync: bool, group: str
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(call_number)
+        ctx.host_sync, ctx.group = host_sync, group
+        return value + offset, value.new_zeros((), dtype=wide_type(value.dtype))
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, upstream: Tensor, size: Tensor) -> tuple[Tensor | None, ...]:
         dispatch.refuse_second_derivative()
-        term = upstream.to(wide_type(upstream.dtype))
-        total = (_sum_operator if dispatch.is_traced(term) else _sum)(term, ctx.group)
-        return total.to(upstream.dtype), None, None
+        term = upstream.to(size.dtype)
+        all_reduce = _stamped_sum_operator if dispatch.is_traced(term) else _stamped_sum
+        total = all_reduce(term, ctx.saved_tensors[0], size, ctx.host_sync, ctx.group)
+        return total.to(upstream.dtype), None, None, None, None
 
 
 class JoinClasses(torch.autograd.Function):
     """All ranks' columns side by side, for a shard from `VocabShard.split`."""
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, shard: VocabShard) -> Tensor:
-        ctx.columns = slice(shard.start, shard.stop)
+    def forward(ctx: Any, local: Tensor, size: Tensor, shard: VocabShard) -> Tensor:
+        ctx.columns, ctx.dtype = slice(shard.start, shard.stop), size.dtype
         padded = F.pad(local, (0, shard._bounds[1] - local.shape[-1]))  # the first is the widest
         join = _join_operator if dispatch.is_traced(local) else _join
         joined: Tensor = join(padded, shard.vocab_size, shard._group_name)
         return joined
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return upstream[..., ctx.columns], None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
+        size = torch.linalg.vector_norm(upstream, 1, dtype=wide_type(upstream.dtype))
+        return upstream[..., ctx.columns], size.to(ctx.dtype), None
 
 
 def _sum(term: Tensor, group: str) -> Tensor:
-    total = term.clone(memory_format=torch.contiguous_format)
-    if (resolved := collectives.resolve(group)) is not None:
-        collectives.start_sum(total, resolved)()
-    return total
+    """Each rank also sends a 1 in a place of its own, so an aborted collective shows as NaN."""
+    resolved = collectives.resolve(group)
+    assert resolved is not None
+    message = F.pad(term.flatten(), (0, resolved.size()))
+    total, present = message.split([term.numel(), resolved.size()])
+    present[resolved.rank()].fill_(1)
+    collectives.start_sum(message, resolved)()
+    return torch.where((present == 1).all(), total.view(term.shape), torch.nan)
+
+
+def _stamped_sum(
+    term: Tensor, call_number: Tensor, size: Tensor, host_sync: bool, group: str
+) -> Tensor:
+    resolved = collectives.resolve(group)
+    assert resolved is not None
+    return agreement.stamped_sum(term, call_number, size, resolved, host_sync)
 
 
 def _join(padded: Tensor, classes: int, group: str) -> Tensor:
@@ -75,6 +96,13 @@ def _join(padded: Tensor, classes: int, group: str) -> Tensor:
 
 _sum_operator = dispatch.sending(
     "sum", "Tensor term, str group", "Tensor", _sum, lambda term, _: term.new_empty(term.shape)
+)
+_stamped_sum_operator = dispatch.sending(
+    "stamped_sum",
+    "Tensor term, Tensor call_number, Tensor size, bool host_sync, str group",
+    "Tensor",
+    _stamped_sum,
+    lambda term, *_: term.new_empty(term.shape),
 )
 _join_operator = dispatch.sending(
     "join",

@@ -178,7 +178,8 @@ class VocabParallelEmbedding(_ShardedRows):
         except (TypeError, ValueError) as error:
             agreement.refuse(error, shard.group, host_sync, weight, ids)
         ids = ids.long()
-        zero = taint(ids, call) if host_sync or shard.group is not None else weight.new_zeros(())
+        checked = host_sync or shard.group is not None
+        zero = taint(ids, weight, call)[0] if checked else weight.new_zeros(())
 
         held = (ids >= shard.start) & (ids < shard.stop) & (zero == 0)
         table = weight if len(weight) else F.pad(weight, (0, 0, 0, 1))
@@ -266,11 +267,12 @@ class VocabParallelHead(_ShardedRows):
         except (TypeError, ValueError) as error:
             agreement.refuse(error, group, host_sync, weight, hidden)
         if group is not None:
-            hidden = exchanges.FanOut.apply(hidden, taint(hidden, call), call.group)
+            checked = taint(hidden, weight, call)
+            hidden, size = exchanges.FanOut.apply(hidden, *checked, call.host_sync, call.group)
 
         logits, gain = F.linear(hidden, weight, bias), (softcap or logit_scale) / temperature
         if softcap is not None:
             logits = torch.tanh(logits * (logit_scale / softcap))
         if gain != 1:
             logits = logits * gain
-        return logits if group is None else exchanges.JoinClasses.apply(logits, self.shard)
+        return logits if group is None else exchanges.JoinClasses.apply(logits, size, self.shard)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from vp_xent.agreement import RECORD_BYTES
+from vp_xent.drift import stamp_rows
 from vp_xent.plan import Plan, Problem
 from vp_xent.sizes import spans
 
@@ -29,6 +30,7 @@ def predict(problem: Problem, plan: Plan, hidden_mode: str, live: int) -> list[M
         return Message(ALL_GATHER, "sums", tokens * p.share_values * wide)
 
     def dx(collective: str, tokens: int, chunk: int) -> Message:
+        tokens += stamp_rows(p.hidden_size) * (p.ranks if collective == REDUCE_SCATTER else 1)
         beside = 2 * chunk * p.hidden_size * last_columns
         return Message(collective, "dX", tokens * p.hidden_size * wide, beside)
 

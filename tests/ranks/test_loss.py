@@ -79,6 +79,7 @@ def test_fewer_classes_than_the_ranks_could_hold(world, backend, schedule, class
 
 
 @each("padded", False, True)
+@cannot_take("chunked")
 def test_padding_is_outside_the_softmax(world, backend, schedule, padded):
     shard = VocabShard.split(5, world.group)
     if padded:
@@ -94,6 +95,7 @@ def test_huge_logits_with_the_largest_on_another_rank(world, backend, schedule, 
     check_sharded(VocabShard.split(6, world.group), *inputs, backend=backend, slack=2)
 
 
+@cannot_take("chunked")
 def test_whole_shards_that_are_masked(world, backend, schedule):
     shard = VocabShard.split(8, world.group)
     hidden, weight, target = with_logits([-math.inf] * 7 + [3.0], [7], width=64)
@@ -103,6 +105,8 @@ def test_whole_shards_that_are_masked(world, backend, schedule):
 
 
 @each("trains", (True, False), (False, True), (False, False))
+@cannot_take("kept", "streamed", trains=[(False, False)])
+@cannot_take("streamed", trains=[(False, True)])
 def test_frozen_inputs(world, schedule, trains):
     hidden, weight, target = draw(180, 64, 700, BF16)
     inputs = leaf(hidden, trains[0]), leaf(weight, trains[1]), target

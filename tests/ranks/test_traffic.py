@@ -19,7 +19,7 @@ from vp_xent.schedules import step
 
 N, H = 300, 64  # 1 to 4 ranks divide N
 GATHER, REDUCE, SCATTER = "all-gather", "all-reduce", "reduce-scatter"
-RECORD = GATHER, 128
+RECORD = GATHER, 424
 MODES = "replicated", "sequence", "partial"
 
 # The group's own methods, under torch 2.11's names and 2.13's. Every function ends in these,
@@ -101,7 +101,7 @@ def test_replicated_sends_sums_and_dx_for_each_chunk(world, schedule, ignored):
     assert (live < N) == (ignored > 0)
     assert plan.streamed == (schedule == "streamed")
     sums = [(GATHER, n * 4 * 4) for n in chunks(plan, live)]
-    dx = [(REDUCE, n * H * 4) for n in chunks(plan, live)]
+    dx = [(REDUCE, (n + 1) * H * 4) for n in chunks(plan, live)]
     in_turn = [message for pair in zip(sums, dx, strict=True) for message in pair]
     assert sent == [RECORD, *(in_turn if plan.streamed else sums + dx)]
 
@@ -110,7 +110,12 @@ def test_replicated_sends_sums_and_dx_for_each_chunk(world, schedule, ignored):
 def test_sequence_gathers_and_scatters_all_tokens_once(world, schedule, ignored):
     sent, plan, live = observe(world, "sequence", drawn={"ignored": ignored})
     sums = [(GATHER, n * 4 * 4) for n in chunks(plan, live)]
-    assert sent == [RECORD, (GATHER, N // world.size * H * 2), *sums, (SCATTER, N * H * 4)]
+    assert sent == [
+        RECORD,
+        (GATHER, N // world.size * H * 2),
+        *sums,
+        (SCATTER, (N + world.size) * H * 4),
+    ]
 
 
 @each("ignored", 0.0, 0.4)
@@ -146,7 +151,7 @@ def test_statistics_widen_the_sums_and_add_no_collective(world, schedule, top_k,
     options = {"entropy": True, "top_k": top_k, "candidates": candidates}
     sent, plan, live = observe(world, "replicated", statistics, drawn={"ignored": 0.4}, **options)
     sums = [(GATHER, n * (4 + picks + 2 * top_k) * 4) for n in chunks(plan, live)]
-    assert sent == [RECORD, *sums, *[(REDUCE, n * H * 4) for n in chunks(plan, live)]]
+    assert sent == [RECORD, *sums, *[(REDUCE, (n + 1) * H * 4) for n in chunks(plan, live)]]
 
 
 def test_float64_doubles_all_but_the_record(world, schedule):

@@ -39,6 +39,8 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from vp_xent import drift
+
 LOG2E = math.log2(math.e)
 WINDOW = 50 / LOG2E  # 50 bits
 PROBED = 64  # the classes from which a reference is taken
@@ -206,6 +208,17 @@ class Kernels(Protocol):
 
     reads_count: bool
     """Whether `exponentiate` skips blank slots by itself, before the host knows how many."""
+
+    def write_sketch(
+        self, hidden: Tensor | None, rows: Tensor, count: Tensor, weight: Tensor | None, out: Tensor
+    ) -> None:
+        drift.write_sketch(hidden, rows, count, weight, out)
+
+    def write_stamp(self, call_number: Tensor, grad_output: Tensor | None, out: Tensor) -> None:
+        drift.write_stamp(call_number, grad_output, out)
+
+    def judge_stamp(self, summed: Tensor, ranks: int) -> Tensor:
+        return drift.judge_stamp(summed, ranks)
 
     def sort(self, target: Tensor, ignore_index: int, summary: Tensor) -> Tokens:
         """Give slots to the flat int64 `target`, keeping the order of the scored tokens.

@@ -1,12 +1,13 @@
 """The autograd formula that joins a schedule's forward and backward."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vp_xent.call import Call, Operands, Targets
+from vp_xent.reading import may_wait
 from vp_xent.schedules import dispatch, operators
 from vp_xent.schedules.operators import TENSORS
 from vp_xent.schedules.step import Step
@@ -35,7 +36,8 @@ class _Step(torch.autograd.Function):
         results, saved = _forward(step)
         ctx.save_for_backward(*tensors, *saved)
         # The buffer is no saved tensor: other micro-batches may add to it in the meantime.
-        ctx.buffer, ctx.call, ctx.plan, ctx.used_up = buffer, call, step.plan, False
+        ctx.buffer, ctx.call, ctx.plan = buffer, call, step.plan
+        ctx.spent, ctx.finished = set(), None  # see `_saved_for`
         if call.top_k:
             ctx.mark_non_differentiable(*results[-2:])
         ctx.set_materialize_grads(False)  # a statistic that goes unused then costs nothing
@@ -44,43 +46,120 @@ class _Step(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
         dispatch.refuse_second_derivative()
-        tensors = ctx.saved_tensors
-        (operands, targets), saved = operators.grouped(tensors), tensors[TENSORS:]
-        if ctx.used_up:  # by an earlier backward on a retained graph
-            saved = _forward(Step(operands, targets, ctx.call, ctx.plan))[1]
+        tensors, wanted = ctx.saved_tensors, _wanted(ctx)
+        operands, targets = operators.grouped(tensors)
         step = Step(operands, targets, ctx.call, ctx.plan)
-        ctx.used_up = operators.schedule_of(step).overwritten(step) > 0
-        hidden, weight, bias = _backward(step, upstreams, saved, ctx.buffer)
+        saved, finished = _saved_for(ctx, step, tensors[TENSORS:], upstreams, wanted)
+        buffer = ctx.buffer if wanted[1] else None
+        hidden, weight, bias = _backward(step, upstreams, saved, buffer, wanted, finished)
         if bias is not None and operands.bias is not None:
             bias = bias.to(operands.bias.dtype)
         return None, None, hidden, weight, bias, *[None] * (TENSORS - 3)
+
+
+def _wanted(ctx: Any) -> list[bool]:
+    """Return whether this pass asks for the gradient of hidden, of weight and of bias.
+
+    `backward(inputs=...)` and `autograd.grad` may ask for fewer than require a gradient, but
+    `needs_input_grad` does not tell. A compiled graph always computes all of them.
+    """
+    call = ctx.call
+    trains = [call.trains_hidden, call.trains_weight, call.trains_bias]
+    if call.compiled or sum(trains) < 2 or torch.compiler.is_compiling():
+        return trains
+    edges = ctx.next_functions[ctx.buffer is not None :]  # one for each input that is a tensor
+    return [on and _is_on_the_way(edges[index][0]) for index, on in enumerate(trains)]
+
+
+def _is_on_the_way(node: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # It refuses only a leaf whose gradient `autograd.grad` is to return.
+        return True
+
+
+def _saved_for(
+    ctx: Any,
+    step: Step,
+    saved: Sequence[Any],
+    upstreams: Sequence[Tensor | None],
+    wanted: Sequence[bool],
+) -> tuple[Sequence[Any], bool]:
+    """Return the `Saved` values for this pass, and whether E is already finished for it.
+
+    Backward writes to what forward saved. A later pass on a retained graph repeats the forward,
+    unless it is the other half of a split backward, as in a zero-bubble pipeline.
+    """
+    call = step.call
+    if step.plan.streamed:  # each gradient is scaled in place, by itself
+        in_place = {"hidden": wanted[0], "weight": wanted[1] and call.returns_weight}
+        writes = {name for name, on in in_place.items() if on}
+    else:
+        writes = {"E"} if operators.schedule_of(step).overwritten(step) else set()
+
+    earlier, ctx.finished = ctx.finished, None
+    finished = earlier is not None and all(map(_are_equal, earlier.upstreams, upstreams))
+    if finished:
+        saved = earlier.saved
+    elif writes & ctx.spent:
+        saved = _forward(step)[1]
+    ctx.spent |= writes
+    is_half = sum(wanted) < call.trains_hidden + call.trains_weight + call.trains_bias
+    can_compare = is_half and "E" in writes and may_wait(step.hidden.device, call.host_sync)
+    if can_compare and torch._C._autograd._get_current_graph_task_keep_graph():
+        copies = [each if each is None else each.clone() for each in upstreams]
+        ctx.finished = _Finished(saved, copies)
+    return saved, finished
+
+
+class _Finished(NamedTuple):
+    """Saved values whose E is finished for these upstream gradients.
+
+    They are held here since hooks, as of checkpointing, would unpack an unfinished copy.
+    """
+
+    saved: Sequence[Any]
+    upstreams: Sequence[Tensor | None]
+
+
+def _are_equal(first: Tensor | None, second: Tensor | None) -> bool:
+    return first is second if first is None or second is None else torch.equal(first, second)
 
 
 def _forward(step: Step) -> tuple[Sequence[Tensor], Sequence[Any]]:
     """The results and the schedule's `Saved`."""
     if not _is_traced(step):
         return operators.run_forward(step)
+    operators.teach_flop_counters()
     return operators.separated(step, operators.forward(*step.operands, *step.targets, *step.call))
 
 
 def _backward(
-    step: Step, upstreams: Sequence[Tensor | None], saved: Sequence[Any], buffer: Tensor | None
+    step: Step,
+    upstreams: Sequence[Tensor | None],
+    saved: Sequence[Any],
+    buffer: Tensor | None,
+    wanted: list[bool],
+    finished: bool,
 ) -> list[Tensor | None]:
-    """The gradients of hidden, weight and bias, the last one wide."""
+    """The `wanted` gradients of hidden, weight and bias, the last one wide."""
+    arguments, step = (*step.operands, *step.targets, *step.call), step.only_for(wanted)
     schedule, call = operators.schedule_of(step), step.call
     count = schedule.overwritten(step)
-    # `data` hides the write from autograd's version check, for which `used_up` stands in.
+    # `data` hides the write from autograd's version check, for which `ctx.spent` stands in.
     spent, others = [each.data for each in saved[:count]], saved[count:]
     if _is_traced(step, buffer, *upstreams):
-        arguments = *step.operands, *step.targets, *call
-        returned = operators.backward(spent, buffer, others, upstreams, *arguments)
+        operators.teach_flop_counters()
+        returned = operators.backward(
+            spent, buffer, others, upstreams, wanted, finished, *arguments
+        )
     else:
-        returned = operators.run_backward(step, upstreams, [*spent, *others], buffer)
+        returned = operators.run_backward(step, upstreams, [*spent, *others], buffer, finished)
     left = schedule.gradients_in(step, schedule.Saved(*spent, *others))
-    wanted = call.trains_hidden, call.returns_weight, call.trains_bias
+    returns = call.trains_hidden, call.returns_weight, call.trains_bias
     return [
         (b if a is None else a) if on else None
-        for a, b, on in zip(left, returned, wanted, strict=True)
+        for a, b, on in zip(left, returned, returns, strict=True)
     ]
 
 

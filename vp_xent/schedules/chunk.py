@@ -81,7 +81,7 @@ def differentiate(
         out.hidden.fill(partial(kernels.multiply_back, e, weight, factor, job), tokens)
         del weight
     elif out.hidden is not None:
-        dx = step.empty(tokens.size, step.hidden_size)
+        dx = out.hidden.allocate(tokens)
     if step.blocks:
         x, first = step.x(tokens), step.blocks[0]
         room = out.weight.unwritten() if isinstance(out.weight, WeightGradient) else None

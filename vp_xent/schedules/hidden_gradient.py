@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vp_xent import collectives
+from vp_xent import agreement, collectives
+from vp_xent.drift import STAMP_SIZE, stamp_rows
 from vp_xent.kernels.algebra import row_peaks
 from vp_xent.kernels.interface import Tokens
 from vp_xent.schedules import ranging
@@ -24,13 +25,32 @@ class HiddenGradient:
     """
 
     def __init__(
-        self, step: Step, live: int, out: Tensor | None = None, units: Tensor | None = None
+        self,
+        step: Step,
+        live: int,
+        call_number: Tensor | None,
+        grad_output: Tensor | None = None,
+        out: Tensor | None = None,
+        units: Tensor | None = None,
     ) -> None:
-        """`live` is read in sequence mode only, where the wait comes first."""
+        """`live` is read in sequence mode only, where the wait comes first.
+
+        Each sum over the ranks carries a stamp of `call_number` and `grad_output`: see `drift`.
+        """
         self._step, self._live, self._out, self._units = step, live, out, units
-        self._all_tokens: Tensor | None = None
+        self._call_number, self._grad_output = call_number, grad_output
+        self._stamp_rows = stamp_rows(step.hidden_size) * step.sums_hidden
+        self._message: Tensor | None = None  # the rows of dX that are summed, then their stamp
         self._wait: Callable[[], object] | None = None
         self._pending: tuple[Tensor, Tensor | None, Tokens | None] | None = None
+
+    def allocate(self, tokens: Tokens) -> Tensor:
+        """Return room for this rank's term of a chunk's dX, [n, H]."""
+        step = self._step
+        if step.gathers or not step.sums_hidden:
+            return step.empty(tokens.size, step.hidden_size)
+        self._message = step.empty(tokens.size + self._stamp_rows, step.hidden_size)
+        return self._message[: tokens.size]
 
     def send(self, dx: Tensor, factor: Tensor, tokens: Tokens) -> None:
         """Take `factor * dx`. That product comes before any sum: each rank has its own factor."""
@@ -48,31 +68,47 @@ class HiddenGradient:
         """Take what `write(out, tokens)` gives, which places its rows as `Kernels.scale` does."""
         step = self._step
         if step.gathers and step.group is not None:
-            if self._all_tokens is None:
-                self._all_tokens = step.empty(step.tokens, step.hidden_size)
+            # Each rank's piece of the message ends in a stamp of its own.
+            ranks, piece = len(step.widths), step.own_tokens + self._stamp_rows
+            if self._message is None:
+                self._message = step.empty(ranks * piece, step.hidden_size)
                 if self._live < step.tokens:
-                    self._all_tokens.zero_()
-            write(self._all_tokens, tokens)
+                    self._message.zero_()
+            rows = tokens.positions + tokens.positions // step.own_tokens * self._stamp_rows
+            write(self._message, tokens._replace(positions=rows))
             if tokens.slots.stop == self._live:
-                own = step.empty(step.own_tokens, step.hidden_size)
-                self._wait = collectives.start_scattered_sum(self._all_tokens, own, step.group)
+                own = step.empty(piece, step.hidden_size)
+                own[step.own_tokens :].fill_(torch.nan)
+                self._write_stamps(self._message, ranks)
+                self._wait = collectives.start_scattered_sum(self._message, own, step.group)
                 self._pending = own, None, None
         elif step.sums_hidden or self._units is not None:
-            dx = step.empty(tokens.size, step.hidden_size) if room is None else room
+            dx = self.allocate(tokens) if room is None else room
             write(dx, None)
             self._pending = dx, None, tokens
-            if step.sums_hidden and step.group is not None:
-                self._wait = collectives.start_sum(dx, step.group)
+            if self._message is not None and step.group is not None:
+                self._write_stamps(self._message, 1)
+                self._wait = collectives.start_sum(self._message, step.group)
+                self._pending = self._message, None, tokens
         else:
             write(self._matrix(), tokens)
+
+    def _write_stamps(self, message: Tensor, pieces: int) -> None:
+        assert self._call_number is not None
+        stamps = message.view(pieces, -1)[:, -STAMP_SIZE:]
+        self._step.kernels.write_stamp(self._call_number, self._grad_output, stamps)
 
     def store(self) -> None:
         if self._pending is None:
             return
-        if self._wait is not None:
+        step, (dx, factor, tokens) = self._step, self._pending
+        if self._wait is not None and step.group is not None:
             self._wait()
-        dx, factor, tokens = self._pending
-        self._pending = self._wait = self._all_tokens = None
+            verdict = step.kernels.judge_stamp(dx.view(-1)[-STAMP_SIZE:], len(step.widths))
+            agreement.report_later(verdict, step.group, step.call.host_sync)
+            dx = dx[: -self._stamp_rows]
+            factor = verdict.as_strided(dx.shape[:1], (0,))  # 1, or NaN after a fault
+        self._pending = self._wait = self._message = None
         if self._units is not None:
             factor = torch.ones_like(dx[:, 0]) if factor is None else factor
             units = ranging.unit_for(row_peaks(dx) * factor)

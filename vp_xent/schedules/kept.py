@@ -40,6 +40,7 @@ class Saved(NamedTuple):
     summary: Tensor
     divisor: Tensor
     live: Tensor  # the slots that forward worked on; see `_live_slots`
+    call_number: Tensor | None  # for the stamp on the sum of dX
 
     @classmethod
     def allocate(cls, step: Step, tokens: Tokens, scores: Scores, divisor: Tensor) -> "Saved":
@@ -53,6 +54,7 @@ class Saved(NamedTuple):
             *tokens[:3],
             divisor,
             torch.empty((), dtype=torch.int64, device=counted_on),
+            step.empty(dtype=torch.int64) if step.sums_hidden else None,
         )
 
     def kept(self, step: Step, slots: slice) -> Tensor:
@@ -82,6 +84,8 @@ def forward(step: Step) -> tuple[list[Tensor], Saved]:
             rows = Rows(cut(scores.scales, part.slots))
             chunk.finish(step, part, cut(e, slice(0, part.size)), rows, stored)
         del stored
+    if saved.call_number is not None:
+        saved.call_number.copy_(record.call_number)
     saved.live.fill_(record.live)
     if step.call.compiled:
         _host_copies[saved.live] = record.live
@@ -90,9 +94,16 @@ def forward(step: Step) -> tuple[list[Tensor], Saved]:
 
 
 def backward(
-    step: Step, upstreams: Sequence[Tensor | None], saved: Saved, buffer: Tensor | None
+    step: Step,
+    upstreams: Sequence[Tensor | None],
+    saved: Saved,
+    buffer: Tensor | None,
+    finished: bool,
 ) -> list[Tensor | None]:
-    """The gradients of hidden, weight and bias."""
+    """The gradients of hidden, weight and bias.
+
+    `finished` says that an earlier backward has finished E for the same `upstreams`.
+    """
     call, (live, divisor) = step.call, _live_slots(step, saved)
     if saved.states is not None:
         step.states = saved.states
@@ -109,14 +120,18 @@ def backward(
         grad_weight = step.empty(*step.weight.shape, dtype=step.weight.dtype)
         unit = ranging.weight_unit(step, tokens, factor)
         sums = WeightGradient(step, grad_weight, unit)
+    hidden = None
+    if call.trains_hidden:
+        stamped = _scored_upstreams(step, tokens, upstreams) if step.sums_hidden else None
+        hidden = HiddenGradient(step, live, saved.call_number, stamped)
     out = chunk.Gradients(
-        HiddenGradient(step, live) if call.trains_hidden else None,
+        hidden,
         sums,
         step.empty(step.weight.shape[0]).zero_() if call.trains_bias else None,
     )
     for span in spans(0, live, step.plan.chunk):
         part, e = tokens.part(span.start, span.stop), saved.kept(step, span)
-        if step.kept.stop and saved.origins is not None:
+        if step.kept.stop and saved.origins is not None and not finished:
             origins = saved.origins[:, span]
             stored = Stored(origins[1:], origins[0] if step.probes else None)
             chunk.finish(step, part, e, rows.part(span), stored)
@@ -136,6 +151,17 @@ def backward(
 def gradients_in(step: Step, saved: Saved) -> list[Tensor | None]:
     """Those that backward leaves in what was saved, and does not return."""
     return [None, None, None]
+
+
+def _scored_upstreams(
+    step: Step, tokens: Tokens, upstreams: Sequence[Tensor | None]
+) -> Tensor | None:
+    """Return the upstream gradients of the scored tokens, all in one contiguous tensor."""
+    given = [each for each in upstreams if each is not None]
+    if not given or not given[0].dim():
+        return given[0] if given else None
+    by_token = [step.by_slot(each, tokens).unsqueeze(-1).flatten(1) for each in given]
+    return torch.cat(by_token, 1).masked_fill_(tokens.labels[:, None] < 0, 0)
 
 
 def _live_slots(step: Step, saved: Saved) -> tuple[int, Tensor]:

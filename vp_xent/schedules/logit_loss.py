@@ -101,7 +101,15 @@ class _Loss(torch.autograd.Function):
         loss, *saved = (forward if traced else _forward)(*arguments)
         ctx.save_for_backward(logits, *targets, *saved)
         ctx.call, ctx.used_up = call, False
-        ctx.overwrites = call.inplace_backward and not _saves_through_hooks()
+        ctx.overwrites = (
+            call.inplace_backward
+            and not traced
+            and not _saves_through_hooks()
+            and not _producer_saved_through_hooks(logits.grad_fn)
+        )
+        if ctx.overwrites:
+            # Autograd runs the lowest number last, so other users of the logits see them intact.
+            ctx._set_sequence_nr(0)
         return loss
 
     @staticmethod
@@ -132,6 +140,22 @@ def _saves_through_hooks() -> bool:
             return False
     except RuntimeError:
         return True
+
+
+def _producer_saved_through_hooks(node: Any) -> bool:
+    """Return whether the operation that made the logits, or their base, saved a tensor that way.
+
+    Looking through a few operations covers views, and steps that work in place.
+    """
+    for _ in range(8):
+        if node is None:
+            break
+        for name in [name for name in dir(node) if name.startswith("_raw_saved_")]:
+            saved = getattr(node, name)
+            if any(each.unpack_hook for each in (saved if isinstance(saved, tuple) else [saved])):
+                return True
+        node = node.next_functions[0][0] if node.next_functions else None
+    return False
 
 
 def _forward(*arguments: Any) -> list[Tensor]:

@@ -5,22 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vp_xent import agreement, collectives
+from vp_xent import agreement, collectives, drift
 from vp_xent.call import ModuleCall
 from vp_xent.marks import summarise
 from vp_xent.schedules import dispatch
 
 
-def taint(given: Tensor, call: ModuleCall) -> Tensor:
+def taint(given: Tensor, weight: Tensor, call: ModuleCall) -> tuple[Tensor, Tensor]:
     """0, for the caller to add to its result, if all is well with `given`, the ids or hidden.
 
-    Otherwise it raises on every rank; or if it may not wait, it is NaN on every rank.
+    Otherwise it raises on every rank; or if it may not wait, it is NaN on every rank. The second
+    result is the call's number.
     """
-    result: Tensor = (_operator if dispatch.is_traced(given) else _taint)(given.detach(), *call)
-    return result
+    run = _operator if dispatch.is_traced(given, weight) else _taint
+    results: tuple[Tensor, Tensor] = run(given.detach(), weight.detach(), *call)
+    return results
 
 
-def _taint(given: Tensor, *fields: Any) -> Tensor:
+def _taint(given: Tensor, weight: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
     call, name = ModuleCall(*fields), "hidden" if given.is_floating_point() else "ids"
     ids = given.flatten() if name == "ids" else given.new_empty(0, dtype=torch.int64)
     with dispatch.setting(given.device):
@@ -34,15 +36,24 @@ def _taint(given: Tensor, *fields: Any) -> Tensor:
         )
         summary = summarise(ids, torch.ones_like(ids, dtype=torch.bool))
         record.fields[: len(summary)] = summary
+        if call.group:
+            hidden = (
+                given.reshape(-1, call.hidden_size) if name == "hidden" and given.numel() else None
+            )
+            rows = torch.arange(0 if hidden is None else len(hidden), device=given.device)
+            record.sketch(drift.write_sketch, hidden, rows, weight, rows.new_full((), len(rows)))
         record.send()
         record.wait()
-        return record.poison(given.new_zeros((), dtype=call.dtype))
+        return record.poison(given.new_zeros((), dtype=call.dtype)), record.call_number.clone()
 
 
 _operator = dispatch.sending(
     "taint",
-    f"Tensor given, {dispatch.schema_of(ModuleCall)}",
-    "Tensor",
+    f"Tensor given, Tensor weight, {dispatch.schema_of(ModuleCall)}",
+    "(Tensor, Tensor)",
     _taint,
-    lambda given, *fields: given.new_empty((), dtype=ModuleCall(*fields).dtype),
+    lambda given, weight, *fields: (
+        given.new_empty((), dtype=ModuleCall(*fields).dtype),
+        given.new_empty((), dtype=torch.int64),
+    ),
 )

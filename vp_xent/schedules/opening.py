@@ -1,5 +1,8 @@
 """How forward starts: the tokens get their slots, and the ranks compare what they were asked."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -7,14 +10,15 @@ from vp_xent import agreement, collectives, options
 from vp_xent.agreement import Record
 from vp_xent.kernels import availability
 from vp_xent.kernels.availability import WORST_FIRST
-from vp_xent.kernels.interface import Tokens
+from vp_xent.kernels.interface import Tokens, cut
 from vp_xent.marks import Mark
 from vp_xent.schedules.scoring import Scoring
 from vp_xent.schedules.step import Step
+from vp_xent.tables import as_matrix
 
 
 def open_step(step: Step) -> tuple[Tokens, Record]:
-    tokens, record = open_call(step, step.operands._asdict())
+    tokens, record = open_call(step, step.operands._asdict(), partial(_sketch, step))
     if step.gathers or not step.tokens or not step.kernels.reads_count:
         record.wait()  # else `chunk.score` waits, later
     if step.gathers:
@@ -22,7 +26,20 @@ def open_step(step: Step) -> tuple[Tokens, Record]:
     return tokens, record
 
 
-def open_call(step: Scoring, sources: dict[str, Tensor | None]) -> tuple[Tokens, Record]:
+def _sketch(step: Step, tokens: Tokens, record: Record) -> None:
+    hidden, rows = None, tokens.positions
+    if step.tokens and not step.gathers:
+        hidden, row_of = as_matrix(step.hidden)
+        rows = rows if row_of is None else row_of[rows]
+    weight = cut(step.weight, slice(0, step.width)) if step.call.module_weight else None
+    record.sketch(step.kernels.write_sketch, hidden, rows, weight)
+
+
+def open_call(
+    step: Scoring,
+    sources: dict[str, Tensor | None],
+    sketch: Callable[[Tokens, Record], None] | None = None,
+) -> tuple[Tokens, Record]:
     """`sources` are the arguments that the logits come from. The caller must wait on the record."""
     call, target = step.call, step.targets.target.contiguous()
     record = Record(
@@ -35,6 +52,8 @@ def open_call(step: Scoring, sources: dict[str, Tensor | None]) -> tuple[Tokens,
     )
     flat = target if target.dim() == 1 else target.view(-1)
     tokens = step.furnish(step.kernels.sort(flat, call.ignore_index, record.fields))
+    if sketch is not None and step.group is not None:
+        sketch(tokens, record)
     if votes := availability.needs_vote(call.backend, step.group):
         record.vote(WORST_FIRST.index(step.backend))
     record.send(_marks(step, tokens))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from vp_xent.call import Call, Operands, Targets
 from vp_xent.schedules import kept, streamed
@@ -46,13 +47,17 @@ def run_forward(step: Step) -> tuple[Sequence[Tensor], Saved]:
 
 
 def run_backward(
-    step: Step, upstreams: Sequence[Tensor | None], saved: Saved, buffer: Tensor | None
+    step: Step,
+    upstreams: Sequence[Tensor | None],
+    saved: Saved,
+    buffer: Tensor | None,
+    finished: bool,
 ) -> Sequence[Tensor | None]:
     schedule = schedule_of(step)
     upstreams = [None if each is None else in_memory(each) for each in upstreams]
     with setting(step.hidden.device):
         gradients: Sequence[Tensor | None] = schedule.backward(
-            step, upstreams, schedule.Saved(*saved), buffer
+            step, upstreams, schedule.Saved(*saved), buffer, finished
         )
     return gradients
 
@@ -88,6 +93,8 @@ def _backward(
     buffer: Tensor | None,
     saved: list[Tensor | None],
     upstreams: list[Tensor | None],
+    wanted: list[bool],
+    finished: bool,
     *arguments: Any,
 ) -> tuple[Tensor, ...]:
     """The gradients of hidden, weight and bias, the last one wide.
@@ -95,15 +102,15 @@ def _backward(
     `spent` and `saved` make up `Saved`. A gradient that is not wanted, or is left in `spent` or
     added to `buffer`, comes back empty.
     """
-    step = Step(*unflatten(arguments))
-    gradients = run_backward(step, upstreams, [*spent, *saved], buffer)
+    step = Step(*unflatten(arguments)).only_for(wanted)
+    gradients = run_backward(step, upstreams, [*spent, *saved], buffer, finished)
     return tuple(step.empty(0) if gradient is None else gradient for gradient in gradients)
 
 
 def _fake_backward(
-    spent: Any, buffer: Any, saved: Any, upstreams: Any, *arguments: Any
+    spent: Any, buffer: Any, saved: Any, upstreams: Any, wanted: Any, finished: Any, *arguments: Any
 ) -> tuple[Tensor, ...]:
-    step = Step(*unflatten(arguments))
+    step = Step(*unflatten(arguments)).only_for(wanted)
     call, hidden, weight, kept = step.call, step.hidden, step.weight, not step.plan.streamed
     return (
         hidden.new_empty(hidden.shape) if kept and call.trains_hidden else step.empty(0),
@@ -115,9 +122,32 @@ def _fake_backward(
 forward = sending("forward", ARGUMENTS, "Tensor[]", _forward, _fake_forward)
 backward = sending(
     "backward",
-    f"Tensor(a!)[] spent, Tensor(b!)? buffer, Tensor?[] saved, Tensor?[] upstreams, {ARGUMENTS}",
+    f"Tensor(a!)[] spent, Tensor(b!)? buffer, Tensor?[] saved, Tensor?[] upstreams, "
+    f"bool[] wanted, bool finished, {ARGUMENTS}",
     "(Tensor, Tensor, Tensor)",
     _backward,
     _fake_backward,
     *("spent", "buffer"),
 )
+
+
+def teach_flop_counters() -> None:
+    """Give each active FlopCounterMode the formulas for the two operators.
+
+    They count the GEMMs of a dense head, as an MFU needs, whatever is recomputed or ignored. To
+    register them once would mean importing that module, and with it Triton, in every program.
+    """
+    for mode in () if torch.compiler.is_compiling() else _get_current_dispatch_mode_stack():
+        if (formulas := getattr(getattr(mode, "counter", None), "flop_registry", None)) is not None:
+            formulas[torch.ops.vp_xent.forward_after] = _forward_flops
+            formulas[torch.ops.vp_xent.backward_after] = _backward_flops
+
+
+def _forward_flops(previous: object, *arguments: Any, out_val: object) -> int:
+    operands, targets = grouped(arguments)
+    return 2 * targets.target.numel() * operands.weight.numel()
+
+
+def _backward_flops(previous: object, *arguments: Any, out_val: object) -> int:
+    _, _, _, _, (dgrad, wgrad, _), _, *arguments_of_forward = arguments
+    return int(dgrad + wgrad) * _forward_flops(previous, *arguments_of_forward, out_val=out_val)

@@ -1,4 +1,4 @@
-"""Softmax and its logarithm over sharded classes. Each direction is two passes and an all-gather.
+"""Softmax and its logarithm over sharded classes. Each direction is two passes and a collective.
 
 Backward starts from the logits again, and not from a result that was rounded to 16 bits.
 """
@@ -38,7 +38,7 @@ class _Pass:
         width = max(min(stop, call.vocab_size) - start, 0)
         self._logits = Logits(self._table(logits), width)
 
-    def forward(self) -> tuple[Tensor, Tensor]:
+    def forward(self) -> tuple[Tensor, ...]:
         call, rows, out = self._call, self._rows, self._tensor.new_empty(self._tensor.shape)
         record = agreement.declare(self._statement(), self._group, out.device, call.host_sync)
         beyond = torch.full_like(rows, self._logits.width)  # for a label, so that none is left out
@@ -50,12 +50,14 @@ class _Pass:
         norms = torch.stack([top, total.log_()], 1)
         norms = norms if record is None else record.poison(norms)
         self._passes.normalise(self._logits, Softmax(norms, call.log), self._table(out))
-        return out, norms
+        return out, norms, norms.new_zeros(()) if record is None else record.call_number.to(norms)
 
-    def backward(self, upstream: Tensor, norms: Tensor) -> Tensor:
+    def backward(self, upstream: Tensor, norms: Tensor, call_number: Tensor) -> Tensor:
         softmax, table = Softmax(norms, self._call.log), self._table(upstream)
         own = self._passes.weigh(self._logits, softmax, table)
-        pull = table, collectives.all_gather(own, self._group).sum(0)
+        if self._group is not None:
+            own = agreement.stamped_sum(own, call_number, None, self._group, self._call.host_sync)
+        pull = table, own
         out = self._tensor.new_empty(self._tensor.shape)
         self._passes.normalise(self._logits, softmax, self._table(out), pull)
         return out
@@ -77,38 +79,44 @@ def _row_count(logits: Tensor, call: SoftmaxCall) -> int:
     return math.prod(size for dim, size in enumerate(logits.shape) if dim != call.dim)
 
 
-def _forward(logits: Tensor, *call: Any) -> tuple[Tensor, Tensor]:
+def _forward(logits: Tensor, *call: Any) -> tuple[Tensor, ...]:
     with dispatch.setting(logits.device):
         return _Pass(logits, SoftmaxCall(*call)).forward()
 
 
-def _backward(upstream: Tensor, norms: Tensor, logits: Tensor, *call: Any) -> Tensor:
+def _backward(
+    upstream: Tensor, norms: Tensor, number: Tensor, logits: Tensor, *call: Any
+) -> Tensor:
     with dispatch.setting(logits.device):
-        return _Pass(logits, SoftmaxCall(*call)).backward(dispatch.in_memory(upstream), norms)
+        return _Pass(logits, SoftmaxCall(*call)).backward(
+            dispatch.in_memory(upstream), norms, number
+        )
 
 
-def _fake_forward(logits: Tensor, *call: Any) -> tuple[Tensor, Tensor]:
-    rows = _row_count(logits, SoftmaxCall(*call))
-    return logits.new_empty(logits.shape), logits.new_empty(rows, 2, dtype=wide_type(logits.dtype))
+def _fake_forward(logits: Tensor, *call: Any) -> tuple[Tensor, ...]:
+    norms = logits.new_empty(
+        _row_count(logits, SoftmaxCall(*call)), 2, dtype=wide_type(logits.dtype)
+    )
+    return logits.new_empty(logits.shape), norms, norms.new_empty(())
 
 
 forward = dispatch.sending(
-    "softmax_forward", _ARGUMENTS, "(Tensor, Tensor)", _forward, _fake_forward
+    "softmax_forward", _ARGUMENTS, "(Tensor, Tensor, Tensor)", _forward, _fake_forward
 )
 backward = dispatch.sending(
     "softmax_backward",
-    f"Tensor upstream, Tensor norms, {_ARGUMENTS}",
+    f"Tensor upstream, Tensor norms, Tensor call_number, {_ARGUMENTS}",
     "Tensor",
     _backward,
-    lambda upstream, norms, logits, *_: logits.new_empty(logits.shape),
+    lambda upstream, norms, number, logits, *_: logits.new_empty(logits.shape),
 )
 
 
 class _Softmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, call: SoftmaxCall) -> Tensor:
-        result, norms = (forward if dispatch.is_traced(logits) else _forward)(logits, *call)
-        ctx.save_for_backward(norms, logits)
+        result, *saved = (forward if dispatch.is_traced(logits) else _forward)(logits, *call)
+        ctx.save_for_backward(*saved, logits)
         ctx.call = call
         return result
 

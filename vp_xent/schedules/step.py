@@ -1,7 +1,7 @@
 """What the parts of a schedule share: one call's operands, plan and backend."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from torch import Tensor
@@ -43,6 +43,15 @@ class Step(Scoring):
         self.kept = slice(0, min(self.plan.kept, self.width))
         self.blocks = spans(self.kept.stop, self.width, self.plan.block)  # of the other columns
         self.scratch = self.plan.scratch
+
+    def only_for(self, wanted: Sequence[bool]) -> "Step":
+        """Return this step with the same plan, but only the `wanted` gradients of the operands."""
+        call, (hidden, weight, bias) = self.call, wanted
+        if (hidden, weight, bias) == (call.trains_hidden, call.trains_weight, call.trains_bias):
+            return self
+        call = call._replace(trains_hidden=hidden, trains_weight=weight, trains_bias=bias)
+        call = call._replace(buffered=call.buffered and weight)
+        return Step(self.operands, self.targets, call, self.plan)
 
     def chunks(self, tokens: Tokens, record: agreement.Record) -> Iterator[Tokens]:
         """Forward's chunks. The wait, during the first, may shorten or cancel the others."""

@@ -70,7 +70,9 @@ def forward(step: Step) -> tuple[list[Tensor], Saved]:
     if step.call.trains_hidden:
         saved.hidden_units[tokens.positions] = (tokens.labels >= 0).to(step.wide)
         units = saved.hidden_units if step.hidden.dtype == torch.float16 else None
-        hidden = HiddenGradient(step, record.live, saved.grad_hidden, units)
+        hidden = HiddenGradient(
+            step, record.live, record.call_number, None, saved.grad_hidden, units
+        )
     sums = _weight_gradient(step, saved, unit)
     out = chunk.Gradients(hidden, sums, saved.grad_bias.zero_() if step.call.trains_bias else None)
 
@@ -96,11 +98,15 @@ def forward(step: Step) -> tuple[list[Tensor], Saved]:
 
 
 def backward(
-    step: Step, upstreams: Sequence[Tensor | None], saved: Saved, buffer: Tensor | None
+    step: Step,
+    upstreams: Sequence[Tensor | None],
+    saved: Saved,
+    buffer: Tensor | None,
+    finished: bool,
 ) -> list[Tensor | None]:
     """Turn `gradients_in(saved)` into the true gradients, and return that of the bias."""
     upstream = step.empty().zero_() if upstreams[0] is None else upstreams[0]
-    if saved.grad_hidden.shape[0]:
+    if step.call.trains_hidden and saved.grad_hidden.shape[0]:
         units = saved.hidden_units
         factor = torch.where(units == 0, 0, units * upstream.flatten())[step.own]
         step.kernels.scale(saved.grad_hidden, factor, saved.grad_hidden)

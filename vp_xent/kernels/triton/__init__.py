@@ -13,6 +13,7 @@ from vp_xent.kernels.interface import Classes, Kernels, Rows, Tiles, Tokens, dro
 from vp_xent.kernels.triton import (
     beginning,
     columns,
+    drift,
     exp_product,
     mending,
     packed_product,
@@ -41,6 +42,9 @@ class TritonKernels(Kernels):
     add_packed = staticmethod(packed_product.add_packed)
     add_columns = staticmethod(columns.add_columns)
     scale = staticmethod(rows.scale)
+    write_sketch = staticmethod(drift.write_sketch)
+    write_stamp = staticmethod(drift.write_stamp)
+    judge_stamp = staticmethod(drift.judge_stamp)
     _product = staticmethod(exp_product.exp_product)
 
     def exponentiate(

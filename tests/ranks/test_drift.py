@@ -1,0 +1,208 @@
+"""Ranks that have drifted apart get an error on all of them, and rounding raises none."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.nn.parallel import DistributedDataParallel
+
+import vp_xent
+from tests.harness import BF16, DEVICE, FP32, cannot_take, draw, each, error, leaf
+from tests.ranks.test_errors import raises_everywhere
+from tests.subjects import Subject
+from vp_xent import collectives
+
+
+class Model(nn.Module):
+    def __init__(self, group, seed=0, dropout=0.0, sharded_embedding=True):
+        super().__init__()
+        torch.manual_seed(0)
+        self.head = vp_xent.VocabParallelHead(16, 72, group=group)
+        self.embedding = vp_xent.VocabParallelEmbedding(
+            72, 16, group=group if sharded_embedding else None
+        )
+        torch.manual_seed(seed)
+        self.body = nn.Sequential(nn.Linear(16, 16), nn.Dropout(dropout))
+        self.to(DEVICE)
+
+    def forward(self, with_target=True, **options):
+        ids = torch.arange(48, device=DEVICE)
+        hidden = self.body(self.embedding(ids))
+        return self.head(hidden, ids.roll(1) if with_target else None, **options)
+
+
+@each("with_target", True, False)
+@each("cause", "seeds", "dropout")
+def test_replicas_that_differ(several, cause, with_target):
+    model = Model(several.group, several.rank * (cause == "seeds"), 0.1 * (cause == "dropout"))
+    torch.manual_seed(several.rank)
+    with raises_everywhere(several, ValueError, "ranks disagree on hidden: rank .'s is about"):
+        model(with_target)
+    assert model(with_target, host_sync=False).isnan().all()
+
+
+@pytest.mark.quick
+@each("mode", "replicated", "partial")
+def test_replicas_may_differ_by_rounding_and_where_they_are_ignored(several, backend, mode):
+    subject = Subject("loss", several.group, backend=backend, hidden_mode=mode)
+    hidden, target = subject.batch(ignored=0.7)
+    hidden.data[:, 3] *= 300
+    torch.manual_seed(several.rank)
+    own = (hidden * (1 + 2**-8 * torch.randn_like(hidden, dtype=FP32))).to(BF16)
+    own = torch.where(target[:, None] < 0, torch.randn_like(own), own)
+    assert error(subject.step(own, target)[0], subject.step(hidden, target)[0]) < 0.01
+    with raises_everywhere(several, ValueError, "ranks disagree on hidden"):
+        subject.step(hidden * (1 + several.rank), target)
+
+
+def test_replicas_that_pytorchs_clipping_lets_drift(several):
+    model = Model(several.group)
+    model.head.weight.data *= 1 + 4 * several.rank
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    with raises_everywhere(several, ValueError, "clip with vp_xent.clip_grad_norm_"):
+        for _ in range(200):
+            optimizer.zero_grad()
+            model().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+
+
+@each("sharded_embedding", True, False)
+@each("wrapper", "DDP", "fully_shard", "broadcast")
+def test_shards_that_are_overwritten(several, wrapper, sharded_embedding):
+    model = Model(several.group, sharded_embedding=sharded_embedding)
+    if wrapper == "DDP":
+        model = DistributedDataParallel(model)
+    elif wrapper == "fully_shard":
+        fully_shard(model)
+    else:
+        dist.broadcast(model.head.weight.data, 0)
+    with raises_everywhere(several, ValueError, "ranks 0 and 1 hold the same rows.*DDP"):
+        model()
+
+
+def test_a_head_of_zeros_trains_and_plain_tensors_may_be_equal(several):
+    model = Model(several.group)
+    nn.init.zeros_(model.head.weight)
+    optimizer, losses = torch.optim.SGD(model.parameters(), 1.0), []
+    for _ in range(3):
+        losses.append(model())
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[2] < losses[1] < losses[0]
+    hidden, weight, target = draw(9, 16, 20)
+    shard = vp_xent.VocabShard.split(20 * several.size, several.group)
+    got = vp_xent.linear_cross_entropy(hidden, weight, target, shard=shard)
+    assert error(got, F.cross_entropy(hidden @ weight.repeat(several.size, 1).T, target)) < 1e-5
+
+
+def subject_of(world, name, mode="replicated", **options):
+    subject = Subject(name, world.group, FP32, **options)
+    if mode == "sequence":
+        subject.options_given["hidden_mode"] = mode
+    hidden, target = subject.batch(24, ignored=0)
+    return subject, hidden.chunk(world.size)[world.rank] if mode == "sequence" else hidden, target
+
+
+CALLS = [
+    *(("loss", mode) for mode in ("replicated", "sequence")),
+    *((name, "replicated") for name in ("stats", "sampling")),
+]
+
+
+@pytest.mark.parametrize(("name", "mode"), [*CALLS, ("softmax", "replicated")])
+def test_backward_in_another_order(several, name, mode):
+    subject, hidden, target = subject_of(several, name, mode)
+    states = [leaf(hidden), leaf(-hidden)]
+    losses = [subject.function(each, target) for each in states]
+    for loss in losses[:: -1 if several.rank == 1 else 1]:
+        loss.backward()
+    assert all(each.grad[0].isnan().all() for each in states)
+    with raises_everywhere(several, RuntimeError, "NaN gradients, since .* different calls"):
+        subject.function(hidden, target)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("name", "mode"), CALLS)
+def test_backward_at_another_scale(several, name, mode):
+    subject, hidden, target = subject_of(several, name, mode)
+    hidden = leaf(hidden)
+    ((1 + 0.004 * (several.rank % 2)) * subject.function(hidden, target)).backward()
+    assert hidden.grad.isfinite().all()
+    (2**several.rank * subject.function(hidden, target)).backward()
+    assert hidden.grad[0].isnan().all()
+    with raises_everywhere(several, RuntimeError, "different grad_outputs.*ShardedGradScaler"):
+        vp_xent.clip_grad_norm_(subject.weight, 1.0)
+
+
+@each("sharded", False, True)
+def test_a_grad_scaler_after_an_overflow_on_one_rank(several, sharded):
+    model = Model(several.group)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    scaler = ShardedGradScaler(DEVICE) if sharded else torch.amp.GradScaler(DEVICE)
+
+    def train():
+        for step in range(3):
+            optimizer.zero_grad()
+            scaler.scale(model()).backward()
+            if step == 0 and several.rank == 1:
+                model.head.weight.grad[0, 0] = torch.inf
+            scaler.step(optimizer)
+            scaler.update()
+
+    if sharded:
+        train()
+    else:
+        with raises_everywhere(several, RuntimeError, "use ShardedGradScaler"):
+            train()
+    assert all(each.isfinite().all() for each in model.parameters())
+
+
+@each("mode", "replicated", "sequence")
+@cannot_take("recomputed", "chunked")
+def test_a_collective_that_is_aborted_leaves_nothing_believable(several, schedule, mode):
+    """As NCCL does on an abort, each collective in turn returns without writing its output."""
+    subject, hidden, target = subject_of(several, "loss", mode)
+    done = mock.Mock()
+
+    def attempt(aborted):
+        sent = []
+
+        def unless_aborted(collective):
+            def send(*arguments, **named):
+                sent.append(collective)
+                return done if len(sent) == aborted else collective(*arguments, **named)
+
+            return send
+
+        with (
+            mock.patch.object(collectives, "_all_gather", unless_aborted(collectives._all_gather)),
+            mock.patch.object(
+                collectives, "_reduce_scatter", unless_aborted(collectives._reduce_scatter)
+            ),
+            mock.patch.object(dist, "all_reduce", unless_aborted(dist.all_reduce)),
+        ):
+            return subject.step(hidden, target), len(sent)
+
+    count = attempt(0)[1]
+    with raises_everywhere(several, RuntimeError, "a collective was aborted"):
+        attempt(1)
+    for aborted in range(2, count + 1):
+        (loss, grad_hidden, _), _ = attempt(aborted)
+        nan = torch.stack([loss.isnan(), grad_hidden.isnan().any()]).float()
+        dist.all_reduce(nan)  # in sequence mode, a chunk's tokens may all be another rank's
+        assert nan.any()
+        if not nan[0]:
+            with raises_everywhere(several, RuntimeError, "its collective was aborted"):
+                subject.function(hidden, target)
+
+
+def test_an_embedding_whose_sum_is_aborted(several):
+    model = Model(several.group)
+    with mock.patch.object(dist, "all_reduce"):
+        assert model.embedding(torch.arange(5, device=DEVICE)).isnan().all()
