@@ -163,3 +163,10 @@ def test_a_label_outside_the_vocabulary(backend, schedule, label):
 def test_a_shard_that_cannot_be(make, kind, message):
     with pytest.raises(kind, match=message):
         make()
+
+
+def test_without_the_wait_no_result_depends_on_what_new_memory_holds(monkeypatch):
+    inputs = draw(9, 16, 40)
+    want = fused(*inputs)
+    monkeypatch.setattr(torch, "empty", torch.zeros)
+    assert torch.allclose(fused(*inputs, host_sync=False)[0], want[0])

@@ -171,8 +171,9 @@ class Record:
             in_range &= drift.hidden_drift(sketches).max() <= drift.HIDDEN_TOLERANCE
         if self._has_weight:
             in_range &= ~drift.duplicate_shards(sketches).any()
-        alike = (self._records == first)[:, :_CALL_NUMBER].all() & (first[_DIGEST] != 0)
-        return torch.where(in_range & alike, value, torch.nan)
+        if self._group is not None:
+            in_range &= (self._records == first)[:, :_CALL_NUMBER].all() & (first[_DIGEST] != 0)
+        return torch.where(in_range, value, torch.nan)
 
 
 def report_later(verdict: Tensor, group: ProcessGroup, host_sync: bool) -> None:

@@ -83,7 +83,7 @@ def test_shards_that_are_overwritten(several, wrapper, sharded_embedding):
     else:
         dist.broadcast(model.head.weight.data, 0)
     with raises_everywhere(several, ValueError, "ranks 0 and 1 hold the same rows.*DDP"):
-        model()
+        model(True)
 
 
 def test_a_head_of_zeros_trains_and_plain_tensors_may_be_equal(several):
