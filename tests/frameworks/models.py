@@ -8,6 +8,7 @@ import torch
 from tests.harness import DEVICE, error, whole
 
 transformers = pytest.importorskip("transformers")
+RELEASE = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 
 V, IMAGE = 211, 7
 SIZES = {
@@ -60,9 +61,8 @@ def build(name="llama", **changes):
         model = transformers.LlavaForConditionalGeneration(config)
     else:
         config = transformers.AutoConfig.for_model(name, **SIZES | ARCHITECTURES[name] | changes)
-        model = transformers.AutoModelForCausalLM.from_config(
-            config, experts_implementation="eager"
-        )
+        experts = {"experts_implementation": "eager"} if RELEASE >= (5, 0) else {}
+        model = transformers.AutoModelForCausalLM.from_config(config, **experts)
     if (bias := model.get_output_embeddings().bias) is not None:
         torch.nn.init.normal_(bias)
     return model.to(DEVICE).train()

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from tests.frameworks.models import assert_same_step, batch, build, step, transformers
+from tests.frameworks.models import RELEASE, assert_same_step, batch, build, step, transformers
 from tests.harness import DEVICE, each, error
 from tests.patching import fused, warns_once
 from vp_xent.integrations.transformers import patch, unpatch
@@ -55,6 +55,7 @@ def assert_same_weights(model, stock, tolerance=1e-5):
     assert max(map(error, model.parameters(), stock.parameters())) < tolerance
 
 
+@pytest.mark.short
 def test_accumulation_evaluation_saving_and_resuming(tmp_path):
     stock = trainer(build("gemma2"), tmp_path / "stock")
     stock.train()
@@ -75,6 +76,7 @@ def test_accumulation_evaluation_saving_and_resuming(tmp_path):
     assert_same_weights(resumed.model, ours.model)
 
 
+@pytest.mark.short
 def test_mixed_precision_wraps_the_patch_and_it_can_still_be_copied_and_undone(tmp_path):
     stock, ours = (trainer(each, tmp_path, bf16=True) for each in (build(), patch(build())))
     stock.train()
@@ -114,10 +116,12 @@ def test_accelerate_keeps_the_patch_and_a_wrapper_above_it(first):
 
 
 def test_the_trainers_own_smoothing_warns_and_ours_equals_it(tmp_path):
-    stock = trainer(patch(build()), tmp_path, label_smoothing_factor=0.1)
+    # In transformers 4, the Trainer's smoothing ignores the token count of other micro-batches.
+    steps = {"gradient_accumulation_steps": 2 if RELEASE >= (5, 0) else 1}
+    stock = trainer(patch(build()), tmp_path, label_smoothing_factor=0.1, **steps)
     with warns_once("without labels"):
         stock.train()
-    ours = trainer(patch(build(), label_smoothing=0.1), tmp_path)
+    ours = trainer(patch(build(), label_smoothing=0.1), tmp_path, **steps)
     with fused():
         ours.train()
     assert_same_weights(ours.model, stock.model)

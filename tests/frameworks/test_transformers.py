@@ -28,6 +28,7 @@ def check(model, inputs, **options):
         assert_same_step(step(patch(model, **options), inputs), want)
 
 
+@pytest.mark.short
 @each("name", *ARCHITECTURES)
 def test_architecture(name):
     model = build(name)
@@ -41,6 +42,7 @@ def test_triton(name):
     check(build(name), batch(name), backend="triton")
 
 
+@pytest.mark.short
 @each("extra", "count", "shifted", "kept", "ignored", "tuple")
 def test_the_arguments_of_the_loss(extra):
     inputs = batch()
@@ -55,6 +57,7 @@ def test_the_arguments_of_the_loss(extra):
     check(build(), inputs)
 
 
+@pytest.mark.short
 def test_an_encoder_and_decoder():
     config = transformers.T5Config(
         vocab_size=V, d_model=32, d_ff=32, num_layers=1, dropout_rate=0.0, decoder_start_token_id=0
@@ -99,6 +102,7 @@ def test_inductor(uncached):
 COPIES = {"deepcopy": copy.deepcopy, "pickle": lambda model: pickle.loads(pickle.dumps(model))}
 
 
+@pytest.mark.short
 @each("copied", *COPIES)
 def test_a_copy_is_patched_and_gets_its_own_gradients(copied):
     model = build()
@@ -110,6 +114,7 @@ def test_a_copy_is_patched_and_gets_its_own_gradients(copied):
     assert "logits" not in model(**batch())
 
 
+@pytest.mark.short
 def test_all_else_is_unchanged():
     stock, model, inputs = build("gemma2"), patch(build("gemma2")), batch()
     assert inspect.signature(model.forward) == inspect.signature(stock.forward)
@@ -203,6 +208,7 @@ def test_lora(adapter, name, order):
         assert_same_step(step(model, batch()), want)
 
 
+@pytest.mark.short
 def test_two_adapters_at_once_and_none():
     model = adapted(build(), bias="none")
     model.add_adapter("second", copy.deepcopy(model.peft_config["default"]))

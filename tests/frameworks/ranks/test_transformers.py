@@ -89,6 +89,8 @@ def test_fsdp_with_lora_on_the_head(world, unit):
 
 def loaded(model, world, **parallel):
     """`model` as transformers itself cuts it."""
+    if not hasattr(transformers.distributed.DistributedConfig, "fsdp_size"):
+        pytest.skip("fused tensor parallelism needs a newer transformers, such as 5.17")
     with tempfile.TemporaryDirectory() as folder:
         names = [folder]
         dist.broadcast_object_list(names, device=world.device)
