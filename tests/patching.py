@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from unittest import mock
 
 from vp_xent import schedules
-from vp_xent.integrations._deferral import _Call
+from vp_xent.integrations._deferral import HeadCall
+from vp_xent.integrations._logits import LazyLogits
 
 
 @contextmanager
@@ -14,11 +15,17 @@ def fused():
     with (
         warnings.catch_warnings(),
         mock.patch.object(schedules, "run", wraps=schedules.run) as run,
-        mock.patch.object(_Call, "compute", side_effect=AssertionError("logits were computed")),
+        mock.patch.object(HeadCall, "_replay", side_effect=AssertionError("logits were made")),
     ):
         warnings.filterwarnings("error", "vp_xent")
         yield
     assert run.called
+
+
+def is_lazy(logits):
+    return type(logits) is LazyLogits and not (
+        logits.state.call.computed or logits.state.call.cached
+    )
 
 
 @contextmanager

@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import pickle
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.harness import BF16, DEVICE, draw, each, error, slow
-from tests.patching import fused, warns_once
+from tests.patching import fused, is_lazy, warns_once
 from vp_xent import reference
 from vp_xent.integrations.transformers import patch, unpatch
 
@@ -112,6 +114,12 @@ def read_without_gradients(z, y):
     return top * plain(z, y)
 
 
+def hooked_after_the_loss(z, y):
+    loss = plain(z, y)
+    z.register_hook(lambda grad: 2 * grad)
+    return loss
+
+
 NOT_SERVED = {
     "`add`": lambda z, y: plain(z + ramp(z), y),
     "`sub`": lambda z, y: plain(ramp(z) - z, y),
@@ -133,6 +141,9 @@ NOT_SERVED = {
     "autograd function": lambda z, y: plain(Reversed.apply(z, 1), y),
     "function, or": lambda z, y: checkpoint(plain, z, y, use_reentrant=True),
     "checkpointing": lambda z, y: checkpoint(plain, z, y, use_reentrant=False),
+    "vmap": lambda z, y: plain(z, y) + torch.vmap(torch.sum)(z).mean(),
+    "TorchScript": lambda z, y: plain(z, y) * torch.tensor(z).mean(),
+    "does not pass through": hooked_after_the_loss,
     "`T`": lambda z, y: F.cross_entropy(z[0].T.T, y[0]),
 }
 
@@ -193,7 +204,7 @@ def test_a_whole_model_under_checkpointing_never_returns_a_loss_without_its_opti
     for evaluating in torch.no_grad, torch.inference_mode:
         with evaluating():
             assert loss(states) == want
-    patch(model)
+    patch(model, z_loss=0)
     with warns_once("reentrant checkpointing"):
         assert checkpoint(loss, states, use_reentrant=True) == want
 
@@ -228,9 +239,19 @@ def test_a_later_wrapper_outlives_the_patch():
         assert error(step(patch(model))[0], want) < 1e-6
 
 
-def test_evaluation_with_gradients_warns():
-    with warns_once("call train()"):
-        assert torch.equal(step(patch(Model().eval(), z_loss=1))[0], step(Model())[0])
+def test_strict_raises_wherever_a_forward_with_labels_would_warn():
+    with fused():
+        assert_like_stock(Model(), strict=True)
+    for reason in "`add`", "custom autograd function":
+        with pytest.raises(ValueError, match=f"strict=True.*{reason}"):
+            step(patch(patch(Model(NOT_SERVED[reason]), strict=True), host_sync=False))
+    model, (states, _, labels) = patch(Model(), strict=True), draw((3, 5), 16, V)
+    with pytest.raises(ValueError, match=r"strict=True.*logits are read"):
+        model(states, labels)["logits"].sum()
+    with torch.no_grad():
+        assert torch.equal(model(states, labels)["logits"], Model()(states, labels)["logits"])
+    with pytest.raises(TypeError, match="strict must be True or False"):
+        patch(model, strict="yes")
 
 
 def test_a_forward_that_cannot_start_again_raises():
@@ -348,8 +369,12 @@ def test_a_wrapper_that_reads_the_logits_has_them_computed(share):
     with warns_once("its output's logits are read"):
         for _ in range(2):
             assert max(map(error, wrapped(model), want)) < 2e-5
-    with pytest.raises(ValueError, match="cannot apply z_loss"):
-        wrapped(patch(model, z_loss=0.1))
+    patch(model, z_loss=1e-9)
+    if share:
+        assert max(map(error, wrapped(model), want)) < 2e-5
+    else:
+        with pytest.raises(ValueError, match=r"cannot apply z_loss: .* but not its loss"):
+            wrapped(model)
 
 
 def test_a_metric_may_read_the_logits_of_a_loss_with_options():
@@ -365,19 +390,94 @@ def test_an_autograd_function_of_logits_that_were_read_before():
 
     with pytest.warns(match="computes whole logits"):
         assert_like_stock(Model(ending))
-        output = output_of(patch(Naming()))
-        output.logits.argmax(-1)
-    with pytest.raises(RuntimeError, match="custom autograd function"):
-        Reversed.apply(output.logits, 2)
 
 
-@each("part", None, "body", "lm_head")
-def test_a_gradient_that_would_be_lost_raises(part):
-    model = patch(Naming())
-    output = output_of(model)
-    inputs = part and [getattr(model, part).weight]
-    with pytest.raises(RuntimeError, match="cannot pass a gradient"):
-        (output.loss + torch.vmap(torch.sum)(output.logits).sum()).backward(inputs=inputs)
+def written_in_place(z):
+    z /= 2
+    z[..., 3] = 0
+    return z
+
+
+def scripted(z):
+    return torch.jit.CompilationUnit("def f(z):\n    return z.sin()\n").f(z)
+
+
+def under_inference_mode(z):
+    with torch.inference_mode():
+        top = z.max().item()
+    return top * z
+
+
+USES = {
+    "tensor": lambda z: torch.tensor(z),
+    "as_tensor": lambda z: torch.as_tensor(z, dtype=torch.float64),
+    "asarray": lambda z: torch.asarray(z, copy=True, requires_grad=False),
+    "data": lambda z: z.data,
+    "numpy": lambda z: torch.from_numpy(z.detach().cpu().numpy()).to(DEVICE),
+    "tolist": lambda z: z.new_tensor(z.tolist()),
+    "pickle": lambda z: pickle.loads(pickle.dumps(z)).detach(),
+    "vmap": torch.vmap(torch.sin),
+    "TorchScript": scripted,
+    "function": lambda z: Reversed.apply(z, 2),
+    "identity function": lambda z: Reversed.apply(z, 1),
+    "reentrant": lambda z: checkpoint(torch.sin, z, use_reentrant=True),
+    "checkpoint": lambda z: checkpoint(torch.sin, z, use_reentrant=False),
+    "compiled": lambda z: torch.compile(lambda x: x.sin(), backend="aot_eager")(z),
+    "inference mode": under_inference_mode,
+    "in place": written_in_place,
+    "second derivative": lambda z: torch.autograd.grad(z.sin().sum(), z, create_graph=True)[0],
+}
+
+
+@each("compiled", False, slow(True))
+@each("use", *USES)
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_every_use_of_the_output_gets_the_stock_values_and_gradients(use, compiled):
+    def wrapped(model):
+        def call(states, labels):
+            output = model(states, labels)
+            return {"loss": output["loss"] + USES[use](output["logits"]).square().mean()}
+
+        return call
+
+    if compiled and use == "second derivative":
+        pytest.skip("torch.compile has no second derivative")
+    torch.compiler.reset()
+    stock, model = Model(SERVED["capped"]).double(), patch(Model(SERVED["capped"]))
+    call = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
+    with warns_once("its output's logits are read"):
+        assert max(map(error, step(model, wrapped(call)), step(stock, wrapped(stock)))) < 2e-5
+
+
+@each("part", "body", "lm_head")
+def test_a_backward_for_some_inputs_includes_the_logits(part):
+    def gradient(model):
+        output, weight = output_of(model), getattr(model, part).weight
+        (output.loss + torch.vmap(torch.sum)(output.logits).sum()).backward(inputs=[weight])
+        return weight.grad
+
+    with warns_once("its output's logits are read"):
+        assert error(gradient(patch(Naming())), gradient(Naming().double())) < 2e-5
+
+
+def test_hooks_on_saved_tensors_compute_no_logits():
+    with fused(), torch.autograd.graph.save_on_cpu():
+        assert_like_stock(Model(SERVED["capped"]))
+
+
+def test_a_hook_that_the_fused_loss_would_miss_raises():
+    with warns_once("`logsumexp`"):
+        output = patch(Model(NOT_SERVED["`logsumexp`"]))(*draw((3, 5), 16, V)[::2])
+    with pytest.raises(RuntimeError, match=r"vp_xent .* does not pass through its logits"):
+        output["logits"].register_hook(torch.neg)
+
+
+def test_a_loss_that_outlives_backward_keeps_no_activation_alive():
+    output = output_of(patch(Naming()))
+    loss, hidden = output.loss, weakref.ref(output.logits.state.call.inputs[0])
+    del output
+    loss.backward()
+    assert hidden() is None
 
 
 def test_autograd_may_start_or_end_at_the_logits():
@@ -396,25 +496,29 @@ def test_autograd_may_start_or_end_at_the_logits():
     assert max(map(error, got, gradients(Naming().double()))) < 2e-5
 
 
-def test_an_output_that_is_walked_or_printed_computes_no_logits():
+def test_an_output_that_is_walked_cast_or_printed_computes_no_logits():
     with fused():
         output = output_of(patch(Naming()))
-        assert list(output) == ["loss"]
+        assert list(output) == ["loss", "logits"]
         assert "computed on first use" in repr(output.logits)
         assert output.logits.shape == (3, 5, V)
+        assert output.logits.to(BF16).float().requires_grad
 
 
+@each("compiled", False, True)
 @each("event", "backward", "written", "replaced")
-def test_logits_that_can_no_longer_be_those_of_the_forward_raise(event):
-    model = patch(Naming())
-    output, head = output_of(model), model.lm_head
+def test_logits_that_can_no_longer_be_those_of_the_forward_raise(event, compiled):
+    torch.compiler.reset()
+    model, inputs = patch(Model()), draw((3, 5), 16, V)[::2]
+    call = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
+    output, head = Output(**call(*inputs)), model.lm_head
     if event == "backward":
         output.loss.backward()
     elif event == "written":
         head.bias.detach().add_(1)
     else:
         head.weight.data = head.weight.data + 1
-    with pytest.raises(RuntimeError, match="no logits to use afterwards: backward has begun, or"):
+    with pytest.raises(RuntimeError, match=r"vp_xent .* backward has begun.* Read them earlier"):
         output.logits.sum()
 
 
@@ -445,7 +549,7 @@ def test_compiled(ending, uncached):
     compiled = torch.compile(model, fullgraph=whole, backend="aot_eager")
     assert_like_stock(model, compiled)
     assert type(model.lm_head) is nn.Linear
-    spared = compiled(*draw((3, 5), 16, V)[::2])["logits"] is None
+    spared = is_lazy(compiled(*draw((3, 5), 16, V)[::2])["logits"])
     assert spared == (ending not in (*NOT_SERVED, "a module"))
 
 

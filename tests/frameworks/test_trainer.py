@@ -11,7 +11,7 @@ import torch
 
 from tests.frameworks.models import RELEASE, assert_same_step, batch, build, step, transformers
 from tests.harness import DEVICE, each, error
-from tests.patching import fused, warns_once
+from tests.patching import fused, is_lazy, warns_once
 from vp_xent.integrations.transformers import patch, unpatch
 
 accelerate = pytest.importorskip("accelerate")
@@ -89,10 +89,24 @@ def test_mixed_precision_wraps_the_patch_and_it_can_still_be_copied_and_undone(t
     with fused():
         got = step(twin, batch())
     assert all(each.grad is None for each in model.parameters())
-    assert unpatch(model)(**batch()).logits is not None
+    assert unpatch(model)(**batch()).logits.isfinite().all()
     assert_same_step(got, step(model, batch()), 3e-2)
     with fused():
         assert_same_step(step(patch(model), batch()), got, 1e-7)
+
+
+def test_mixed_precision_compiles_whole_and_its_cast_stays_lazy(uncached):
+    torch.compiler.reset()
+    for state in accelerate.state.AcceleratorState, accelerate.state.PartialState:
+        state._reset_state()
+    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=DEVICE == "cpu")
+    stock, model = (accelerator.prepare(build(num_hidden_layers=1)) for _ in range(2))
+    inputs = batch() | {"use_cache": False}
+    output = torch.compile(patch(model), fullgraph=True, backend="aot_eager")(**inputs)
+    assert is_lazy(output.logits)
+    assert output.logits.dtype == torch.float32
+    with warns_once("its output's logits are read"):
+        assert error(output.logits + 0, stock(**inputs).logits) < 1e-2
 
 
 @each("first", "patch", "prepare")

@@ -18,7 +18,7 @@ from tests.frameworks.models import (
     transformers,
 )
 from tests.harness import BF16, DEVICE, each, error
-from tests.patching import fused, warns_once
+from tests.patching import fused, is_lazy, warns_once
 from vp_xent.integrations.transformers import patch, unpatch
 
 
@@ -33,7 +33,7 @@ def check(model, inputs, **options):
 def test_architecture(name):
     model = build(name)
     check(model, batch(name))
-    assert "logits" not in model(**batch(name))
+    assert is_lazy(model(**batch(name))["logits"])
 
 
 @each("name", "gemma2", "phi")
@@ -90,6 +90,14 @@ def test_it_compiles_whole_and_once(name, uncached):
         assert_same_step(step(model, inputs, compiled), stock_step(stock, inputs))
     (graph,) = graphs
     assert "vp_xent.step" in graph
+    with warns_once("its output's logits are read"):
+        assert (
+            error(
+                torch.as_tensor(compiled(**inputs).logits, dtype=torch.float64),
+                stock(**inputs).logits,
+            )
+            < 1e-5
+        )
 
 
 def test_inductor(uncached):
@@ -110,8 +118,8 @@ def test_a_copy_is_patched_and_gets_its_own_gradients(copied):
     with fused():
         assert_same_step(step(twin, batch()), want)
     assert all(each.grad is None for each in model.parameters())
-    assert "logits" in unpatch(twin)(**batch())
-    assert "logits" not in model(**batch())
+    assert not is_lazy(unpatch(twin)(**batch()).logits)
+    assert is_lazy(model(**batch()).logits)
 
 
 @pytest.mark.short
@@ -154,6 +162,22 @@ def test_a_head_under_a_device_map():
         hooks.add_hook_to_module(module, hooks.AlignDevicesHook(DEVICE, io_same_device=True))
     with fused():
         assert_same_step(step(patch(model), batch()), want)
+    with warns_once("its output's logits are read"):
+        assert torch.equal(model(**batch()).logits, build("phi")(**batch()).logits)
+
+
+def test_an_offloaded_head_is_fused_and_its_logits_raise():
+    hooks = pytest.importorskip("accelerate.hooks")
+    model = build()
+    want = model(**batch()).loss
+    weights = dict(model.lm_head.state_dict())
+    hook = hooks.AlignDevicesHook(DEVICE, offload=True, weights_map=weights)
+    hooks.add_hook_to_module(model.lm_head, hook)
+    with fused():
+        output = patch(model)(**batch())
+    assert error(output.loss, want) < 1e-6
+    with pytest.raises(RuntimeError, match=r"vp_xent .* sharded or offloaded.* unpatch"):
+        output.logits.sum()
 
 
 def test_a_model_that_needs_its_logits_takes_the_stock_path():

@@ -1,179 +1,301 @@
-"""Logits that have not been computed, and what a model may do to them without changing that."""
+"""Logits that are computed only when they are used.
+
+During the model's forward, `__torch_function__` folds scales, caps, casts and reshapes into the
+fused loss. Afterwards `LazyLogits` are an ordinary autograd tensor whose values `__torch_dispatch__`
+supplies, and whose backward recomputes the head, as activation checkpointing does.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from vp_xent.integrations._seal import Seal
 from vp_xent.options import FACTORS
 
-# Whatever reads a `Logits` without asking it finds this. It requires a gradient, or else
-# torch.compile would take a custom autograd function of it for an ordinary one.
+if TYPE_CHECKING:
+    from vp_xent.integrations._deferral import HeadCall
+
+# Without a gradient, torch.compile would take a custom autograd function for an ordinary one.
 _NAN = torch.tensor(torch.nan, device="cpu", requires_grad=True)
 
-# What is asked of any tensor, by a model or by PyTorch itself, and tells nothing of its values.
 _METADATA = {
     *("shape", "size", "dim", "ndim", "numel", "__len__", "names", "__hash__"),
     *("dtype", "device", "get_device", "layout", "element_size"),
     *("stride", "storage_offset", "untyped_storage", "_base", "_is_view", "_is_zerotensor"),
-    *("requires_grad", "grad", "grad_dtype", "grad_fn", "retains_grad", "output_nr", "_version"),
+    *("requires_grad", "grad_dtype", "grad_fn", "retains_grad", "output_nr", "_version"),
+}
+# These reach the memory without going through the dispatcher.
+_EXPORTS = {
+    "tolist",
+    "numpy",
+    "__array__",
+    "data_ptr",
+    "__dlpack__",
+    "__deepcopy__",
+    "__reduce_ex__",
 }
 
 
-class Source(Protocol):
-    """The call of a head that has been put off."""
-
-    by_token: bool  # whether the logits' tokens are laid out as those of the hidden states
-    real: list[Tensor]  # what each `Logits` stands for, by its number; empty until computed
-    running: bool  # whether the model's forward is still under way
-    seal: Seal | None  # if the head can be called after that
-
-    def note(self, parent: int, step: Callable[[Tensor], Tensor]) -> int: ...
-    def compute(self, use: str) -> None: ...
-    def parameters(self) -> list[Tensor]: ...
-    def loss(self, hidden: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor: ...
-
-
-class Form(NamedTuple):
-    """`scale * u`, or with a cap `cap * tanh(scale * u)`."""
+class LogitTransform(NamedTuple):
+    """Stands for `scale * u`, or with a cap for `cap * tanh(scale * u)`."""
 
     scale: float = 1.0
     cap: float | None = None
-
-    def times(self, factor: float) -> "Form":
-        if self.cap is None:
-            return Form(self.scale * factor)
-        return Form(self.scale, self.cap * factor)
 
     def options(self) -> dict[str, Any]:
         if self.cap is None:
             return {"logit_scale": self.scale}
         return {"logit_scale": self.scale * self.cap, "softcap": self.cap}
 
-    def is_served(self) -> bool:
-        return all([FACTORS[0] <= each <= FACTORS[1] for each in self.options().values()])
+
+_IDENTITY = LogitTransform()
 
 
-@dataclass  # torch 2.11 cannot trace a named tuple that is a tensor's attribute
-class Promise:
-    """`form` of the head's result for `hidden`, whose tokens follow each slice and reshape."""
+@dataclass  # torch 2.11 cannot trace a named tuple that is a tensor's attribute.
+class LazyState:
+    """Describes `transform(head(hidden))`. The tokens of `hidden` follow each slice and reshape."""
 
-    source: Source
-    number: int
+    call: "HeadCall"
+    index: int  # 0 is the head's own result, and i is the result of the call's i-th step
     hidden: Tensor
-    form: Form
     shape: Sequence[int]
     dtype: torch.dtype
+    transform: LogitTransform = _IDENTITY
 
-    def loss(self, target: Tensor, **options: Any) -> Tensor:
-        return self.source.loss(self.hidden, target, self.form.options() | options)
+    def recompute(self, *inputs: Tensor) -> Tensor:
+        return self.call.recompute(self.index, *inputs)
 
-    def real(self, use: str) -> Tensor:
-        """The tensor itself, since the model needs it for `use`."""
-        self.source.compute(use)
-        return self.source.real[self.number]
+    def then(self, step: "Step") -> "LazyState":
+        self.call.steps.append(step)
+        return replace(self, index=len(self.call.steps))
 
-    def is_open(self) -> bool:
-        """Whether the fused loss can still take the place of these logits."""
-        return self.source.running and len(self.source.real) == 0
-
-    def can_wait(self) -> bool:
-        """Whether they are not computed, and could be after the forward has returned."""
-        return not torch.compiler.is_compiling() and self.is_open() and self.source.seal is not None
+    def lazy(self, function: Any, *inputs: Tensor, like: Any = None) -> Any:
+        """Return `LazyLogits` that autograd takes for the result of `function(*inputs)`."""
+        shape, dtype = (self.shape, self.dtype) if like is None else (like.shape, like.dtype)
+        logits = LazyLogits.wrap(self, shape, dtype, inputs[0].device)
+        return apply(_Recompute, [logits], function, *inputs)
 
 
-class Logits(Tensor):
-    """A `Promise` as a tensor: of the right shape, but with one element of memory."""
+class Guard:
+    """Knows whether a head would still give its forward's logits. It keeps no tensor alive."""
 
-    promise: Promise
-    element: Tensor  # kept, so that at a graph break the gradient's stand-in is one element too
+    backward_began = False  # From then on, an optimizer may write without raising a version.
+    watched = False  # This is set once anyone asks for the gradient of the logits.
+    stamps: object = None
+
+    def arm(self, inputs: list[Tensor], losses: list[Tensor]) -> None:
+        self.stamps = self.stamps or [(each.data_ptr(), each._version) for each in inputs]
+        for node in filter(None, [each.grad_fn for each in losses]):
+            node.register_prehook(lambda _: setattr(self, "backward_began", True))
+
+    def holds(self, inputs: list[Tensor]) -> bool:
+        return self.stamps in (None, [(each.data_ptr(), each._version) for each in inputs])
+
+
+class TracedLogits(Tensor):
+    """The part of `LazyLogits` that torch.compile can trace, on one element of memory."""
+
+    state: LazyState
+    element: Tensor  # This keeps the gradient at a graph break down to one element too.
 
     @staticmethod
-    def of(promise: Promise) -> "Logits":
-        element = (promise.hidden.new_ones(()) * _NAN).to(promise.dtype)
-        if not torch.compiler.is_compiling():
-            element = _DeadEnd.apply(element, promise.hidden, *promise.source.parameters())
-        logits = element.expand(promise.shape).as_subclass(Logits)
-        logits.promise, logits.element = promise, element
+    def of(state: LazyState) -> "TracedLogits":
+        element = (state.hidden.new_ones(()) * _NAN).to(state.dtype)
+        logits = element.expand(state.shape).as_subclass(TracedLogits)
+        logits.state, logits.element = state, element
+        if not (call := state.call).running:
+            logits.leaves_graph = state, call.guard, call.inputs, call.losses
         return logits
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _become_lazy(self, parts: Any) -> None:
+        state, guard, inputs, losses = parts  # Dynamo may not have filled in `state` yet.
+        guard.arm(inputs, losses)
+        torch.utils.swap_tensors(self, state.lazy(state.recompute, *inputs, like=self))
+
+    # A graph cannot build `LazyLogits`, but Dynamo replays this assignment after the graph has run.
+    leaves_graph = property(fset=_become_lazy)
+
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Logits(shape={tuple(self.promise.shape)}, computed on first use)"
+        return f"LazyLogits(shape={tuple(self.state.shape)}, computed on first use)"
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        """Note the operation if a rule serves it, and else run it on real logits."""
+        """Record the operation if a rule covers it, and otherwise run it on computed logits."""
         name, kwargs = _name(function), kwargs or {}
-        retained = name == "grad" and len(args[0].promise.source.real) > 0
-        if (name in _METADATA or name.startswith("is_")) and not retained:
+        if name in _METADATA or name.startswith("is_"):
             return Tensor.__torch_function__(function, (Tensor,), args, kwargs)
-
-        others, first = args[1:], args[0] if args else None
-        if isinstance(first, Logits) and first.promise.is_open() and torch.is_grad_enabled():
-            promise = first.promise
-            if name == "cross_entropy":
-                if (loss := _cross_entropy(promise, *others, **kwargs)) is not None:
+        logits, others = args[0] if args else None, args[1:]
+        if isinstance(logits, TracedLogits) and not logits.state.call.computed:
+            state, call = logits.state, logits.state.call
+            if name == "grad":
+                return None
+            if name == "cross_entropy" and call.can_fuse():
+                if (loss := _cross_entropy(logits, *others, **kwargs)) is not None:
                     return loss
-            elif name in _RULES and (after := _RULES[name](promise, *others, **kwargs)) is not None:
-                number = promise.source.note(
-                    promise.number, lambda z: function(z, *others, **kwargs)
-                )
-                return Logits.of(replace(after, number=number))
+            elif name in _RULES and (call.can_fuse() or name in ("to", "float")):
+                after = _RULES[name](state, *others, **kwargs)
+                if after is state:
+                    return logits
+                if after is not None and torch.is_grad_enabled():
+                    step = Step(state.index, function, others, kwargs)
+                    after = after.then(step)
+                    return TracedLogits.of(after) if call.traced else after.lazy(step, logits)
         use = f"`{name.strip('_')}`"
-        return function(*_reals(args, use), **{key: _reals(kwargs[key], use) for key in kwargs})
+        kwargs = {key: _computed(value, use) for key, value in kwargs.items()}
+        return function(*_computed(args, use), **kwargs)
 
 
-class _DeadEnd(torch.autograd.Function):
-    """Refuses a gradient that has come by a way that `__torch_function__` does not see.
-
-    It takes what the logits depend on, so that a backward for only some inputs cannot prune it.
-    """
-
-    generate_vmap_rule = True
+class LazyLogits(TracedLogits):
+    """Logits without storage, so that every way of reading them reaches one of these methods."""
 
     @staticmethod
-    def forward(element: Tensor, *_: Tensor) -> Tensor:
-        return element.clone()
+    def wrap(state: LazyState, shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+        logits = Tensor._make_wrapper_subclass(LazyLogits, shape, dtype=dtype, device=device)
+        logits.state = state
+        return logits
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.set_materialize_grads(False)
+    @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = _name(function), kwargs or {}
+        if name not in _METADATA:
+            for logits in _watched(name, args, kwargs):
+                logits.state.call.watch_gradient()
+            found = [each for each in tree_leaves((args, kwargs)) if isinstance(each, TracedLogits)]
+            if any(each.state.call.running or each.state.call.computed for each in found):
+                return super().__torch_function__(function, types, args, kwargs)
+            if name in _EXPORTS:
+                return function(args[0].detach(), *args[1:], **kwargs)
+        return Tensor.__torch_function__(function, (Tensor,), args, kwargs)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, ...]:
-        if gradient is not None:
-            raise RuntimeError(
-                "vp_xent cannot pass a gradient through logits that a patched model has not "
-                "computed, as under vmap or TorchScript. Use `logits.clone()` there, or unpatch it"
+    @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Keep a cast or a wrapper's copy lazy, and run anything else on the values."""
+        logits, kwargs = args[0], kwargs or {}
+        if isinstance(logits, LazyLogits):
+            state, call = logits.state, logits.state.call
+            dtype, device = kwargs.get("dtype", state.dtype), kwargs.get("device", logits.device)
+            cast = op is torch.ops.aten._to_copy.default and device.type == logits.device.type
+            # DDP and DeepSpeed pass every output through an autograd function of their own.
+            copy = op.__name__ in ("clone.default", "detach.default") or (
+                op.__name__ == "view.default" and tuple(args[1]) == tuple(state.shape)
             )
-        return (None,) * len(ctx.needs_input_grad)
+            stays_lazy = (cast and dtype.is_floating_point) or (copy and in_autograd_function())
+            if stays_lazy and not (call.running or call.computed or call.cached):
+                after = _cast(state, dtype).then(Step(state.index, op, args[1:], kwargs))
+                return LazyLogits.wrap(after, state.shape, dtype, device)
+        args, kwargs = tree_map_only(
+            LazyLogits, lambda each: each.state.call.values()[each.state.index], (args, kwargs)
+        )
+        return op(*args, **kwargs)
+
+
+@dataclass
+class Step:
+    """Records one operation on the logits whose index is `parent`."""
+
+    parent: int
+    function: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+    def __call__(self, logits: Tensor) -> Any:
+        return self.function(logits, *self.args, **self.kwargs)
+
+
+class _Recompute(torch.autograd.Function):
+    """Costs nothing unless a gradient arrives. Only then does it run its function."""
+
+    @staticmethod
+    def forward(ctx: Any, result: list[Tensor], function: Any, *inputs: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.function = function
+        ctx.save_for_backward(*inputs)
+        return result[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
+        function = ctx.function
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.function = None  # It holds the hidden states, and a loss may outlive its step.
+        if grad_output is None:
+            return (None,) * len(ctx.needs_input_grad)
+        return None, None, *vjp(function, ctx.saved_tensors, grad_output)
+
+
+def vjp(function: Any, inputs: Sequence[Tensor], grad_output: Tensor) -> list[Tensor | None]:
+    """Differentiate through views, so that tied weights and the inputs' hooks count only once."""
+    with torch.enable_grad():
+        views = [each.view_as(each) for each in inputs]
+        output = function(*views)
+    wanted, again = [each for each in views if each.requires_grad], torch.is_grad_enabled()
+    grads = iter(torch.autograd.grad(output, wanted, grad_output, True, again, allow_unused=True))
+    return [next(grads) if each.requires_grad else None for each in views]
+
+
+def saved_tensor_hooks() -> object:
+    """Return the hooks through which autograd saves tensors. A checkpoint has its own."""
+    if torch.compiler.is_compiling():
+        return None
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def apply(function: Any, *args: Any) -> Any:
+    """Apply an autograd function without hooks like `save_on_cpu`, which would read lazy logits."""
+    if saved_tensor_hooks() is None:
+        return function.apply(*args)
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: each, lambda each: each):
+        return function.apply(*args)
+
+
+def in_autograd_function() -> bool:
+    """Unlike `no_grad`, an autograd function turns off forward-mode gradients too."""
+    return not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled()
 
 
 def _name(function: Any) -> str:
     if function is F.cross_entropy:
         return "cross_entropy"
-    if function is torch.autograd.grad:  # not the attribute of that name
+    if function is torch.autograd.grad:  # This is not the attribute of that name.
         return "autograd.grad"
     return str((function.__self__ if function.__name__ == "__get__" else function).__name__)
 
 
-def _reals(value: Any, use: str) -> Any:
+def _watched(name: str, args: Any, kwargs: dict[str, Any]) -> list[LazyLogits]:
+    """Return the logits whose gradient an operation asks for. FSDP's hook only marks a moment."""
+    if name == "register_hook":
+        owner = getattr(args[1], "__module__", None) or ""
+        asked = () if owner.startswith("torch.distributed.") else args[0]
+    elif name in ("autograd.grad", "backward"):
+        asked = args[1] if name == "autograd.grad" else kwargs.get("inputs")
+    else:
+        asked = args[0] if name == "retain_grad" else ()
+    return [each for each in tree_leaves(asked) if isinstance(each, LazyLogits)]
+
+
+def _computed(value: Any, use: str) -> Any:
     if type(value) in (list, tuple):
-        return type(value)([_reals(each, use) for each in value])
-    return value.promise.real(use) if isinstance(value, Logits) else value
+        return type(value)([_computed(each, use) for each in value])
+    if isinstance(value, TracedLogits):
+        return value.state.call.compute(use)[value.state.index]
+    return value
 
 
-# The rules. Each takes an operation's arguments, and returns None for those it does not serve.
+# Each rule takes an operation's arguments, and returns None for those that it does not cover.
 
 
 def _cross_entropy(
-    promise: Promise,
+    logits: TracedLogits,
     target: Any,
     weight: Tensor | None = None,
     size_average: bool | None = None,
@@ -182,53 +304,61 @@ def _cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor | None:
-    classes_last = promise.source.by_token and len(promise.shape) == 2
+    call = logits.state.call
+    classes_last = call.by_token and len(logits.state.shape) == 2
     if not classes_last or size_average is not None or reduce is not None:
         return None
     if not isinstance(target, Tensor) or target.is_floating_point():
         return None
     options = {"class_weight": weight, "label_smoothing": label_smoothing}
-    return promise.loss(target, reduction=reduction, ignore_index=ignore_index, **options)
+    return call.loss(logits, target, reduction=reduction, ignore_index=ignore_index, **options)
 
 
-def _times(promise: Promise, factor: Any = None, *others: Any, **named: Any) -> Promise | None:
+def _mul(state: LazyState, factor: Any = None, *others: Any, **named: Any) -> LazyState | None:
     if others or named or not isinstance(factor, (int, float)):
         return None
-    form = promise.form.times(factor)
-    return replace(promise, form=form) if form.is_served() else None
+    scale, cap = state.transform
+    after = LogitTransform(scale * factor) if cap is None else LogitTransform(scale, cap * factor)
+    in_range = all([FACTORS[0] <= each <= FACTORS[1] for each in after.options().values()])
+    return replace(state, transform=after) if in_range else None
 
 
-def _over(promise: Promise, divisor: Any = None, *others: Any, **named: Any) -> Promise | None:
+def _div(state: LazyState, divisor: Any = None, *others: Any, **named: Any) -> LazyState | None:
     usable = isinstance(divisor, (int, float)) and divisor > 0
-    return _times(promise, 1 / divisor, *others, **named) if usable else None
+    return _mul(state, 1 / divisor, *others, **named) if usable else None
 
 
-def _tanh(promise: Promise, **named: Any) -> Promise | None:
-    form = promise.form
-    return None if named or form.cap is not None else replace(promise, form=Form(form.scale, 1.0))
+def _tanh(state: LazyState, **named: Any) -> LazyState | None:
+    scale, cap = state.transform
+    return None if named or cap else replace(state, transform=LogitTransform(scale, 1.0))
 
 
-def _to(promise: Promise, *args: Any, **named: Any) -> Promise | None:
-    """A rounding to fewer bits is left out."""
-    if any([isinstance(each, Logits) for each in args]):
+def _to(state: LazyState, *args: Any, **named: Any) -> LazyState | None:
+    """The fused loss leaves out a rounding to fewer bits."""
+    if any([isinstance(each, TracedLogits) for each in args]):
         return None
-    moved = promise.hidden.new_empty(0, dtype=promise.dtype).to(*args, **named)
-    stays = moved.is_floating_point() and moved.device == promise.hidden.device
-    return replace(promise, dtype=moved.dtype) if stays else None
+    before = state.hidden.new_empty(0, dtype=state.dtype)
+    after = before.to(*args, **named)
+    stays = after.is_floating_point() and after.device == before.device and not named.get("copy")
+    return _cast(state, after.dtype) if stays else None
 
 
-def _reshape(promise: Promise, *sizes: Any, **named: Any) -> Promise | None:
-    shape, hidden = sizes[0] if len(sizes) == 1 else sizes, promise.hidden
-    if named or not promise.source.by_token or not isinstance(shape, (tuple, list)) or not shape:
+def _cast(state: LazyState, dtype: torch.dtype) -> LazyState:
+    return state if dtype == state.dtype else replace(state, dtype=dtype)
+
+
+def _reshape(state: LazyState, *sizes: Any, **named: Any) -> LazyState | None:
+    shape, hidden = sizes[0] if len(sizes) == 1 else sizes, state.hidden
+    if named or not state.call.by_token or not isinstance(shape, (tuple, list)) or not shape:
         return None
-    *tokens, last = hidden.new_empty(()).expand(promise.shape).reshape(shape).shape
-    if last != promise.shape[-1]:
+    *tokens, last = hidden.new_empty(()).expand(state.shape).reshape(shape).shape
+    if last != state.shape[-1]:
         return None
-    return _with_tokens(promise, hidden.reshape(*tokens, hidden.shape[-1]))
+    return _with_tokens(state, hidden.reshape(*tokens, hidden.shape[-1]))
 
 
-def _index(promise: Promise, index: Any) -> Promise | None:
-    """Served if it leaves the classes alone."""
+def _index(state: LazyState, index: Any) -> LazyState | None:
+    """An index is covered if it leaves the classes alone."""
     parts, taken = index if isinstance(index, tuple) else (index,), 0
     for part in parts:
         if isinstance(part, Tensor):
@@ -237,29 +367,26 @@ def _index(promise: Promise, index: Any) -> Promise | None:
             taken += 1
         elif part is not Ellipsis:
             return None
-    reaches_classes = taken == len(promise.shape) or any([each is Ellipsis for each in parts[:-1]])
-    if not promise.source.by_token or (reaches_classes and not _is_whole(parts[-1])):
+    last = parts[-1]
+    reaches_classes = taken == len(state.shape) or any([each is Ellipsis for each in parts[:-1]])
+    keeps_all = isinstance(last, slice) and last.start is last.stop is last.step is None
+    if not state.call.by_token or (reaches_classes and not keeps_all):
         return None
-    return _with_tokens(promise, promise.hidden[index])
+    return _with_tokens(state, state.hidden[index])
 
 
-def _is_whole(part: Any) -> bool:
-    return isinstance(part, slice) and part.start is part.stop is part.step is None
-
-
-def _with_tokens(promise: Promise, hidden: Tensor) -> Promise:
-    return replace(promise, hidden=hidden, shape=(*hidden.shape[:-1], promise.shape[-1]))
+def _with_tokens(state: LazyState, hidden: Tensor) -> LazyState:
+    return replace(state, hidden=hidden, shape=(*hidden.shape[:-1], state.shape[-1]))
 
 
 # torch.compile passes an operator's function, where eager mode passes a method.
-_RULES: dict[str, Callable[..., Promise | None]] = {
-    **dict.fromkeys(["mul", "__mul__", "__rmul__"], _times),
-    **dict.fromkeys(["div", "truediv", "__truediv__"], _over),
+_RULES: dict[str, Callable[..., LazyState | None]] = {
+    **dict.fromkeys(["mul", "__mul__", "__rmul__"], _mul),
+    **dict.fromkeys(["div", "truediv", "__truediv__"], _div),
     **dict.fromkeys(["view", "reshape"], _reshape),
-    "getitem": _index,
-    "__getitem__": _index,
+    **dict.fromkeys(["getitem", "__getitem__"], _index),
     "tanh": _tanh,
     "to": _to,
-    "float": lambda promise, **named: replace(promise, dtype=torch.float32),
-    "contiguous": lambda promise, **named: promise,
+    "float": lambda state, **named: _cast(state, torch.float32),
+    "contiguous": lambda state, **named: replace(state),
 }

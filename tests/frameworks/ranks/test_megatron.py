@@ -167,14 +167,50 @@ def test_main_grad_of_a_bfloat16_model(wide):
     assert error(got[1][name], want[1][name]) < 3e-2
 
 
-@pytest.mark.filterwarnings("ignore:vp_xent")
 def test_evaluation_and_other_stages_are_unchanged():
-    stock, model, inputs = build().eval(), patch(build()).eval(), batch()
-    assert torch.equal(model(**inputs), stock(**inputs))
+    stock, model, inputs = build().eval(), patch(build(), z_loss=0.1).eval(), batch()
+    with torch.no_grad():
+        assert torch.equal(model(**inputs), stock(**inputs))
     del inputs["labels"]
     assert torch.equal(model(**inputs), stock(**inputs))
     first = patch(build(post_process=False), z_loss=0.1)
     assert torch.equal(first(**batch()), build(post_process=False)(**batch()))
+
+
+def test_options_outlive_a_second_patch_and_evaluation_mode():
+    want, model = step(patch(build(), z_loss=0.1)), patch(build(), z_loss=0.1)
+    assert (want[0] > step(build())[0]).all()
+    with fused():
+        assert_same_step(step(patch(model, memory_budget=2**30).eval()), want)
+
+
+def test_a_bypass_raises_or_warns_once():
+    def bypassed(**options):
+        model = patch(build(), **options)
+        model.forward = partial(GPTModel.forward, model)
+        return model
+
+    with pytest.raises(ValueError, match=r"cannot apply vocab_size.* bypassed"):
+        step(bypassed(vocab_size=REAL))
+    with pytest.raises(ValueError, match=r"strict=True.* bypassed"):
+        step(bypassed(strict=True))
+    with warns_once("bypassed"):
+        assert_same_step(step(bypassed()), step(build()), 1e-7)
+
+
+def test_the_output_layer_alone_is_a_bypass():
+    """A schedule plan runs the layers one by one, and never calls the decoder as a whole."""
+    with pytest.raises(ValueError, match=r"cannot apply z_loss.* bypassed"):
+        patch(build(), z_loss=0.1).output_layer(torch.ones(8, 3, 32, device=DEVICE))
+
+
+def test_strict_raises_where_the_stock_path_would_warn():
+    model = patch(build(), strict=True)
+    with fused():
+        assert_same_step(step(model), step(build()))
+    model.output_layer.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match=r"strict=True.* has hooks"):
+        step(model)
 
 
 def test_what_is_not_understood_takes_the_stock_path():

@@ -12,9 +12,10 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.frameworks.models import assert_same_step, batch, build, step, stock_step, transformers
+from tests.frameworks.test_right_by_default import READ, with_term
 from tests.frameworks.test_transformers import adapted
 from tests.harness import BF16, each, error
-from tests.patching import fused, warns_once
+from tests.patching import fused, is_lazy, warns_once
 from vp_xent.integrations.transformers import patch
 
 
@@ -26,12 +27,26 @@ def own_step(model, parts, part, call=None):
     return loss / dist.get_world_size(), gradients
 
 
-def test_ddp(world):
+WALKS = {}, {"find_unused_parameters": True}, {"static_graph": True}
+
+
+@each("settings", *WALKS)
+def test_ddp(world, settings):
     model = build("gemma2")
-    want, wrapped = stock_step(model, batch()), patch(DistributedDataParallel(model))
-    for _ in range(2):
+    want, wrapped = stock_step(model, batch()), patch(DistributedDataParallel(model, **settings))
+    for _ in range(3):
         with fused():
             assert_same_step(own_step(model, world.size, world.rank, wrapped), want)
+
+
+@each("settings", *WALKS)
+def test_ddp_keeps_a_guarded_term(world, settings):
+    stock, model = build("qwen2"), build("qwen2")
+    want = step(stock, batch(), with_term(stock))
+    call = with_term(patch(DistributedDataParallel(model, **settings)))
+    with warns_once(READ):
+        for _ in range(3):
+            assert_same_step(own_step(model, world.size, world.rank, call), want)
 
 
 def in_units(model, head):
@@ -57,6 +72,21 @@ def test_fsdp(world, head, order):
 
 
 @each("head", "in the root", "alone")
+def test_under_fsdp_a_guarded_term_raises(world, head):
+    model = patch(in_units(build(), head))
+    with pytest.raises(RuntimeError, match=r"vp_xent .* sharded or offloaded.* unpatch"):
+        with_term(model)(**batch())
+
+
+def test_fsdps_cast_of_the_outputs_computes_no_logits(world):
+    policy = MixedPrecisionPolicy(BF16, output_dtype=torch.float32)
+    with fused():
+        output = fully_shard(patch(build()), mp_policy=policy)(**batch())
+        output.loss.backward()
+    assert (output.logits.shape, output.logits.dtype) == ((4, 12, 211), torch.float32)
+
+
+@each("head", "in the root", "alone")
 def test_fsdp_compiled(world, head, uncached):
     torch.compiler.reset()
     model = build("granite", num_hidden_layers=1)
@@ -64,7 +94,7 @@ def test_fsdp_compiled(world, head, uncached):
     compiled = torch.compile(patch(in_units(model, head)), backend="aot_eager")
     for _ in range(2):
         assert_same_step(own_step(model, world.size, world.rank, compiled), want)
-    assert compiled(**batch()).logits is None
+    assert is_lazy(compiled(**batch()).logits)
 
 
 def test_fsdp_does_not_round_the_loss_with_the_heads_output(world):
@@ -123,7 +153,7 @@ def test_tensor_parallelism_compiled(several, uncached):
     want, model = stock_step(model, batch()), patch(loaded(model, several, tp_size=2))
     compiled = torch.compile(model, backend="aot_eager")
     assert_same_step(step(model, batch(), compiled), want)
-    assert compiled(**batch()).logits is None
+    assert is_lazy(compiled(**batch()).logits)
 
 
 def test_a_head_that_is_split_by_features_takes_the_stock_path(several):
