@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.harness import BF16, DEVICE, draw, each, error, slow
 from tests.patching import fused, is_lazy, warns_once
-from vp_xent import reference
+from vp_xent import cross_entropy, reference
 from vp_xent.integrations.transformers import patch, unpatch
 
 V = 37
@@ -416,6 +416,7 @@ USES = {
     "numpy": lambda z: torch.from_numpy(z.detach().cpu().numpy()).to(DEVICE),
     "tolist": lambda z: z.new_tensor(z.tolist()),
     "pickle": lambda z: pickle.loads(pickle.dumps(z)).detach(),
+    "our own loss": lambda z: cross_entropy(z, z.argmax(-1), reduction="none"),
     "vmap": torch.vmap(torch.sin),
     "TorchScript": scripted,
     "function": lambda z: Reversed.apply(z, 2),

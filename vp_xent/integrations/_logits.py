@@ -1,10 +1,11 @@
 """Logits that are computed only when they are used.
 
 During the model's forward, `__torch_function__` folds scales, caps, casts and reshapes into the
-fused loss. Afterwards `LazyLogits` are an ordinary autograd tensor whose values `__torch_dispatch__`
-supplies, and whose backward recomputes the head, as activation checkpointing does.
+fused loss. Afterwards `LazyLogits` are an ordinary autograd tensor: `__torch_dispatch__` supplies
+their values, and their backward recomputes the head, as activation checkpointing does.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from vp_xent.options import FACTORS
 
@@ -37,6 +38,13 @@ _EXPORTS = {
     "__dlpack__",
     "__deepcopy__",
     "__reduce_ex__",
+}
+# These ask for the gradient of the tensors that they return. FSDP's hook only marks a moment.
+_WATCHERS: dict[str, Callable[[Any, Any], Any]] = {
+    "register_hook": lambda args, _: None if _is_fsdps(args[1]) else args[0],
+    "retain_grad": lambda args, _: args[0],
+    "autograd.grad": lambda args, _: args[1],
+    "backward": lambda _, kwargs: kwargs.get("inputs"),
 }
 
 
@@ -168,10 +176,11 @@ class LazyLogits(TracedLogits):
     ) -> Any:
         name, kwargs = _name(function), kwargs or {}
         if name not in _METADATA:
-            for logits in _watched(name, args, kwargs):
-                logits.state.call.watch_gradient()
-            found = [each for each in tree_leaves((args, kwargs)) if isinstance(each, TracedLogits)]
-            if any(each.state.call.running or each.state.call.computed for each in found):
+            if name in _WATCHERS:
+                for logits in _find(_WATCHERS[name](args, kwargs)):
+                    logits.state.call.watch_gradient()
+            calls = [each.state.call for each in _find([*args, *kwargs.values()])]
+            if any(call.running or call.computed for call in calls):
                 return super().__torch_function__(function, types, args, kwargs)
             if name in _EXPORTS:
                 return function(args[0].detach(), *args[1:], **kwargs)
@@ -271,16 +280,14 @@ def _name(function: Any) -> str:
     return str((function.__self__ if function.__name__ == "__get__" else function).__name__)
 
 
-def _watched(name: str, args: Any, kwargs: dict[str, Any]) -> list[LazyLogits]:
-    """Return the logits whose gradient an operation asks for. FSDP's hook only marks a moment."""
-    if name == "register_hook":
-        owner = getattr(args[1], "__module__", None) or ""
-        asked = () if owner.startswith("torch.distributed.") else args[0]
-    elif name in ("autograd.grad", "backward"):
-        asked = args[1] if name == "autograd.grad" else kwargs.get("inputs")
-    else:
-        asked = args[0] if name == "retain_grad" else ()
-    return [each for each in tree_leaves(asked) if isinstance(each, LazyLogits)]
+def _find(value: Any) -> list[LazyLogits]:
+    if isinstance(value, (list, tuple)):
+        return [found for each in value for found in _find(each)]
+    return [value] if isinstance(value, LazyLogits) else []
+
+
+def _is_fsdps(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.")
 
 
 def _computed(value: Any, use: str) -> Any:
@@ -351,10 +358,9 @@ def _reshape(state: LazyState, *sizes: Any, **named: Any) -> LazyState | None:
     shape, hidden = sizes[0] if len(sizes) == 1 else sizes, state.hidden
     if named or not state.call.by_token or not isinstance(shape, (tuple, list)) or not shape:
         return None
-    *tokens, last = hidden.new_empty(()).expand(state.shape).reshape(shape).shape
-    if last != state.shape[-1]:
-        return None
-    return _with_tokens(state, hidden.reshape(*tokens, hidden.shape[-1]))
+    *tokens, last = shape
+    keeps_classes = math.prod(tokens) == math.prod(state.shape[:-1]) or last == state.shape[-1]
+    return _with_tokens(state, hidden.reshape(*tokens, hidden.shape[-1])) if keeps_classes else None
 
 
 def _index(state: LazyState, index: Any) -> LazyState | None:
@@ -384,7 +390,8 @@ _RULES: dict[str, Callable[..., LazyState | None]] = {
     **dict.fromkeys(["mul", "__mul__", "__rmul__"], _mul),
     **dict.fromkeys(["div", "truediv", "__truediv__"], _div),
     **dict.fromkeys(["view", "reshape"], _reshape),
-    **dict.fromkeys(["getitem", "__getitem__"], _index),
+    "getitem": _index,
+    "__getitem__": _index,
     "tanh": _tanh,
     "to": _to,
     "float": lambda state, **named: _cast(state, torch.float32),

@@ -183,9 +183,9 @@ def _flaw_of_lora(layer: Any) -> str:
 def _flaw_of_linear(layer: Any) -> str:
     if type(layer).forward is not nn.Linear.forward:
         return f"its head is a {type(layer).__module__}.{type(layer).__name__}, not an nn.Linear"
-    for each in layer.parameters():
+    for each in layer._parameters.values():
         dense = type(each) in (nn.Parameter, Tensor) or is_dtensor(each)
-        if not dense or each.dtype not in FLOATS:
+        if each is not None and (not dense or each.dtype not in FLOATS):
             return "the weight of its head is quantized, or a tensor subclass"
     if not _is_replaced(layer):
         return ""
@@ -239,11 +239,11 @@ def _hooks(module: nn.Module) -> int:
 
 def _path(model: nn.Module, wanted: object) -> list[tuple[nn.Module, str]]:
     """Return each module on the way down to `wanted`, with the name of the next one."""
-    level: list[tuple[nn.Module, list[tuple[nn.Module, str]]]] = [(model, [])]
-    for owner, path in level:  # The search is breadth first, since a head is seldom far down.
+    queue: list[Any] = [(model, [])]  # The search is breadth first, as a head is seldom far down.
+    for owner, path in queue:
         for name, child in owner._modules.items():
-            if undirected(child) is wanted and child is not None:
-                return [*path, (owner, name)]
             if child is not None:
-                level.append((child, [*path, (owner, name)]))
+                if undirected(child) is wanted:
+                    return [*path, (owner, name)]
+                queue.append((child, [*path, (owner, name)]))
     return []
