@@ -19,6 +19,7 @@ from tests.frameworks.models import (
 )
 from tests.harness import BF16, DEVICE, each, error
 from tests.patching import fused, is_lazy, warns_once
+from tests.recipes import code_of
 from vp_xent.integrations.transformers import patch, unpatch
 
 
@@ -34,6 +35,13 @@ def test_architecture(name):
     model = build(name)
     check(model, batch(name))
     assert is_lazy(model(**batch(name))["logits"])
+
+
+@pytest.mark.short
+def test_the_example_in_the_docs():
+    with fused():
+        names = code_of("docs/transformers.md")
+    assert names["model"].lm_head.weight.grad.any()
 
 
 @each("name", "gemma2", "phi")

@@ -8,7 +8,7 @@ their values, and their backward recomputes the head, as activation checkpointin
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,9 +16,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from vp_xent.options import FACTORS
-
-if TYPE_CHECKING:
-    from vp_xent.integrations._deferral import HeadCall
 
 # Without a gradient, torch.compile would take a custom autograd function for an ordinary one.
 _NAN = torch.tensor(torch.nan, device="cpu", requires_grad=True)
@@ -67,14 +64,14 @@ _IDENTITY = LogitTransform()
 class LazyState:
     """Describes `transform(head(hidden))`. The tokens of `hidden` follow each slice and reshape."""
 
-    call: "HeadCall"
-    index: int  # 0 is the head's own result, and i is the result of the call's i-th step
+    call: Any  # This is the `HeadCall` that the logits come from.
+    index: int  # 0 is the head's own result, and i is the result of the call's i-th step.
     hidden: Tensor
     shape: Sequence[int]
     dtype: torch.dtype
     transform: LogitTransform = _IDENTITY
 
-    def recompute(self, *inputs: Tensor) -> Tensor:
+    def recompute(self, *inputs: Tensor) -> Any:
         return self.call.recompute(self.index, *inputs)
 
     def then(self, step: "Step") -> "LazyState":
@@ -310,7 +307,7 @@ def _cross_entropy(
     reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-) -> Tensor | None:
+) -> Any:
     call = logits.state.call
     classes_last = call.by_token and len(logits.state.shape) == 2
     if not classes_last or size_average is not None or reduce is not None:

@@ -154,7 +154,7 @@ class _Redirect:
         return (self._original if target is None else target)(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_original":  # It is not set yet.
+        if name == "_original" or name.startswith("__"):  # `inspect` must see our own signature.
             raise AttributeError(name)
         return getattr(self._original, name)
 
