@@ -164,7 +164,8 @@ def test_the_real_sft_trainer_cannot_drop_an_option(tmp_path):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", eos_token="2"
     )
-    rows = datasets.Dataset.from_list([{"input_ids": x["input_ids"].tolist()} for x in examples()])
+    rows = [{"input_ids": each["input_ids"].tolist()} for each in examples()]
+    rows = datasets.Dataset.from_list(rows)
 
     def trained(model):
         settings = trl.SFTConfig(tmp_path, max_steps=2, use_cpu=DEVICE == "cpu", bf16=False)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import os
 import runpy
 import sys
 
@@ -26,6 +27,7 @@ def examples():
 
 
 def trainer(model, folder, **changes):
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # Transformers 4 leaves it set.
     settings = {
         "max_steps": 4,
         "per_device_train_batch_size": 2,

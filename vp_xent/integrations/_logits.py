@@ -116,14 +116,17 @@ class TracedLogits(Tensor):
             logits.leaves_graph = state, call.guard, call.inputs, call.losses
         return logits
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A graph cannot build `LazyLogits`, but Dynamo replays assignments after it has run."""
+        if name == "leaves_graph":
+            return self._become_lazy(*value)  # type: ignore[no-any-return]
+        return super().__setattr__(name, value)
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _become_lazy(self, parts: Any) -> None:
-        state, guard, inputs, losses = parts  # Dynamo may not have filled in `state` yet.
+    def _become_lazy(self, state: LazyState, guard: Guard, inputs: Any, losses: Any) -> None:
+        """This reads no field of `state`, since Dynamo may not have filled them in yet."""
         guard.arm(inputs, losses)
         torch.utils.swap_tensors(self, state.lazy(state.recompute, *inputs, like=self))
-
-    # A graph cannot build `LazyLogits`, but Dynamo replays this assignment after the graph has run.
-    leaves_graph = property(fset=_become_lazy)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyLogits(shape={tuple(self.state.shape)}, computed on first use)"
