@@ -141,8 +141,6 @@ NOT_SERVED = {
     "autograd function": lambda z, y: plain(Reversed.apply(z, 1), y),
     "function, or": lambda z, y: checkpoint(plain, z, y, use_reentrant=True),
     "checkpointing": lambda z, y: checkpoint(plain, z, y, use_reentrant=False),
-    "vmap": lambda z, y: plain(z, y) + torch.vmap(torch.sum)(z).mean(),
-    "TorchScript": lambda z, y: plain(z, y) * torch.tensor(z).mean(),
     "does not pass through": hooked_after_the_loss,
     "`T`": lambda z, y: F.cross_entropy(z[0].T.T, y[0]),
 }
@@ -154,6 +152,13 @@ def test_all_else_gets_real_logits_and_one_warning(reason):
     with warns_once(reason):
         assert_like_stock(model)
     assert model(*draw((3, 5), 16, V)[::2])["logits"].shape == (3, 5, V)
+
+
+@each("read", torch.vmap(torch.sin), torch.tensor)
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_a_read_that_skips_torch_function_restarts_the_forward(read):
+    with warns_once("vmap or TorchScript"):
+        assert_like_stock(Model(lambda z, y: plain(z, y) + read(z).mean()))
 
 
 def test_logits_that_get_no_loss_are_returned():
@@ -450,6 +455,21 @@ def test_every_use_of_the_output_gets_the_stock_values_and_gradients(use, compil
         assert max(map(error, step(model, wrapped(call)), step(stock, wrapped(stock)))) < 2e-5
 
 
+def test_a_compiled_step_that_reads_the_logits_keeps_its_term():
+    def wrapped(model):
+        def call(states, labels):
+            output = model(states, labels)
+            return {"loss": output["loss"] + output["logits"].logsumexp(-1).mean()}
+
+        return call
+
+    torch.compiler.reset()
+    stock, model = Model().double(), patch(Model())
+    with pytest.warns(match="computes whole logits"):
+        got = step(model, torch.compile(wrapped(model), backend="aot_eager"))
+    assert max(map(error, got, step(stock, wrapped(stock)))) < 2e-5
+
+
 @each("part", "body", "lm_head")
 def test_a_backward_for_some_inputs_includes_the_logits(part):
     def gradient(model):
@@ -538,7 +558,7 @@ def broken(z, y, classes=V):
     return F.cross_entropy(z.view(-1, classes), y.view(-1))
 
 
-QUICK = "capped", "broken", "autograd function"
+QUICK = "capped", "broken", "autograd function", "does not pass through"
 
 
 @each("ending", *QUICK, *(slow(name) for name in SERVED | NOT_SERVED if name not in QUICK))

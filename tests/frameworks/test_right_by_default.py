@@ -165,7 +165,7 @@ def test_the_real_sft_trainer_cannot_drop_an_option(tmp_path):
         tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", eos_token="2"
     )
     rows = [{"input_ids": each["input_ids"].tolist()} for each in examples()]
-    rows = datasets.Dataset.from_list(rows)
+    rows = datasets.Dataset(datasets.table.InMemoryTable.from_pylist(rows), fingerprint="examples")
 
     def trained(model):
         settings = trl.SFTConfig(tmp_path, max_steps=2, use_cpu=DEVICE == "cpu", bf16=False)

@@ -36,13 +36,6 @@ _EXPORTS = {
     "__deepcopy__",
     "__reduce_ex__",
 }
-# These ask for the gradient of the tensors that they return. FSDP's hook only marks a moment.
-_WATCHERS: dict[str, Callable[[Any, Any], Any]] = {
-    "register_hook": lambda args, _: None if _is_fsdps(args[1]) else args[0],
-    "retain_grad": lambda args, _: args[0],
-    "autograd.grad": lambda args, _: args[1],
-    "backward": lambda _, kwargs: kwargs.get("inputs"),
-}
 
 
 class LogitTransform(NamedTuple):
@@ -139,6 +132,7 @@ class TracedLogits(Tensor):
         name, kwargs = _name(function), kwargs or {}
         if name in _METADATA or name.startswith("is_"):
             return Tensor.__torch_function__(function, (Tensor,), args, kwargs)
+        _watch_gradients(name, args, kwargs)
         logits, others = args[0] if args else None, args[1:]
         if isinstance(logits, TracedLogits) and not logits.state.call.computed:
             state, call = logits.state, logits.state.call
@@ -176,12 +170,10 @@ class LazyLogits(TracedLogits):
     ) -> Any:
         name, kwargs = _name(function), kwargs or {}
         if name not in _METADATA:
-            if name in _WATCHERS:
-                for logits in _find(_WATCHERS[name](args, kwargs)):
-                    logits.state.call.watch_gradient()
             calls = [each.state.call for each in _find([*args, *kwargs.values()])]
             if any(call.running or call.computed for call in calls):
                 return super().__torch_function__(function, types, args, kwargs)
+            _watch_gradients(name, args, kwargs)
             if name in _EXPORTS:
                 return function(args[0].detach(), *args[1:], **kwargs)
         return Tensor.__torch_function__(function, (Tensor,), args, kwargs)
@@ -280,14 +272,20 @@ def _name(function: Any) -> str:
     return str((function.__self__ if function.__name__ == "__get__" else function).__name__)
 
 
-def _find(value: Any) -> list[LazyLogits]:
+def _find(value: Any) -> list[TracedLogits]:
     if isinstance(value, (list, tuple)):
         return [found for each in value for found in _find(each)]
-    return [value] if isinstance(value, LazyLogits) else []
+    return [value] if isinstance(value, TracedLogits) else []
 
 
-def _is_fsdps(hook: Any) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.")
+def _watch_gradients(name: str, args: Any, kwargs: dict[str, Any]) -> None:
+    """Tell logits that an operation asks for their gradient. FSDP's hook only marks a moment."""
+    if name == "register_hook" and "torch.distributed." in str(getattr(args[1], "__module__", "")):
+        return
+    if name in ("register_hook", "retain_grad", "autograd.grad", "backward"):
+        asked = kwargs.get("inputs") if name == "backward" else args[int(name == "autograd.grad")]
+        for logits in _find(asked):
+            logits.state.call.watch_gradient()
 
 
 def _computed(value: Any, use: str) -> Any:
