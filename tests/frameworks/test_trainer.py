@@ -149,7 +149,7 @@ def test_the_example_follows_the_stock_curve(pytestconfig, monkeypatch):
         transformers.AutoConfig.from_pretrained("distilbert/distilgpt2")
     except OSError:
         pytest.skip("distilgpt2 cannot be downloaded")
-    train = runpy.run_path(pytestconfig.rootpath / "examples/finetune.py")["main"]
+    train = runpy.run_path(str(pytestconfig.rootpath / "examples/finetune.py"))["main"]
     monkeypatch.setattr(sys, "argv", ["finetune.py", "--steps=12", "--stock"])
     want = train()
     sys.argv.pop()

@@ -11,12 +11,22 @@ import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.frameworks.models import assert_same_step, batch, build, step, stock_step, transformers
+from tests.frameworks.models import (
+    RELEASE,
+    assert_same_step,
+    batch,
+    build,
+    step,
+    stock_step,
+    transformers,
+)
 from tests.frameworks.test_right_by_default import READ, with_term
 from tests.frameworks.test_transformers import adapted
 from tests.harness import BF16, each, error
 from tests.patching import fused, is_lazy, warns_once
 from vp_xent.integrations.transformers import patch
+
+ROWS = 211 if RELEASE >= (5, 27) else 212  # Transformers 5.17 cannot split an odd vocabulary.
 
 
 def own_step(model, parts, part, call=None):
@@ -138,7 +148,7 @@ def loaded(model, world, **parallel):
 
 @each("name", "llama", "gemma2", "phi")
 def test_tensor_parallelism_and_on_four_ranks_fsdp_too(several, name):
-    model, replicas = build(name, vocab_size=212 if name == "gemma2" else 211), several.size // 2
+    model, replicas = build(name, vocab_size=212 if name == "gemma2" else ROWS), several.size // 2
     want, model = stock_step(model, batch()), loaded(model, several, tp_size=2, fsdp_size=replicas)
     assert len(model.lm_head.weight.to_local()) <= 106
     with fused():
@@ -149,7 +159,7 @@ def test_tensor_parallelism_compiled(several, uncached):
     if several.size != 2:
         pytest.skip("needs two ranks")
     torch.compiler.reset()
-    model = build(num_hidden_layers=1)
+    model = build(num_hidden_layers=1, vocab_size=ROWS)
     want, model = stock_step(model, batch()), patch(loaded(model, several, tp_size=2))
     compiled = torch.compile(model, backend="aot_eager")
     assert_same_step(step(model, batch(), compiled), want)
@@ -165,10 +175,10 @@ def test_a_head_that_is_split_by_features_takes_the_stock_path(several):
 
 
 def test_a_decorator_around_a_split_head_is_kept(several):
-    doubled, replicas = build(), several.size // 2
+    doubled, replicas = build(vocab_size=ROWS), several.size // 2
     doubled.lm_head.register_forward_hook(lambda _, __, logits: 2 * logits)
     want = stock_step(doubled, batch())
-    model = loaded(build(), several, tp_size=2, fsdp_size=replicas)
+    model = loaded(build(vocab_size=ROWS), several, tp_size=2, fsdp_size=replicas)
     forward = model.lm_head.forward
     model.lm_head.forward = wraps(forward)(lambda hidden: 2 * forward(hidden))
     with warns_once("the forward of its head has been replaced"):
