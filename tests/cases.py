@@ -181,10 +181,10 @@ def evaluate(case, library, hidden, weight, target, options):
     generator, terms = torch.Generator().manual_seed(case.seed), []
     for name in results.keys() & set(("loss",) if case.stats is None else case.stats):
         generator.manual_seed(case.seed + len(name) + ord(name[0]))
-        upstream = torch.randn(results[name].shape, generator=generator).to(results[name])
+        grad_output = torch.randn(results[name].shape, generator=generator).to(results[name])
         # With a loss scale, which float16 gradients need to stay out of their subnormal range.
         scale = 100 if case.options.get("reduction") == "mean" else 8
-        terms.append((results[name] * scale * (upstream if upstream.dim() else 1.3)).sum())
+        terms.append((results[name] * scale * (grad_output if grad_output.dim() else 1.3)).sum())
     return results, [term for term in terms if term.requires_grad]
 
 

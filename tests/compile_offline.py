@@ -24,8 +24,8 @@ from tests import harness
 from tests.harness import BF16, FP16, FP32
 from vp_xent import kernels
 from vp_xent.kernels import availability
-from vp_xent.kernels.plain import PlainKernels
-from vp_xent.kernels.triton import TritonKernels, sorting
+from vp_xent.kernels.plain import TorchBackend
+from vp_xent.kernels.triton import TritonBackend, sorting
 
 UNFENCED = r"cp\.async\.wait_group(?:(?!fence\.proxy\.async).)*?(?:wgmma\.mma_async|tcgen05\.mma)"
 
@@ -80,9 +80,9 @@ def main(capability, chosen):
 
     def sort(self, *args):
         sorting.sort(*args)
-        return PlainKernels(0).sort(*args)  # the schedules index with the result
+        return TorchBackend(0).sort(*args)  # the schedules index with the result
 
-    TritonKernels.sort = sort
+    TritonBackend.sort = sort
     triton.runtime.driver.set_active(NoDriver(capability))
     JITFunction.run = compile_only
     torch.cuda.get_device_properties = lambda _: SimpleNamespace(
@@ -113,7 +113,7 @@ def main(capability, chosen):
 
     def drift_kernels(tokens):
         hidden, weight, target = harness.draw(tokens, 64, 1301, BF16, device="cpu")
-        backend, out = TritonKernels(), torch.zeros(1, 80)
+        backend, out = TritonBackend(), torch.zeros(1, 80)
         backend.write_sketch(hidden, target, target[0], weight, out[0])
         backend.write_stamp(target[0], torch.zeros(tokens), out)
         backend.judge_stamp(out[0], tokens)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import vp_xent
 from vp_xent import kernels
 from vp_xent.dtensors import is_dtensor
-from vp_xent.plan import MIB, MOST_PACKED_CHUNKS, Plan
+from vp_xent.plan import MAX_BLOCK_SCALED_CHUNKS, MIB, Plan
 from vp_xent.schedules import step
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -62,7 +62,7 @@ def scheduled(name, chunk=128, must_run=True):
         some = 512 * (classes > 512 and stores)
         part = min(chunk, 1 << max((tokens - 1).bit_length() - 1, 0))  # fewer than all, if it can
         if name == "streamed" and stores and problem.can_stream:
-            packed = problem.can_pack and tokens <= MOST_PACKED_CHUNKS * part
+            packed = problem.can_pack and tokens <= MAX_BLOCK_SCALED_CHUNKS * part
             taken.append(name)
             return Plan(True, part, classes, 512, MIB, packed=packed)
         if name == "kept" and stores:
@@ -119,7 +119,7 @@ def whole(tensor):
     return tensor.full_tensor() if is_dtensor(tensor) else tensor
 
 
-def run(function, hidden, weight, target, upstream=None, **options):
+def run(function, hidden, weight, target, grad_output=None, **options):
     """The loss, both gradients and that of any bias, of which a frozen input's is None."""
     leaves = [leaf(hidden, hidden.requires_grad), leaf(weight, weight.requires_grad)]
     if (bias := options.get("bias")) is not None:
@@ -127,8 +127,8 @@ def run(function, hidden, weight, target, upstream=None, **options):
         leaves.append(options["bias"])
     loss = function(*leaves[:2], target, **options)
     if loss.requires_grad:
-        upstream = torch.as_tensor(0.37 if upstream is None else upstream, dtype=FP32)
-        loss.backward(upstream.to(loss).expand_as(loss))
+        grad_output = torch.as_tensor(0.37 if grad_output is None else grad_output, dtype=FP32)
+        loss.backward(grad_output.to(loss).expand_as(loss))
     return loss.detach(), *(each.grad for each in leaves)
 
 
@@ -142,17 +142,17 @@ def for_reference(options):
     return options | ({} if options.get("bias") is None else {"bias": options["bias"].double()})
 
 
-def exact(hidden, weight, target, upstream=None, **options):
-    inputs = hidden.double(), weight.double(), target, upstream
+def exact(hidden, weight, target, grad_output=None, **options):
+    inputs = hidden.double(), weight.double(), target, grad_output
     return run(vp_xent.reference.linear_cross_entropy, *inputs, **for_reference(options))
 
 
-def exact_in_strips(hidden, weight, target, upstream):
+def exact_in_strips(hidden, weight, target, grad_output):
     """`exact` with reduction "none", where all the logits at once would take gigabytes."""
     strip = (2**21 if hidden.is_cpu else 2**25) // len(weight)
     losses, grad_hidden, grad_weight = [], [], 0
     for states, labels in zip(hidden.split(strip), target.split(strip), strict=True):
-        loss, dx, dw = exact(states, weight, labels, upstream, reduction="none")
+        loss, dx, dw = exact(states, weight, labels, grad_output, reduction="none")
         losses.append(loss)
         grad_hidden.append(dx)
         grad_weight += dw
@@ -176,10 +176,10 @@ def assert_matches(got, want, dtype, slack=1):
             assert error(mine, theirs) <= slack * GRADIENT_ERROR[dtype], f"{name} gradient"
 
 
-def check(hidden, weight, target, upstream=None, *, slack=1, **options):
+def check(hidden, weight, target, grad_output=None, *, slack=1, **options):
     """Compare one step with float64, and return its results."""
-    got = fused(hidden, weight, target, upstream, **options)
-    assert_matches(got, exact(hidden, weight, target, upstream, **options), hidden.dtype, slack)
+    got = fused(hidden, weight, target, grad_output, **options)
+    assert_matches(got, exact(hidden, weight, target, grad_output, **options), hidden.dtype, slack)
     assert all(gradient is None or gradient.dtype == hidden.dtype for gradient in got[1:])
     return got
 

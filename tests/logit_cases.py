@@ -68,9 +68,9 @@ def compare_loss(logits, target, rows=None, group=None, **options):
         own = leaf(own_classes(logits, shard))
     want = dense_loss(wide, target, **options)
     got = vp_xent.cross_entropy(own, target, **options)
-    upstream = 8 * torch.randn(want.shape, generator=torch.Generator().manual_seed(1)).to(DEVICE)
-    (gradient,) = torch.autograd.grad(got, own, upstream.to(got))
-    (exact,) = torch.autograd.grad(want, wide, upstream.to(want))
+    grad_output = 8 * torch.randn(want.shape, generator=torch.Generator().manual_seed(1)).to(DEVICE)
+    (gradient,) = torch.autograd.grad(got, own, grad_output.to(got))
+    (exact,) = torch.autograd.grad(want, wide, grad_output.to(want))
 
     size = want.detach().abs()
     if "token_weight" in options:  # whose signs make the terms cancel
@@ -82,7 +82,7 @@ def compare_loss(logits, target, rows=None, group=None, **options):
         scale, uncapped = options.get("logit_scale", 1), options | {"softcap": None}
         capped = leaf(cap / scale * torch.tanh(wide * scale / cap))
         (unsloped,) = torch.autograd.grad(
-            dense_loss(capped, target, **uncapped), capped, upstream.to(want)
+            dense_loss(capped, target, **uncapped), capped, grad_output.to(want)
         )
         size = size + unsloped.abs() / 40
     if rows is not None:
@@ -100,17 +100,17 @@ def check_loss(case, group=None):
 
 
 def check_softmax(log, shape, dim, dtype, rows, backend, group=None):
-    logits, upstream = (draw_logits(shape, dtype, seed=seed)[0].detach() for seed in (0, 1))
+    logits, grad_output = (draw_logits(shape, dtype, seed=seed)[0].detach() for seed in (0, 1))
     wide = leaf(logits.double())
     want = wide.log_softmax(dim) if log else wide.softmax(dim)
-    (exact,) = torch.autograd.grad(want, wide, upstream.double())
-    pulls = (upstream * (1 if log else want)).detach().abs()
+    (exact,) = torch.autograd.grad(want, wide, grad_output.double())
+    pulls = (grad_output * (1 if log else want)).detach().abs()
     size = pulls + wide.detach().softmax(dim) * pulls.sum(dim, keepdim=True)
 
     shard = VocabShard.gather(rows[collectives.rank(group)], group, shape[dim])
     own = leaf(own_classes(logits, shard, dim))
     got = (vp_xent.log_softmax if log else vp_xent.softmax)(own, dim, shard=shard, backend=backend)
-    (gradient,) = torch.autograd.grad(got, own, own_classes(upstream, shard, dim))
+    (gradient,) = torch.autograd.grad(got, own, own_classes(grad_output, shard, dim))
     want = own_classes(want, shard, dim).nan_to_num(-math.inf if log else 0, neginf=-math.inf)
     assert got.is_contiguous()
     assert torch.equal(got.isinf(), want.isinf())

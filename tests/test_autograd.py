@@ -28,8 +28,8 @@ def test_a_retained_graph_runs_again(backend, schedule, dtype):
     hidden, weight, target = draw(150, 64, 600, dtype)
     loss = vp_xent.linear_cross_entropy(hidden, weight, target, backend=backend)
     first, other, again = (
-        torch.autograd.grad(loss * upstream, (hidden, weight), retain_graph=True)
-        for upstream in (37.0, -500.0, 37.0)
+        torch.autograd.grad(loss * grad_output, (hidden, weight), retain_graph=True)
+        for grad_output in (37.0, -500.0, 37.0)
     )
     assert_matches((loss, *first), exact(hidden, weight, target, 37.0), dtype)
     assert_matches((loss, *other), exact(hidden, weight, target, -500.0), dtype)
@@ -85,11 +85,11 @@ def negated_lazily(tensor):
 def test_tensors_that_are_negated_lazily(backend, name):
     subject = Subject(name, dtype=FP32, backend=backend)
     hidden, target = subject.batch(20)
-    upstream = torch.tensor(3.0, device=DEVICE)
+    grad_output = torch.tensor(3.0, device=DEVICE)
 
     def step(view):
         value = subject.function(view(hidden), target)
-        return value, *torch.autograd.grad(value, (hidden, subject.weight), view(upstream))
+        return value, *torch.autograd.grad(value, (hidden, subject.weight), view(grad_output))
 
     assert max(map(error, step(negated_lazily), step(torch.clone))) < 1e-6
 

@@ -138,7 +138,7 @@ def test_unsloths_scaling_is_in_the_gradients_only(scaling):
 
 
 @pytest.mark.parametrize(
-    ("scaling", "upstream", "factor"),
+    ("scaling", "grad_output", "factor"),
     [
         (1024, 1, 1024),
         (1024, 1024, 1024),
@@ -147,10 +147,10 @@ def test_unsloths_scaling_is_in_the_gradients_only(scaling):
         (0.5, 0.5, 0.5),
     ],
 )
-def test_unsloths_scaling_is_applied_once(scaling, upstream, factor):
+def test_unsloths_scaling_is_applied_once(scaling, grad_output, factor):
     """Whether or not the caller scales the loss too, and divides it among 8 micro-batches."""
     inputs = draw((2, 20), 16, 9)
-    got = run(unsloths, *inputs, upstream, scaling=scaling)
+    got = run(unsloths, *inputs, grad_output, scaling=scaling)
     assert_matches(got, exact(*inputs, factor, shift=True), FP32)
 
 

@@ -14,10 +14,10 @@ from vp_xent.kernels import availability
 pytestmark = pytest.mark.quick
 
 ONLY_ON_HOPPER = {
-    "_hopper_exp_product",
-    "_back_product",
-    "_packed_product",
-    "_portable_packed_product",
+    "_gluon_forward_gemm_kernel",
+    "_gluon_dgrad_kernel",
+    "_gluon_wgrad_kernel",
+    "_wgrad_kernel",
 }
 
 
@@ -53,17 +53,26 @@ def drift_kernels(monkeypatch):
 
 # Each case, and kernels that it must launch.
 CASES = {
-    "kept": (fused("kept"), "_sort _begin _hopper_exp_product _merge _conclude _back_product"),
-    "streamed": (fused("streamed"), "_packed_product _factors _total _mend _scale"),
+    "kept": (
+        fused("kept"),
+        "_compact_tokens_kernel _prologue_kernel _gluon_forward_gemm_kernel _reduce_tiles_kernel _finalize_lse_kernel _gluon_dgrad_kernel",
+    ),
+    "streamed": (
+        fused("streamed"),
+        "_gluon_wgrad_kernel _row_scales_kernel _sum_losses_kernel _fix_dlogits_kernel _scale",
+    ),
     "recomputed": (fused("recomputed"), "_gather"),
-    "without Gluon": (fused("streamed", gluon=False), "_exp_product _portable_packed_product"),
-    "float16": (fused("streamed", FP16), "_mend"),
-    "float32": (fused("chunked", FP32), "_exp_product"),
-    "options": (fused("kept", bias=RANDOM, softcap=30.0, z_loss=0.01), "_add_columns"),
-    "smoothing": (fused("streamed", label_smoothing=0.1, weight_grad_buffer=RANDOM), "_mend"),
+    "without Gluon": (fused("streamed", gluon=False), "_forward_gemm_kernel _wgrad_kernel"),
+    "float16": (fused("streamed", FP16), "_fix_dlogits_kernel"),
+    "float32": (fused("chunked", FP32), "_forward_gemm_kernel"),
+    "options": (fused("kept", bias=RANDOM, softcap=30.0, z_loss=0.01), "_bias_grad_kernel"),
+    "smoothing": (
+        fused("streamed", label_smoothing=0.1, weight_grad_buffer=RANDOM),
+        "_fix_dlogits_kernel",
+    ),
     "statistics": (
         fused("kept", BF16, DIFFERENTIABLE, entropy=True, top_k=4, candidates=3),
-        "_mend",
+        "_fix_dlogits_kernel",
     ),
     "drift": (drift_kernels, "_sketch _stamp _judge"),
     "logits": (on_logits, "_empty _read _differentiate _weigh _normalise"),

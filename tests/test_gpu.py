@@ -107,7 +107,14 @@ def test_a_profilers_hook_sees_every_launch():
         assert_same_bits(fused(*inputs), want)
     finally:
         hooks.remove(note)
-    assert {"_sort", "_begin", "_conclude", "_total", "_factors", "_scale"} <= set(names)
+    assert {
+        "_compact_tokens_kernel",
+        "_prologue_kernel",
+        "_finalize_lse_kernel",
+        "_sum_losses_kernel",
+        "_row_scales_kernel",
+        "_scale",
+    } <= set(names)
 
 
 def test_the_tiles_and_loads_of_a_card_without_tma(schedule, monkeypatch):
@@ -115,7 +122,7 @@ def test_the_tiles_and_loads_of_a_card_without_tma(schedule, monkeypatch):
 
     monkeypatch.setattr(kernels, "_suits_gluon", lambda device: False)
     for module in exp_product, tiling:
-        monkeypatch.setattr(module, "card_of", lambda device: tiling.Card(8, 20))
+        monkeypatch.setattr(module, "gpu_of", lambda device: tiling.Gpu(8, 20))
     check(*draw(700, 256, 3001, BF16, spread=15))
 
 
@@ -142,8 +149,8 @@ def test_weight_offsets_past_32_bits():
 def test_offsets_into_e_past_32_bits(dtype):
     needs(20)
     hidden, weight, target = draw(16385, 64, 131072, dtype, ignored=0)
-    upstream = torch.zeros(16385).index_fill(0, torch.arange(16385 - 64, 16385), 1)
-    got = fused(hidden, weight, target, upstream, reduction="none", memory_budget=16 * GIB)
+    grad_output = torch.zeros(16385).index_fill(0, torch.arange(16385 - 64, 16385), 1)
+    got = fused(hidden, weight, target, grad_output, reduction="none", memory_budget=16 * GIB)
     want = exact(hidden[-64:], weight, target[-64:], 1.0, reduction="none")
     assert_matches((got[0][-64:], got[1][-64:], got[2]), want, dtype)
     torch.cuda.empty_cache()
@@ -193,14 +200,14 @@ def test_the_wait_ends_while_the_first_product_runs():
     inputs = draw(8192, 1024, 65536, BF16)
     fused(*inputs)
     torch.cuda.synchronize()
-    from vp_xent.kernels.triton import TritonKernels
+    from vp_xent.kernels.triton import TritonBackend
 
-    def slow(*arguments, original=TritonKernels.exponentiate):
+    def slow(*arguments, original=TritonBackend.forward_gemm):
         torch.cuda._sleep(10**9)
         return original(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TritonKernels, "exponentiate", slow)
+        patch.setattr(TritonBackend, "forward_gemm", slow)
         vp_xent.linear_cross_entropy(*inputs).backward()
     assert not torch.cuda.current_stream().query()
 

@@ -145,12 +145,12 @@ def test_float16_does_not_underflow_before_the_loss_scale(backend, schedule):
     assert error(got[2][unlabelled], want[2][unlabelled]) < 7e-4
 
 
-@each("upstream", 2.0**-20, 2.0**20)
-def test_float16_follows_the_size_of_its_inputs(backend, schedule, upstream):
+@each("grad_output", 2.0**-20, 2.0**20)
+def test_float16_follows_the_size_of_its_inputs(backend, schedule, grad_output):
     hidden, weight, target = draw(150, 64, 600, FP16)
-    hidden, weight = leaf(hidden * upstream**-0.5), leaf(weight * upstream**0.5)
-    got = fused(hidden, weight, target, upstream**0.5 * 100, backend=backend)
-    assert error(got[2], exact(hidden, weight, target, upstream**0.5 * 100)[2]) < 7e-4
+    hidden, weight = leaf(hidden * grad_output**-0.5), leaf(weight * grad_output**0.5)
+    got = fused(hidden, weight, target, grad_output**0.5 * 100, backend=backend)
+    assert error(got[2], exact(hidden, weight, target, grad_output**0.5 * 100)[2]) < 7e-4
 
 
 @each("labels", [0, 1], [-100, 1])

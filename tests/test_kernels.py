@@ -13,7 +13,7 @@ from tests.cases import DIFFERENTIABLE, RANDOM, Case, check_case
 from tests.harness import BF16, DEVICE, FP16, FP32, cannot_take, draw, each, error, leaf, slow
 from tests.test_gate import ONLY_ON_HOPPER, every_kernel
 from vp_xent.kernels import load
-from vp_xent.kernels.interface import FACTOR, LOSS, SCALE_COLUMNS
+from vp_xent.kernels.interface import LOSS, NUM_ROW_STATS, ROW_SCALE
 
 pytest.importorskip("triton")
 
@@ -70,11 +70,11 @@ def test_both_backends_sort_alike(tokens):
 
 @each("tokens", 0, 1, 8192, 20001)
 def test_the_two_ends_of_a_plain_loss(backend, tokens):
-    scales = torch.rand(tokens, SCALE_COLUMNS, device=DEVICE)
-    upstream, divisor = torch.tensor([0, -0.37], device=DEVICE)[1], scales.new_tensor(77)
+    scales = torch.rand(tokens, NUM_ROW_STATS, device=DEVICE)
+    grad_output, divisor = torch.tensor([0, -0.37], device=DEVICE)[1], scales.new_tensor(77)
     kernels, exact = load(backend, 2**20), scales.double() / 77
     assert error(kernels.total(scales, divisor), exact[:, LOSS].sum()) < 3e-7
-    assert error(kernels.factors(scales, upstream, divisor), -0.37 * exact[:, FACTOR]) < 2e-7
+    assert error(kernels.factors(scales, grad_output, divisor), -0.37 * exact[:, ROW_SCALE]) < 2e-7
 
 
 MIXES = {

@@ -26,7 +26,7 @@ from tests.harness import (
     scheduled,
 )
 from vp_xent import kernels
-from vp_xent.kernels.plain import PlainKernels
+from vp_xent.kernels.plain import TorchBackend
 from vp_xent.schedules import chunk, weight_gradient
 
 
@@ -45,8 +45,8 @@ def test_matches_float64(backend, schedule, dtype, reduction):
     if interpreted(backend) and reduction == "sum":
         pytest.skip("the kernels see no difference from the mean")
     hidden, weight, target = draw((2, 101), 72, 1101, dtype)
-    upstream = torch.randn(2, 101) if reduction == "none" else 23.7
-    check(hidden, weight, target, upstream, backend=backend, reduction=reduction)
+    grad_output = torch.randn(2, 101) if reduction == "none" else 23.7
+    check(hidden, weight, target, grad_output, backend=backend, reduction=reduction)
 
 
 @each("reduction", "mean", "none")
@@ -148,9 +148,9 @@ def test_ignored_tokens_may_hold_nan(backend, schedule, reduction, dtype, host_s
     hidden, weight, target = draw(300, 64, 600, dtype, ignored=0.6)
     ignored = target == -100
     hidden = leaf(hidden.masked_fill(ignored[:, None], torch.nan))
-    upstream = torch.where(ignored, torch.nan, 3.0) if reduction == "none" else 100.0
+    grad_output = torch.where(ignored, torch.nan, 3.0) if reduction == "none" else 100.0
     options = {"backend": backend, "reduction": reduction, "host_sync": host_sync}
-    _, grad_hidden, _ = check(hidden, weight, target, upstream, **options)
+    _, grad_hidden, _ = check(hidden, weight, target, grad_output, **options)
     assert not grad_hidden[ignored].any()
 
 
@@ -168,13 +168,13 @@ def products(monkeypatch):
 
         monkeypatch.setattr(owner, name, counted)
 
-    count(chunk, "multiply_columns", "dx")
+    count(chunk, "gemm_over_classes", "dx")
     if HOPPER:
-        count(hopper := kernels.load("gluon", 0), "multiply_back", "dx")
-        monkeypatch.setattr(type(hopper), "multiply_back", staticmethod(hopper.multiply_back))
+        count(hopper := kernels.load("gluon", 0), "fused_dgrad", "dx")
+        monkeypatch.setattr(type(hopper), "fused_dgrad", staticmethod(hopper.fused_dgrad))
     count(weight_gradient, "multiply", "dw")
-    count(weight_gradient, "multiply_and_round", "dw")
-    count(weight_gradient.PackedGradient, "add", "dw", first=2)
+    count(weight_gradient, "gemm_and_downcast", "dw")
+    count(weight_gradient.BlockScaledWgrad, "add", "dw", first=2)
     return counts
 
 
@@ -186,9 +186,9 @@ def test_products_are_for_scored_tokens_and_trained_inputs_only(
     backend, schedule, reduction, trains, products
 ):
     hidden, weight, target = draw(300, 64, 600, BF16, ignored=0.5)
-    upstream = torch.randn(300) if reduction == "none" else None
+    grad_output = torch.randn(300) if reduction == "none" else None
     inputs = leaf(hidden, trains[0]), leaf(weight, trains[1]), target
-    check(*inputs, upstream, backend=backend, reduction=reduction)
+    check(*inputs, grad_output, backend=backend, reduction=reduction)
     terms = int((target != -100).sum()) * 64 * 600
     assert products == {"dx": terms * trains[0], "dw": terms * trains[1]}
 
@@ -232,12 +232,12 @@ def test_a_backend_that_writes_dx_straight_to_its_place(name, dtype, monkeypatch
     """Hopper's does. This stand-in lets the schedule's side of that run without one."""
     calls = []
 
-    def multiply_back(self, e, weight, factor, meanwhile, out, tokens):
+    def fused_dgrad(self, e, weight, factor, meanwhile, out, tokens):
         calls.append(self.scale(e.float() @ weight.float(), factor, out, tokens))
         self.gather(meanwhile)
 
-    monkeypatch.setattr(PlainKernels, "multiplies_back", lambda *_: True)
-    monkeypatch.setattr(PlainKernels, "multiply_back", multiply_back)
+    monkeypatch.setattr(TorchBackend, "has_fused_dgrad", lambda *_: True)
+    monkeypatch.setattr(TorchBackend, "fused_dgrad", fused_dgrad)
     with scheduled(name):
         check(*draw(300, 64, 600, dtype), 100.0, backend="torch")
     assert calls

@@ -82,8 +82,8 @@ def test_a_gibibyte_of_logits_in_128_mib_on_the_cpu(reduction):
     got, peak = measure(hidden, weight, target, reduction=reduction, memory_budget=128 * MIB)
     assert 32 * MIB < peak <= 128 * MIB  # the lower bound shows that the measurement sees it
 
-    upstream = 100 / 2048 if reduction == "mean" else 100
-    losses, *gradients = exact_in_strips(hidden, weight, target, upstream)
+    grad_output = 100 / 2048 if reduction == "mean" else 100
+    losses, *gradients = exact_in_strips(hidden, weight, target, grad_output)
     assert_matches(got, (losses.mean() if reduction == "mean" else losses, *gradients), FP32)
 
 

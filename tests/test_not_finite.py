@@ -77,11 +77,11 @@ def test_it_shows_in_each_element_where_the_reference_has_it(backend, schedule, 
 @cannot_take("streamed")
 def test_an_ignored_token_reaches_nothing(backend, schedule, value):
     hidden, weight, target = draw(40, 64, 600, FP16)
-    upstream, unscored = torch.ones(40, device=DEVICE), target == -100
+    grad_output, unscored = torch.ones(40, device=DEVICE), target == -100
     options = {"backend": backend, "reduction": "none", "host_sync": False}
-    want = fused(hidden, weight, target, upstream, **options)
+    want = fused(hidden, weight, target, grad_output, **options)
     hidden = leaf(hidden.masked_fill(unscored[:, None], value))
-    got = fused(hidden, weight, target, upstream.masked_fill(unscored, value), **options)
+    got = fused(hidden, weight, target, grad_output.masked_fill(unscored, value), **options)
     assert all(map(torch.equal, got, want))
 
 

@@ -27,7 +27,7 @@ from tests.harness import (
     leaf,
     with_logits,
 )
-from vp_xent.kernels.plain import PlainKernels
+from vp_xent.kernels.plain import TorchBackend
 
 
 def tensor(values, dtype=FP32):
@@ -290,7 +290,7 @@ def test_same_bits_twice_and_inputs_untouched(backend, schedule):
 )
 def test_which_mix_costs_a_fourth_product(dtype, options, recomputes):
     with mock.patch.object(
-        PlainKernels, "recompute", autospec=True, side_effect=PlainKernels.recompute
+        TorchBackend, "recompute", autospec=True, side_effect=TorchBackend.recompute
     ) as spy:
         check(*draw(100, 64, 600, dtype), backend="torch", **options)
     assert spy.called == recomputes

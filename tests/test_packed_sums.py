@@ -16,15 +16,15 @@ from tests.harness import (
     leaf,
     scheduled,
 )
-from vp_xent.plan import MOST_PACKED_CHUNKS
-from vp_xent.schedules.weight_gradient import PackedGradient
+from vp_xent.plan import MAX_BLOCK_SCALED_CHUNKS
+from vp_xent.schedules.weight_gradient import BlockScaledWgrad
 
 
 @pytest.fixture(params=["torch", "triton"] if HOPPER else ["torch"])
 def backend(request, monkeypatch):
     """Those that pack. The test fails unless it did."""
-    finished, finish = [], PackedGradient.finish
-    monkeypatch.setattr(PackedGradient, "finish", lambda *a: finished.append(finish(*a)))
+    finished, finish = [], BlockScaledWgrad.finish
+    monkeypatch.setattr(BlockScaledWgrad, "finish", lambda *a: finished.append(finish(*a)))
     yield request.param
     assert finished
 
@@ -35,7 +35,7 @@ def row_errors(got, want):
 
 @each("width", 8, 256, 520)
 def test_the_most_chunks_add_little_error(backend, width):
-    inputs = draw(128 * MOST_PACKED_CHUNKS, width, 701, BF16, ignored=0)
+    inputs = draw(128 * MAX_BLOCK_SCALED_CHUNKS, width, 701, BF16, ignored=0)
     want = exact(*inputs)[2]
     with scheduled("kept"):
         at_once = fused(*inputs, backend=backend)[2]
@@ -74,10 +74,10 @@ def test_chunks_of_very_different_sizes(backend, first):
         check(*inputs, reduction="sum", class_weight=class_weight, backend=backend)
 
 
-@each("upstream", 2.0**-60, 2.0**60)
-def test_any_upstream_gradient(backend, upstream):
+@each("grad_output", 2.0**-60, 2.0**60)
+def test_any_upstream_gradient(backend, grad_output):
     with scheduled("streamed"):
-        check(*draw(300, 64, 600, BF16), upstream, backend=backend)
+        check(*draw(300, 64, 600, BF16), grad_output, backend=backend)
 
 
 @each("value", torch.nan, torch.inf)

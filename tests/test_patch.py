@@ -92,8 +92,8 @@ class Reversed(torch.autograd.Function):
         return z if factor == 1 else factor * z
 
     @staticmethod
-    def backward(ctx, upstream):
-        return -upstream, None
+    def backward(ctx, grad_output):
+        return -grad_output, None
 
 
 def written_through_a_view(z, y):
@@ -509,8 +509,8 @@ def test_autograd_may_start_or_end_at_the_logits():
         (of_logits,) = torch.autograd.grad(z.square().sum(), z)
         z.sin().sum().backward(retain_graph=True)
         retained = z.grad.clone()
-        roots, upstreams = [output.loss, z], [None, of_logits]
-        return of_logits, retained, *torch.autograd.grad(roots, [*model.parameters()], upstreams)
+        roots, grad_outputs = [output.loss, z], [None, of_logits]
+        return of_logits, retained, *torch.autograd.grad(roots, [*model.parameters()], grad_outputs)
 
     with warns_once("its output's logits are read"):
         got = gradients(patch(Naming()))

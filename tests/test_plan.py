@@ -21,9 +21,9 @@ LARGE = Problem(
     hidden_bytes=2,
     weight_bytes=2,
     casts_weight=False,
-    trains_hidden=True,
-    trains_weight=True,
-    trains_bias=False,
+    hidden_requires_grad=True,
+    weight_requires_grad=True,
+    bias_requires_grad=False,
     buffered=False,
     can_store=True,
     can_stream=True,
@@ -96,7 +96,7 @@ def test_an_upstream_for_each_token_streams_only_past_a_frozen_head(trains):
 
 
 def test_without_gradients_nothing_is_stored():
-    problem = LARGE._replace(trains_hidden=False, trains_weight=False)
+    problem = LARGE._replace(hidden_requires_grad=False, weight_requires_grad=False)
     plan = make_plan(problem, None)
     assert (plan.streamed, plan.kept) == (False, 0)
     assert memory(problem, plan) < 0.25 * GIB

@@ -17,8 +17,8 @@ both = pytest.mark.parametrize("function", [softmax, log_softmax])
 def step(function, logits, *arguments, **options):
     logits = leaf(logits)
     result = function(logits, *arguments, **options)
-    upstream = draw_logits(result.shape, result.dtype, seed=1)[0]
-    return result.detach(), torch.autograd.grad(result, logits, upstream)[0]
+    grad_output = draw_logits(result.shape, result.dtype, seed=1)[0]
+    return result.detach(), torch.autograd.grad(result, logits, grad_output)[0]
 
 
 @each("log", False, True)

@@ -171,28 +171,28 @@ def storageless(tensor):
     return AsyncCollectiveTensor(tensor.detach())
 
 
-@each("which", "target", "weight", "bias", "class_weight", "upstream")
+@each("which", "target", "weight", "bias", "class_weight", "grad_output")
 def test_any_tensor_may_be_a_subclass_without_memory(backend, which):
     hidden, weight, target = draw(20, 64, 130)
-    given = {"weight": weight.detach(), "target": target, "upstream": hidden.new_ones(20)}
+    given = {"weight": weight.detach(), "target": target, "grad_output": hidden.new_ones(20)}
     given |= {"bias": weight.detach()[:, 0].clone(), "class_weight": weight.detach()[:, 1].abs()}
 
-    def results(weight, target, bias, class_weight, upstream):
+    def results(weight, target, bias, class_weight, grad_output):
         options = {"class_weight": class_weight, "label_smoothing": 0.1, "reduction": "none"}
         options["backend"], logits = backend, leaf(hidden @ given["weight"].T)
         losses = (
             vp_xent.linear_cross_entropy(hidden, weight, target, bias=bias, **options),
             vp_xent.cross_entropy(logits, target, **options),
         )
-        return *losses, *torch.autograd.grad(losses, (hidden, logits), [upstream] * 2)
+        return *losses, *torch.autograd.grad(losses, (hidden, logits), [grad_output] * 2)
 
     assert_same_bits(results(**given | {which: storageless(given[which])}), results(**given))
 
 
 def test_so_may_the_logits_of_a_softmax(backend):
-    logits, upstream = draw(20, 130, 20)[:2]
+    logits, grad_output = draw(20, 130, 20)[:2]
     results = []
     for given in logits, storageless(logits).requires_grad_():
         result = vp_xent.softmax(given, backend=backend)
-        results.append([result, *torch.autograd.grad(result, given, upstream)])
+        results.append([result, *torch.autograd.grad(result, given, grad_output)])
     assert_same_bits(*results)

@@ -184,10 +184,13 @@ def test_ignored_tokens(backend, shape, candidates, host_sync):
 @cannot_take("streamed")
 def test_same_bits_twice_with_candidates_that_repeat(backend, schedule, dtype):
     hidden, weight, target = draw(130, 64, 600, dtype)
-    candidates, upstream = draw((130, 11), 1, 3, ignored=0)[2], torch.randn(130, 11, device=DEVICE)
+    candidates, grad_output = (
+        draw((130, 11), 1, 3, ignored=0)[2],
+        torch.randn(130, 11, device=DEVICE),
+    )
 
     def step():
         stats = linear_token_stats(hidden, weight, target, candidates=candidates, backend=backend)
-        return torch.autograd.grad(stats.candidate_logprobs, (hidden, weight), upstream)
+        return torch.autograd.grad(stats.candidate_logprobs, (hidden, weight), grad_output)
 
     assert_same_bits(step(), step())

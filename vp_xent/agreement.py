@@ -1,7 +1,7 @@
 """How the ranks learn that they were asked the same thing, and all fail alike if they were not.
 
-A call's first collective is always a `Record` of the same size from each rank: a summary of its
-labels, a `Mark` of each other tensor that the ranks share, and a digest of its *statement*, which
+A call's first collective is always a `Header` of the same size from each rank: a summary of its
+labels, a `Checksum` of each other tensor that the ranks share, and a digest of its *statement*, which
 lists its shapes and options. A rank whose own arguments are bad sends a record too. Every rank
 thus sees any mismatch before a collective whose size could differ. Only then are the statements
 themselves exchanged, to word the error.
@@ -22,17 +22,17 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from vp_xent import collectives, drift
-from vp_xent.marks import Mark
+from vp_xent.marks import Checksum
 from vp_xent.reading import may_wait, start_reading
 
-Statement = dict[str, Any]  # what to call each thing in an error, and its hashable value
+Signature = dict[str, Any]  # what to call each thing in an error, and its hashable value
 
-# A record's fields. The first four come from `Kernels.sort`, and each mark takes two. The digest
+# A record's fields. The first four come from `Backend.sort`, and each mark takes two. The digest
 # fills the rest.
 _COUNT, _LOWEST, _HIGHEST, _CHECKSUM, _MARKS = range(5)
 _VOTE, _DIGEST, _CALL_NUMBER, _SKETCH = range(14, 18)  # Only these last two may differ by rank.
 FIELDS = _SKETCH + drift.SKETCH_SIZE // 2
-RECORD_BYTES = 8 * FIELDS
+HEADER_BYTES = 8 * FIELDS
 
 _call_numbers = itertools.cycle(range(drift.CALL_NUMBERS))
 # For each group, the verdicts of backward that are on their way to the host.
@@ -48,7 +48,7 @@ _WORDING = {
     "backend": "the backend, given the GPU,",
     "dtype": "the dtype after autocast",
     **{
-        f"trains_{name}": f"whether {name} gets a gradient"
+        f"{name}_requires_grad": f"whether {name} gets a gradient"
         for name in ("hidden", "weight", "bias", "logits")
     },
     "biased": "whether there is a bias",
@@ -62,13 +62,13 @@ _WORDING = {
 }
 
 
-class Record:
+class Header:
     """One call's records: `send` starts them on their way to the host, and `wait` judges them."""
 
     def __init__(
         self,
         ids: Tensor,
-        statement: Statement,
+        statement: Signature,
         group: ProcessGroup | None,
         *,
         name: str,
@@ -80,7 +80,7 @@ class Record:
         """How many slots may hold a scored token: all until `wait` has learnt better."""
         self.waits = may_wait(ids.device, host_sync)
         self.fields = _blank(statement, self.waits, ids.device)
-        """For `Kernels.sort` to write its summary into, before `send`."""
+        """For `Backend.sort` to write its summary into, before `send`."""
         self._statement, self._group = statement, group
         self._name, self._vocab_size = name, vocab_size
         self._has_hidden = self._has_weight = False
@@ -109,7 +109,7 @@ class Record:
         """After `send`, a 0-d number that tells this call from its neighbours: rank 0's."""
         return self._records[0, _CALL_NUMBER]
 
-    def send(self, marks: Sequence[Mark] = ()) -> None:
+    def send(self, marks: Sequence[Checksum] = ()) -> None:
         if marks:
             self.fields[_MARKS : _MARKS + 2 * len(marks)] = torch.cat([m.fields for m in marks])
         if self._group is not None:
@@ -158,7 +158,7 @@ class Record:
             _require_distinct_shards(records)
         self.live, self.votes = records[0][_COUNT], [record[_VOTE] for record in records]
 
-    def poison(self, value: Tensor) -> Tensor:
+    def nan_if_invalid(self, value: Tensor) -> Tensor:
         """`value`, or NaN on every rank if `wait` would have raised but may not wait."""
         if self.waits:
             return value
@@ -193,13 +193,13 @@ def stamped_sum(
     message = torch.cat([term.flatten(), term.new_zeros(drift.STAMP_SIZE)])
     total, stamp = message.split([term.numel(), drift.STAMP_SIZE])
     drift.write_stamp(call_number, grad_output, stamp[None])
-    collectives.start_sum(message, group)()
+    collectives.all_reduce_async(message, group)()
     verdict = drift.judge_stamp(stamp, group.size())
     report_later(verdict, group, host_sync)
     return torch.mul(total.view(term.shape), verdict[0])
 
 
-def statement_of(call: NamedTuple) -> Statement:
+def signature_of(call: NamedTuple) -> Signature:
     """The fields of a value from `call`, with None for those that are each process's own."""
     statement = dict(zip(_worded(call._fields), call, strict=True))
     statement["rank"] = statement["group"] = statement["requires_triton"] = None
@@ -209,13 +209,13 @@ def statement_of(call: NamedTuple) -> Statement:
 
 
 def declare(
-    statement: Statement, group: ProcessGroup | None, device: torch.device, host_sync: bool
-) -> Record | None:
+    statement: Signature, group: ProcessGroup | None, device: torch.device, host_sync: bool
+) -> Header | None:
     """Send the record of a call that has no ids. One device needs none."""
     if group is None:
         return None
     ids = torch.empty(0, dtype=torch.int64, device=device)
-    record = Record(ids, statement, group, name="", vocab_size=1, host_sync=host_sync)
+    record = Header(ids, statement, group, name="", vocab_size=1, host_sync=host_sync)
     record.fields[:_MARKS] = 0
     record.send()
     return record
@@ -240,20 +240,20 @@ def refuse(
     _explain(records, statement, group, device)
 
 
-def refusal(error: Exception) -> Statement:
+def refusal(error: Exception) -> Signature:
     """The statement of a rank whose own arguments are bad."""
     return {"error": str(error)[:1000], "wrong type": isinstance(error, TypeError)}
 
 
 def exchange(
-    statement: Statement, group: ProcessGroup | None, device: torch.device | None = None
-) -> list[Statement]:
+    statement: Signature, group: ProcessGroup | None, device: torch.device | None = None
+) -> list[Signature]:
     """Every rank's statement. Raises the first refusal among them."""
     if group is None:
         return [statement]
     device = device or collectives.device_for(group)
     texts = collectives.all_gather_text(json.dumps(statement, default=str), group, device)
-    statements: list[Statement] = [json.loads(text) for text in texts]
+    statements: list[Signature] = [json.loads(text) for text in texts]
     for each in statements:
         if "error" in each:
             ranks = [rank for rank, other in enumerate(statements) if other == each]
@@ -262,7 +262,7 @@ def exchange(
     return statements
 
 
-def require_same(statements: Sequence[Statement], except_for: str | None = None) -> None:
+def require_same(statements: Sequence[Signature], except_for: str | None = None) -> None:
     differences = [
         f"{key} is {_by_rank([str(each.get(key)) for each in statements])}"
         for key in statements[0]
@@ -284,7 +284,7 @@ def _brief(values: Sequence[int]) -> str:
     return str(values) if len(values) <= 65 else f"{len(values)} values, digest {_hash(*values):x}"
 
 
-def _blank(statement: Statement, waits: bool, device: torch.device) -> Tensor:
+def _blank(statement: Signature, waits: bool, device: torch.device) -> Tensor:
     """A record with the digest in every field. One device has no statement, and needs none."""
     if not statement:
         return torch.empty(FIELDS, dtype=torch.int64, device=device)
@@ -333,7 +333,7 @@ def _require_distinct_shards(records: list[list[int]]) -> None:
         )
 
 
-def _require_sound(mark: Mark, fields: list[tuple[int, int]]) -> None:
+def _require_sound(mark: Checksum, fields: list[tuple[int, int]]) -> None:
     """Raise if `mark`, of which each rank sent `fields`, is bad on one or not alike on all."""
     alike = fields.count(fields[0]) == len(fields)
     for rank, (bad, bits) in enumerate(fields):
@@ -348,7 +348,7 @@ def _require_sound(mark: Mark, fields: list[tuple[int, int]]) -> None:
 
 
 def _explain(
-    records: list[list[int]], statement: Statement, group: ProcessGroup | None, device: torch.device
+    records: list[list[int]], statement: Signature, group: ProcessGroup | None, device: torch.device
 ) -> NoReturn:
     waiting = [str(record[_DIGEST] % 2 == 1) for record in records]
     if "False" in waiting:  # such a rank has gone on, and would not join the exchange

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from vp_xent import checks, dtensors, kernels, options, tags
-from vp_xent.call import STATS, Call, Operands, SoftmaxCall, Targets
-from vp_xent.kernels.interface import wide_type
+from vp_xent.call import STATS, LossConfig, Operands, SoftmaxConfig, Targets
+from vp_xent.kernels.interface import acc_dtype_of
 from vp_xent.positions import Positions
 from vp_xent.shard import VocabShard
 
@@ -25,7 +25,7 @@ def of_head(
     memory_budget: float | None,
     weight_grad_buffer: Tensor | None,
     **shared: Any,
-) -> tuple[Operands, Targets, Tensor | None, Call, Positions]:
+) -> tuple[Operands, Targets, Tensor | None, LossConfig, Positions]:
     """The tensor is the buffer, if the weight's gradient is to go there."""
     options.one_of("hidden_mode", hidden_mode, ("replicated", "sequence", "partial"))
     given_weight, weight = weight, dtensors.own_rows("weight", weight, shard)
@@ -51,9 +51,9 @@ def of_head(
     call = call._replace(
         hidden_mode="partial" if shard.group is None else hidden_mode,
         memory_budget=options.byte_count("memory_budget", memory_budget),
-        trains_hidden=trains(hidden),
-        trains_weight=trains(weight),
-        trains_bias=trains(bias),
+        hidden_requires_grad=trains(hidden),
+        weight_requires_grad=trains(weight),
+        bias_requires_grad=trains(bias),
         module_weight=tags.shard_of(given_weight) is not None,
         buffered=trains(weight) and buffer is not None,
     )
@@ -75,7 +75,7 @@ def of_logits(
     sequence_dim: int,
     shift: bool,
     **shared: Any,
-) -> tuple[Targets, Call]:
+) -> tuple[Targets, LossConfig]:
     checks.logits_of(logits, -1, shard)
     if options.flag("inplace_backward", inplace_backward) and not torch.compiler.is_compiling():
         checks.writable("logits, for inplace_backward,", logits)
@@ -83,18 +83,20 @@ def of_logits(
     checks.beside("target", target, "logits", logits)
     shard = shard or VocabShard._whole(logits.shape[-1])
     targets, call = _of_tokens(target, positions, shard, logits.dtype, **shared)
-    return targets, call._replace(trains_logits=trains(logits), inplace_backward=inplace_backward)
+    return targets, call._replace(
+        logits_requires_grad=trains(logits), inplace_backward=inplace_backward
+    )
 
 
 def of_softmax(
     function: str, logits: Tensor, dim: int, shard: VocabShard | None, host_sync: bool, backend: str
-) -> SoftmaxCall:
+) -> SoftmaxConfig:
     checks.logits_of(logits, options.integer("dim", dim), shard)
     shard = shard or VocabShard._whole(logits.shape[dim])
-    return SoftmaxCall(
+    return SoftmaxConfig(
         function=function,
         dim=int(dim) % logits.dim(),
-        trains_logits=trains(logits),
+        logits_requires_grad=trains(logits),
         host_sync=options.flag("host_sync", host_sync),
         backend=kernels.choose(backend, logits.device, logits.dtype),
         bounds=list(shard._bounds),
@@ -133,7 +135,7 @@ def _of_tokens(
     entropy: bool = False,
     top_k: int = 0,
     candidates: Tensor | None = None,
-) -> tuple[Targets, Call]:
+) -> tuple[Targets, LossConfig]:
     """The options that mean the same wherever the logits come from."""
     options.one_of("reduction", reduction, ("mean", "sum", "none"))
     if options.integer("top_k", top_k, least=0) > min(32, shard.vocab_size):
@@ -141,7 +143,7 @@ def _of_tokens(
             f"top_k must be at most 32, and at most the {shard.vocab_size} classes, got {top_k}"
         )
     per_token = isinstance(temperature, Tensor)
-    call = Call(
+    call = LossConfig(
         function=function,
         reduction=STATS if function == "linear_token_stats" else reduction,
         ignore_index=options.integer("ignore_index", ignore_index),
@@ -192,7 +194,7 @@ def _of_tokens(
     return targets, call
 
 
-def _normalizer(value: float | Tensor, call: Call, target: Tensor) -> Tensor:
+def _normalizer(value: float | Tensor, call: LossConfig, target: Tensor) -> Tensor:
     """A tensor in any case, so that torch.compile takes a new count without tracing again."""
     if call.reduction != "mean":
         raise ValueError(f"normalizer needs reduction='mean', got reduction={call.reduction!r}")
@@ -201,7 +203,7 @@ def _normalizer(value: float | Tensor, call: Call, target: Tensor) -> Tensor:
         checks.constant("normalizer", value, target, (), "a number or a 0-d tensor")
         return value
     options.number("normalizer", value, *options.COUNTS)
-    return target.new_ones((), dtype=wide_type(call.dtype)) * value
+    return target.new_ones((), dtype=acc_dtype_of(call.dtype)) * value
 
 
 def _on_device(value: Tensor, target: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class Targets(NamedTuple):
     candidates: Tensor | None
 
 
-class Call(NamedTuple):
+class LossConfig(NamedTuple):
     function: str
     reduction: str
     ignore_index: int
@@ -57,14 +57,14 @@ class Call(NamedTuple):
     rank: int  # the outputs' shapes depend on it, and ranks share torch.compile's caches
     group: str  # a name from `collectives.name_of`
     # Of existing logits only:
-    trains_logits: bool = False
+    logits_requires_grad: bool = False
     inplace_backward: bool = False
     # Of a head only:
     hidden_mode: str = "partial"  # also on one device, where there is nothing to sum
     memory_budget: int | None = None
-    trains_hidden: bool = False
-    trains_weight: bool = False
-    trains_bias: bool = False
+    hidden_requires_grad: bool = False
+    weight_requires_grad: bool = False
+    bias_requires_grad: bool = False
     buffered: bool = False  # the weight's gradient goes into a `weight_grad_buffer`
     module_weight: bool = False  # the weight is a sharded module's, so no two ranks' rows are equal
     dynamic: bool = False  # its plan must serve other numbers of tokens too
@@ -79,15 +79,15 @@ class Call(NamedTuple):
     @property
     def returns_weight(self) -> bool:
         """Whether autograd gets a gradient for the weight."""
-        return self.trains_weight and not self.buffered
+        return self.weight_requires_grad and not self.buffered
 
 
-class SoftmaxCall(NamedTuple):
-    """From `host_sync` on, as in `Call`."""
+class SoftmaxConfig(NamedTuple):
+    """From `host_sync` on, as in `LossConfig`."""
 
     function: str
     dim: int  # not negative
-    trains_logits: bool
+    logits_requires_grad: bool
     host_sync: bool
     backend: str
     bounds: list[int]
@@ -101,8 +101,8 @@ class SoftmaxCall(NamedTuple):
         return self.function == "log_softmax"
 
 
-class ModuleCall(NamedTuple):
-    """A lookup in the embedding, or the head's call for all logits. The fields are as in `Call`."""
+class ModuleConfig(NamedTuple):
+    """A lookup in the embedding, or the head's call for all logits. The fields are as in `LossConfig`."""
 
     function: str
     vocab_size: int
@@ -110,17 +110,17 @@ class ModuleCall(NamedTuple):
     dtype: torch.dtype
     host_sync: bool
     group: str
-    trains_weight: bool
+    weight_requires_grad: bool
     # Of the head only:
-    trains_hidden: bool = False
-    trains_bias: bool = False
+    hidden_requires_grad: bool = False
+    bias_requires_grad: bool = False
     biased: bool = False
     logit_scale: float = 1.0
     softcap: float | None = None
     temperature: float = 1.0
 
 
-class ClipCall(NamedTuple):
+class ClipConfig(NamedTuple):
     function: str
     max_norm: float
     replicated: int  # how many of the parameters

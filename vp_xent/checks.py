@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from vp_xent import tags
 from vp_xent.dtensors import is_dtensor
 from vp_xent.shard import VocabShard
-from vp_xent.sizes import MOST_CLASSES, MOST_FEATURES, MOST_TOKENS
+from vp_xent.sizes import MAX_CLASSES, MAX_HIDDEN_SIZE, MAX_TOKENS
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INTEGERS = (
@@ -46,8 +46,8 @@ def weight_of(weight: Tensor, shard: VocabShard | None) -> None:
         raise ValueError(f"weight must be a [rows, H] matrix with data, got {shape}. {_UNGATHERED}")
     if weight.dim() > 2 or shape[1] == 0:
         raise ValueError(f"weight must be a [rows, H] matrix with H of 1 or more, got {shape}")
-    at_most("weight", shape[0], "rows", MOST_CLASSES)
-    at_most("weight", shape[1], "columns", MOST_FEATURES)
+    at_most("weight", shape[0], "rows", MAX_CLASSES)
+    at_most("weight", shape[1], "columns", MAX_HIDDEN_SIZE)
     if shard is None:
         return
     if shard.group is None and (own := tags.shard_of(weight)) and len(own._bounds) > 2:
@@ -71,9 +71,9 @@ def logits_of(logits: Tensor, dim: int, shard: VocabShard | None) -> None:
         raise ValueError(f"dim must be from {-len(shape)} to {len(shape) - 1}, got {dim}")
     if not shape or (shard is None and shape[dim] == 0):
         raise ValueError(f"logits must have a dimension of 1 or more classes, got {shape}")
-    at_most("logits", shape[dim], "classes", MOST_CLASSES)
+    at_most("logits", shape[dim], "classes", MAX_CLASSES)
     others = [size for index, size in enumerate(shape) if index != dim % len(shape)]
-    at_most("logits", prod(others), "tokens", MOST_TOKENS)
+    at_most("logits", prod(others), "tokens", MAX_TOKENS)
     if shard is None:
         return
     if shape[dim] != (own := shard.stop - shard.start):

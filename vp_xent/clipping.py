@@ -11,8 +11,8 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from vp_xent import agreement, checks, collectives, dtensors, options, tags
-from vp_xent.call import ClipCall
-from vp_xent.kernels.interface import wide_type
+from vp_xent.call import ClipConfig
+from vp_xent.kernels.interface import acc_dtype_of
 from vp_xent.schedules import dispatch
 from vp_xent.shard import process_group
 
@@ -63,7 +63,7 @@ def clip_grad_norm_(
         placed = {key: each for key, each in everyone.items() if dtensors.is_dtensor(each)}
         split = {key: each for key, each in split.items() if key not in placed}
         split |= {key: each for key, each in placed.items() if _is_sharded(each, group)}
-        call = ClipCall(
+        call = ClipConfig(
             function="clip_grad_norm_",
             max_norm=options.number("max_norm", max_norm, 0, math.inf),
             replicated=len(everyone) - len(split),
@@ -135,19 +135,19 @@ def _norm(parameters: Iterable[Tensor], device: torch.device, wide: torch.dtype)
 def _partial_norms(gradient: Tensor) -> list[Tensor]:
     """Never in 16 bits. Nor in float32 on a CPU, where a large weight's would be 1e-3 off."""
     if not gradient.is_cpu:
-        return [torch.linalg.vector_norm(gradient, dtype=wide_type(gradient.dtype))]
+        return [torch.linalg.vector_norm(gradient, dtype=acc_dtype_of(gradient.dtype))]
     pieces = gradient.flatten().split(2**22)  # each is copied to float64
     return [torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in pieces]
 
 
 def _pool(norms: Tensor, *fields: Any) -> Tensor:
     """The whole norm, from each rank's of its replicated and of its sharded gradients."""
-    call = ClipCall(*fields)
-    group, statement = collectives.resolve(call.group), agreement.statement_of(call)
+    call = ClipConfig(*fields)
+    group, statement = collectives.resolve(call.group), agreement.signature_of(call)
     statement["the norm's dtype"] = norms.dtype
     if (record := agreement.declare(statement, group, norms.device, call.host_sync)) is not None:
         record.wait()
-        norms = record.poison(norms)
+        norms = record.nan_if_invalid(norms)
     norms = collectives.all_gather(norms, group)
     # Replicas are equal, unless one has overflowed. Their maximum shows that to all.
     total: Tensor = torch.linalg.vector_norm(torch.cat([norms[:, :1].amax(0), norms[:, 1]]))
@@ -156,7 +156,7 @@ def _pool(norms: Tensor, *fields: Any) -> Tensor:
 
 _operator = dispatch.sending(
     "pool_norms",
-    f"Tensor norms, {dispatch.schema_of(ClipCall)}",
+    f"Tensor norms, {dispatch.schema_of(ClipConfig)}",
     "Tensor",
     _pool,
     lambda norms, *_: norms.new_empty(()),

@@ -74,7 +74,7 @@ def all_gather_text(text: str, group: ProcessGroup, device: torch.device) -> lis
     return [row.numpy().tobytes().decode().rstrip() for row in rows]
 
 
-def start_sum(term: Tensor, group: ProcessGroup) -> Callable[[], object]:
+def all_reduce_async(term: Tensor, group: ProcessGroup) -> Callable[[], object]:
     """Begin to sum `term` over the ranks, in place. Call the result before reading `term`.
 
     `term` must be contiguous: gloo corrupts a tensor that is not.
@@ -83,7 +83,7 @@ def start_sum(term: Tensor, group: ProcessGroup) -> Callable[[], object]:
     return wait
 
 
-def start_scattered_sum(term: Tensor, own: Tensor, group: ProcessGroup) -> Callable[[], object]:
+def reduce_scatter_async(term: Tensor, own: Tensor, group: ProcessGroup) -> Callable[[], object]:
     """Likewise, but each rank gets only its equal part of the sum's rows, in `own`."""
     work: Any = _reduce_scatter(own, term, group=group, async_op=True)
     wait: Callable[[], object] = work.wait

@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vp_xent import agreement, collectives
-from vp_xent.kernels.interface import wide_type
+from vp_xent.kernels.interface import acc_dtype_of
 from vp_xent.schedules import dispatch
 from vp_xent.shard import VocabShard
 
 
-class SumOfDisjoint(torch.autograd.Function):
+class ReduceFromGroup(torch.autograd.Function):
     """The sum of terms of which only one is not zero at any place: exact in any dtype."""
 
     @staticmethod
@@ -25,14 +25,14 @@ class SumOfDisjoint(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return upstream, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        return grad_output, None
 
 
-class FanOut(torch.autograd.Function):
+class CopyToGroup(torch.autograd.Function):
     """A replicated value that each rank is about to use on its own rows, plus `offset`.
 
-    The second result is for `JoinClasses`, which hands back the 1-norm of the logits' gradient as
+    The second result is for `GatherFromGroup`, which hands back the 1-norm of the logits' gradient as
     its gradient. That goes into the stamp.
     """
 
@@ -42,18 +42,18 @@ class FanOut(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(call_number)
         ctx.host_sync, ctx.group = host_sync, group
-        return value + offset, value.new_zeros((), dtype=wide_type(value.dtype))
+        return value + offset, value.new_zeros((), dtype=acc_dtype_of(value.dtype))
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, size: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor, size: Tensor) -> tuple[Tensor | None, ...]:
         dispatch.refuse_second_derivative()
-        term = upstream.to(size.dtype)
+        term = grad_output.to(size.dtype)
         all_reduce = _stamped_sum_operator if dispatch.is_traced(term) else _stamped_sum
         total = all_reduce(term, ctx.saved_tensors[0], size, ctx.host_sync, ctx.group)
-        return total.to(upstream.dtype), None, None, None, None
+        return total.to(grad_output.dtype), None, None, None, None
 
 
-class JoinClasses(torch.autograd.Function):
+class GatherFromGroup(torch.autograd.Function):
     """All ranks' columns side by side, for a shard from `VocabShard.split`."""
 
     @staticmethod
@@ -65,9 +65,9 @@ class JoinClasses(torch.autograd.Function):
         return joined
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
-        size = torch.linalg.vector_norm(upstream, 1, dtype=wide_type(upstream.dtype))
-        return upstream[..., ctx.columns], size.to(ctx.dtype), None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, None]:
+        size = torch.linalg.vector_norm(grad_output, 1, dtype=acc_dtype_of(grad_output.dtype))
+        return grad_output[..., ctx.columns], size.to(ctx.dtype), None
 
 
 def _sum(term: Tensor, group: str) -> Tensor:
@@ -77,7 +77,7 @@ def _sum(term: Tensor, group: str) -> Tensor:
     message = F.pad(term.flatten(), (0, resolved.size()))
     total, present = message.split([term.numel(), resolved.size()])
     present[resolved.rank()].fill_(1)
-    collectives.start_sum(message, resolved)()
+    collectives.all_reduce_async(message, resolved)()
     return torch.where((present == 1).all(), total.view(term.shape), torch.nan)
 
 

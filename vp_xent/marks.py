@@ -10,7 +10,7 @@ from torch import Tensor
 MIXERS = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D  # odd multipliers
 
 
-class Mark(NamedTuple):
+class Checksum(NamedTuple):
     name: str
     limits: tuple[float, float] | None
     fields: Tensor  # int64: 0 and a checksum; or 1 and the bits of a value beyond the limits

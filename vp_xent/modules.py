@@ -12,11 +12,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from vp_xent import agreement, checks, dtensors, exchanges, options, state, tags
 from vp_xent.arguments import trains
-from vp_xent.call import ModuleCall
+from vp_xent.call import ModuleConfig
 from vp_xent.linear import linear_cross_entropy
-from vp_xent.schedules.module_record import taint
+from vp_xent.schedules.module_record import check_module_call
 from vp_xent.shard import VocabShard
-from vp_xent.sizes import MOST_FEATURES, spans
+from vp_xent.sizes import MAX_HIDDEN_SIZE, spans
 
 _ROWS_PER_SEED = 1024
 _SHARDED = "weight", "bias", "parametrizations.weight.original", "parametrizations.bias.original"
@@ -39,7 +39,7 @@ class _ShardedRows(nn.Module):
         mesh = group if isinstance(group, DeviceMesh) else None
         self.shard, self._on_mesh = VocabShard.split(vocab_size, group), mesh is not None
         self.vocab_size = self.shard.vocab_size
-        self.hidden_size = options.integer("hidden_size", hidden_size, 1, MOST_FEATURES)
+        self.hidden_size = options.integer("hidden_size", hidden_size, 1, MAX_HIDDEN_SIZE)
 
         def parameter(*row: int) -> nn.Parameter:
             rows = torch.empty(self.shard.stop - self.shard.start, *row, device=device, dtype=dtype)
@@ -99,15 +99,15 @@ class _ShardedRows(nn.Module):
             own = block[first - rows.start : rows.stop - rows.start]
             parameter[first - start : rows.stop - start] = own
 
-    def _call(self, function: str, dtype: torch.dtype, host_sync: bool) -> ModuleCall:
-        return ModuleCall(
+    def _call(self, function: str, dtype: torch.dtype, host_sync: bool) -> ModuleConfig:
+        return ModuleConfig(
             function=function,
             vocab_size=self.vocab_size,
             hidden_size=self.hidden_size,
             dtype=dtype,
             host_sync=options.flag("host_sync", host_sync),
             group=self.shard._group_name,
-            trains_weight=trains(self.weight),
+            weight_requires_grad=trains(self.weight),
         )
 
 
@@ -179,14 +179,14 @@ class VocabParallelEmbedding(_ShardedRows):
             agreement.refuse(error, shard.group, host_sync, weight, ids)
         ids = ids.long()
         checked = host_sync or shard.group is not None
-        zero = taint(ids, weight, call)[0] if checked else weight.new_zeros(())
+        zero = check_module_call(ids, weight, call)[0] if checked else weight.new_zeros(())
 
         held = (ids >= shard.start) & (ids < shard.stop) & (zero == 0)
         table = weight if len(weight) else F.pad(weight, (0, 0, 0, 1))
         found = F.embedding(torch.where(held, ids - shard.start, 0), table)
         elsewhere = torch.where((ids >= 0) & (ids < self.vocab_size), zero, torch.nan)
         term = torch.where(held[..., None], found, elsewhere[..., None])
-        return term if shard.group is None else exchanges.SumOfDisjoint.apply(term, call.group)
+        return term if shard.group is None else exchanges.ReduceFromGroup.apply(term, call.group)
 
 
 class VocabParallelHead(_ShardedRows):
@@ -257,8 +257,8 @@ class VocabParallelHead(_ShardedRows):
             checks.bias_for(bias, weight)
             dtype = checks.hidden_for(hidden, weight)
             call = self._call("VocabParallelHead, for logits", dtype, host_sync)._replace(
-                trains_hidden=trains(hidden),
-                trains_bias=trains(self.bias),
+                hidden_requires_grad=trains(hidden),
+                bias_requires_grad=trains(self.bias),
                 biased=self.bias is not None,
                 logit_scale=options.factor("logit_scale", logit_scale),
                 softcap=None if softcap is None else options.factor("softcap", softcap),
@@ -267,12 +267,14 @@ class VocabParallelHead(_ShardedRows):
         except (TypeError, ValueError) as error:
             agreement.refuse(error, group, host_sync, weight, hidden)
         if group is not None:
-            checked = taint(hidden, weight, call)
-            hidden, size = exchanges.FanOut.apply(hidden, *checked, call.host_sync, call.group)
+            checked = check_module_call(hidden, weight, call)
+            hidden, size = exchanges.CopyToGroup.apply(hidden, *checked, call.host_sync, call.group)
 
         logits, gain = F.linear(hidden, weight, bias), (softcap or logit_scale) / temperature
         if softcap is not None:
             logits = torch.tanh(logits * (logit_scale / softcap))
         if gain != 1:
             logits = logits * gain
-        return logits if group is None else exchanges.JoinClasses.apply(logits, size, self.shard)
+        return (
+            logits if group is None else exchanges.GatherFromGroup.apply(logits, size, self.shard)
+        )

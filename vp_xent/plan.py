@@ -10,18 +10,18 @@ from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
-from vp_xent.sizes import MOST_TOKENS, PACKED_RUN, ceil_div, pitch, round_up
+from vp_xent.sizes import MAX_TOKENS, SCALE_BLOCK, ceil_div, pitch, round_up
 
 MIB, GIB = 2**20, 2**30
 
 _TOKEN_STEP = 128  # chunks and blocks are whole tiles of every backend
 _COLUMN_STEP = 512
-NARROWEST_TILE = 128  # decides how many offsets and sums a block of columns leaves
+MIN_BLOCK_N = 128  # decides how many offsets and sums a block of columns leaves
 _BYTES_PER_TOKEN = 192  # labels, positions, scales, losses and the temporaries that make them
 _AMPLE = 8192  # tokens or columns from which a larger block gains less than its memory is worth
 _AMPLE_BYTES = GIB  # the same for a chunk of E, where no accumulator is read again for each chunk
 # Each chunk rounds packed sums to 11 bits. So many add up to a third of one rounding to bfloat16.
-MOST_PACKED_CHUNKS = 16
+MAX_BLOCK_SCALED_CHUNKS = 16
 
 
 class Problem(NamedTuple):
@@ -34,9 +34,9 @@ class Problem(NamedTuple):
     hidden_bytes: int  # per element, as passed in: wider than an operand under autocast
     weight_bytes: int
     casts_weight: bool
-    trains_hidden: bool
-    trains_weight: bool
-    trains_bias: bool
+    hidden_requires_grad: bool
+    weight_requires_grad: bool
+    bias_requires_grad: bool
     buffered: bool  # dW is added to a buffer of the caller's
     can_store: bool  # backward can use what forward would store
     can_stream: bool  # the upstream gradient can be applied after the products
@@ -49,7 +49,7 @@ class Problem(NamedTuple):
 
     @property
     def trains(self) -> bool:
-        return self.trains_hidden or self.trains_weight or self.trains_bias
+        return self.hidden_requires_grad or self.weight_requires_grad or self.bias_requires_grad
 
 
 class Plan(NamedTuple):
@@ -88,7 +88,9 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
     narrow = whole._replace(kept=0)
     small = narrow._replace(chunk=min(whole.chunk, _TOKEN_STEP))
     packs = problem.can_store and problem.can_stream and problem.can_pack
-    fewest = 1 << max(ceil_div(whole.chunk, MOST_PACKED_CHUNKS) - 1, _TOKEN_STEP - 1).bit_length()
+    fewest = (
+        1 << max(ceil_div(whole.chunk, MAX_BLOCK_SCALED_CHUNKS) - 1, _TOKEN_STEP - 1).bit_length()
+    )
     packed = whole._replace(streamed=True, chunk=min(fewest, whole.chunk), packed=True)
     least = min(memory(problem, plan) for plan in [narrow, small] + [packed] * packs)
     limit = budget if least <= budget else least + least // 8
@@ -126,7 +128,9 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
         plans = [whole, *map(keep, plans)]
     if problem.can_store and problem.can_stream:
         ample = _AMPLE_BYTES // (whole.kept * problem.operand_bytes)
-        plans.append(grow(stream, _TOKEN_STEP, whole.chunk if problem.trains_weight else ample))
+        plans.append(
+            grow(stream, _TOKEN_STEP, whole.chunk if problem.weight_requires_grad else ample)
+        )
     if packs:
         plans.append(grow(lambda size: stream(size)._replace(packed=True), fewest, whole.chunk))
     return min(plans, key=lambda plan: (not fits(plan), cost(problem, plan)))
@@ -138,7 +142,7 @@ def shared_plan(plan_for: Callable[[int], Plan], tokens: int) -> Plan:
     `tokens` may be symbolic. It is then compared only with the lengths at which the layout
     changes, since each comparison narrows what the graph serves, and only the layout is right.
     """
-    lengths = [1 << k for k in range(_TOKEN_STEP.bit_length() - 1, MOST_TOKENS.bit_length())]
+    lengths = [1 << k for k in range(_TOKEN_STEP.bit_length() - 1, MAX_TOKENS.bit_length())]
     if isinstance(tokens, int):
         plan = plan_for(lengths[bisect_left(lengths, tokens)])
         return plan._replace(chunk=min(plan.chunk, max(tokens, 1)))
@@ -163,24 +167,24 @@ def memory(problem: Problem, plan: Plan) -> int:
 
     # For each token of a chunk:
     x = pitch(p.hidden_size) * p.operand_bytes
-    kept_tiles = ceil_div(plan.kept, NARROWEST_TILE)
-    tiles = p.tile_values * (kept_tiles + ceil_div(block, NARROWEST_TILE))
+    kept_tiles = ceil_div(plan.kept, MIN_BLOCK_N)
+    tiles = p.tile_values * (kept_tiles + ceil_div(block, MIN_BLOCK_N))
     forward = x + wide * (tiles + 3 * p.share_values * p.ranks)
-    dx = p.hidden_size * wide * p.trains_hidden
-    operands = x * p.trains_weight + x * (block > 0 and p.trains)
+    dx = p.hidden_size * wide * p.hidden_requires_grad
+    operands = x * p.weight_requires_grad + x * (block > 0 and p.trains)
 
     e = (plan.chunk if plan.streamed else p.tokens) * pitch(plan.kept) * p.operand_bytes
     if p.mends_late and not plan.streamed:
         e += e * p.copies_saved + p.tokens * (1 + kept_tiles) * wide
     cast = max(plan.kept, block) * p.hidden_size * p.operand_bytes * p.casts_weight
-    grad_hidden = p.own_tokens * p.hidden_size * p.hidden_bytes * p.trains_hidden
-    grad_weight = p.classes * p.hidden_size * p.weight_bytes * (p.trains_weight - p.buffered)
+    grad_hidden = p.own_tokens * p.hidden_size * p.hidden_bytes * p.hidden_requires_grad
+    grad_weight = p.classes * p.hidden_size * p.weight_bytes * (p.weight_requires_grad - p.buffered)
     spill = 0  # the float32 sums that the gradient's own memory cannot hold
     if p.buffered:
         spill = p.classes * p.hidden_size * wide * plan.streamed
     elif plan.packed:  # the units, and their product with the upstream gradient
-        spill = 2 * p.classes * ceil_div(p.hidden_size, PACKED_RUN) * wide
-    elif p.trains_weight and p.weight_bytes < wide and (chunked or plan.streamed):
+        spill = 2 * p.classes * ceil_div(p.hidden_size, SCALE_BLOCK) * wide
+    elif p.weight_requires_grad and p.weight_bytes < wide and (chunked or plan.streamed):
         spill = min(p.classes, p.classes // 2 + _TOKEN_STEP) * p.hidden_size * wide
 
     backward = plan.chunk * operands
@@ -201,7 +205,12 @@ def products(problem: Problem, plan: Plan) -> float:
     """How many a step takes, of all tokens with all classes."""
     if not problem.trains:
         return 1
-    return 2 + problem.trains_hidden + problem.trains_weight - plan.kept / problem.classes
+    return (
+        2
+        + problem.hidden_requires_grad
+        + problem.weight_requires_grad
+        - plan.kept / problem.classes
+    )
 
 
 def cost(problem: Problem, plan: Plan) -> float:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vp_xent import checks, options
 from vp_xent.dtensors import padded
-from vp_xent.sizes import MOST_TOKENS, ceil_div
+from vp_xent.sizes import MAX_TOKENS, ceil_div
 
 
 class Positions(NamedTuple):
@@ -55,7 +55,7 @@ class Positions(NamedTuple):
                 f"target must be {shape}, one label for each token in {name} of "
                 f"{list(rows.shape)}{where}, got {list(target.shape)}"
             )
-        checks.at_most("target", target.numel(), "tokens", MOST_TOKENS)
+        checks.at_most("target", target.numel(), "tokens", MAX_TOKENS)
         return cls(dim % dims, shift, slices, along, 0 if length is None else length)
 
     def shifted(self, values: Tensor, last: int) -> Tensor:

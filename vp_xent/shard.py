@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from vp_xent import agreement, collectives
 from vp_xent.options import integer
-from vp_xent.sizes import MOST_CLASSES, MOST_RANKS, ceil_div
+from vp_xent.sizes import MAX_CLASSES, MAX_RANKS, ceil_div
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class VocabShard:
         Sends nothing.
         """
         group = process_group(group)
-        vocab_size = integer("vocab_size", vocab_size, 1, MOST_CLASSES)
+        vocab_size = integer("vocab_size", vocab_size, 1, MAX_CLASSES)
         ranks = collectives.size(group)
         piece = ceil_div(vocab_size, ranks)
         bounds = (min(rank * piece, vocab_size) for rank in range(ranks + 1))
@@ -55,7 +55,7 @@ class VocabShard:
         Every rank of `group` must call this. `vocab_size` defaults to the sum of the rows.
         """
         group = process_group(group)
-        statement: agreement.Statement
+        statement: agreement.Signature
         try:
             statement = {
                 "local_rows": integer("local_rows", local_rows, least=0),
@@ -68,7 +68,7 @@ class VocabShard:
         statements = agreement.exchange(statement, group)
         agreement.require_same(statements, except_for="local_rows")
         bounds = [0, *accumulate(each["local_rows"] for each in statements)]
-        integer("the sum of local_rows", bounds[-1], most=MOST_CLASSES)
+        integer("the sum of local_rows", bounds[-1], most=MAX_CLASSES)
         vocab_size = statement["vocab_size"] or bounds[-1]
         if not 0 < vocab_size <= bounds[-1]:
             raise ValueError(
@@ -116,5 +116,5 @@ def process_group(group: object) -> ProcessGroup | None:
             "group must be a ProcessGroup that this rank belongs to, a 1-D DeviceMesh, or None "
             f"for one device, got {type(group).__name__}"
         )
-    integer("the size of group", collectives.size(group), most=MOST_RANKS)
+    integer("the size of group", collectives.size(group), most=MAX_RANKS)
     return group

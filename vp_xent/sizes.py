@@ -1,13 +1,13 @@
 """Integer arithmetic on sizes, shared by the planner and by the code whose memory it predicts."""
 
 ROW_ALIGNMENT = 64  # elements; rows that start on a cache line suit both TMA and cuBLAS
-PACKED_RUN = 256  # the columns of a row of packed sums that share a unit
+SCALE_BLOCK = 256  # the columns of a row of packed sums that share a unit
 
 # The kernels count tokens and classes in 32 bits, and may step a tile past the last. Their
 # offsets are 64 bits wide, so nothing but memory limits the product of two sizes.
-MOST_TOKENS = MOST_CLASSES = 2**30
-MOST_FEATURES = 2**20
-MOST_RANKS = 2**12
+MAX_TOKENS = MAX_CLASSES = 2**30
+MAX_HIDDEN_SIZE = 2**20
+MAX_RANKS = 2**12
 
 
 def ceil_div(size: int, step: int) -> int:

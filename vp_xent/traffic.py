@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from vp_xent.agreement import RECORD_BYTES
+from vp_xent.agreement import HEADER_BYTES
 from vp_xent.drift import stamp_rows
 from vp_xent.plan import Plan, Problem
 from vp_xent.sizes import spans
@@ -24,7 +24,7 @@ def predict(problem: Problem, plan: Plan, hidden_mode: str, live: int) -> list[M
     """
     p, wide = problem, max(problem.operand_bytes, 4)
     chunks = [span.stop - span.start for span in spans(0, live, plan.chunk)]
-    last_columns = min(plan.kept or plan.block, p.classes) * p.trains_weight
+    last_columns = min(plan.kept or plan.block, p.classes) * p.weight_requires_grad
 
     def sums(tokens: int) -> Message:
         return Message(ALL_GATHER, "sums", tokens * p.share_values * wide)
@@ -34,7 +34,7 @@ def predict(problem: Problem, plan: Plan, hidden_mode: str, live: int) -> list[M
         beside = 2 * chunk * p.hidden_size * last_columns
         return Message(collective, "dX", tokens * p.hidden_size * wide, beside)
 
-    sent = [Message(ALL_GATHER, "a record", RECORD_BYTES)]
+    sent = [Message(ALL_GATHER, "a record", HEADER_BYTES)]
     if hidden_mode == "sequence":
         sent.append(Message(ALL_GATHER, "hidden", p.own_tokens * p.hidden_size * p.operand_bytes))
     if not plan.streamed:
@@ -42,8 +42,8 @@ def predict(problem: Problem, plan: Plan, hidden_mode: str, live: int) -> list[M
     for chunk in chunks:
         if plan.streamed:
             sent.append(sums(chunk))
-        if p.trains_hidden and hidden_mode == "replicated":
+        if p.hidden_requires_grad and hidden_mode == "replicated":
             sent.append(dx(ALL_REDUCE, chunk, chunk))
-    if p.trains_hidden and hidden_mode == "sequence" and chunks:
+    if p.hidden_requires_grad and hidden_mode == "sequence" and chunks:
         sent.append(dx(REDUCE_SCATTER, p.tokens, chunks[-1]))
     return sent

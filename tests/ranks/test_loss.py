@@ -29,16 +29,18 @@ from tests.harness import (
 )
 from vp_xent import VocabShard, collectives, schedules
 from vp_xent.plan import MIB
-from vp_xent.schedules.weight_gradient import PackedGradient, WeightGradient
+from vp_xent.schedules.weight_gradient import BlockScaledWgrad, Float32Wgrad
 
 
-def check_sharded(shard, hidden, weight, target, upstream=None, *, slack=1, **options):
-    loss, dx, dw = fused(hidden, own_rows(weight, shard), target, upstream, shard=shard, **options)
+def check_sharded(shard, hidden, weight, target, grad_output=None, *, slack=1, **options):
+    loss, dx, dw = fused(
+        hidden, own_rows(weight, shard), target, grad_output, shard=shard, **options
+    )
     for replicated in (loss,) if dx is None else (loss, dx):
         assert (collectives.all_gather(replicated, shard.group) == replicated).all()
     if dw is not None:
         dw = all_rows(dw, shard)
-    want = exact(hidden, weight, target, upstream, **options)
+    want = exact(hidden, weight, target, grad_output, **options)
     assert_matches((loss, dx, dw), want, hidden.dtype, slack)
     return loss
 
@@ -64,9 +66,9 @@ def test_split_cuts_as_dtensor_does(world):
 @pytest.mark.parametrize(("dtype", "reduction"), [(BF16, "mean"), (FP16, "sum"), (FP32, "none")])
 @cannot_take("streamed", reduction=["none"])
 def test_uneven_empty_and_padded_shards(world, backend, schedule, dtype, reduction):
-    upstream = torch.linspace(-1, 2, 180).view(2, 90) if reduction == "none" else 23.7
+    grad_output = torch.linspace(-1, 2, 180).view(2, 90) if reduction == "none" else 23.7
     inputs = draw((2, 90), 64, 700, dtype)
-    check_sharded(uneven(world, 700), *inputs, upstream, backend=backend, reduction=reduction)
+    check_sharded(uneven(world, 700), *inputs, grad_output, backend=backend, reduction=reduction)
 
 
 def test_float64(world, schedule):
@@ -132,18 +134,18 @@ def test_narrow_shards_follow_the_plan_of_the_widest(world, budget, reduction):
 
 
 def test_the_sum_of_dx_is_float32_and_under_way_during_dw(world, schedule, monkeypatch):
-    events, start_sum = [], collectives.start_sum
+    events, all_reduce_async = [], collectives.all_reduce_async
 
     def watched_sum(term, group):
         events.append(term.dtype)
-        wait = start_sum(term, group)
+        wait = all_reduce_async(term, group)
         return lambda: (events.append("wait"), wait())
 
     def watched(add):
         return lambda *a, **k: (events.append("dw"), add(*a, **k))
 
-    monkeypatch.setattr(collectives, "start_sum", watched_sum)
-    for kind in WeightGradient, PackedGradient:
+    monkeypatch.setattr(collectives, "all_reduce_async", watched_sum)
+    for kind in Float32Wgrad, BlockScaledWgrad:
         monkeypatch.setattr(kind, "add", watched(kind.add))
     check_sharded(uneven(world, 700), *draw(100, 64, 700, BF16))
     assert events[-3:] == [FP32, "dw", "wait"]

@@ -49,9 +49,9 @@ def test_a_sequence_is_gathered_once_and_scattered_once(world, schedule, ignored
     with (
         mock.patch.object(collectives, "all_gather", wraps=collectives.all_gather) as gather,
         mock.patch.object(
-            collectives, "start_scattered_sum", wraps=collectives.start_scattered_sum
+            collectives, "reduce_scatter_async", wraps=collectives.reduce_scatter_async
         ) as scatter,
-        mock.patch.object(collectives, "start_sum", side_effect=AssertionError),
+        mock.patch.object(collectives, "all_reduce_async", side_effect=AssertionError),
     ):
         _, grad_hidden, _ = fused(*inputs, shard=shard, hidden_mode="sequence")
     assert [call.args[0].dtype for call in gather.call_args_list].count(BF16) == 1
@@ -68,9 +68,9 @@ def test_a_second_backward_beside_an_empty_shard(world, schedule, options):
     loss = vp_xent.linear_cross_entropy(
         hidden, own_rows(weight, shard), target, shard=shard, **options
     )
-    for upstream in 1.0, -3.0:
-        (got,) = torch.autograd.grad(upstream * loss, hidden, retain_graph=True)
-        assert error(got, exact(hidden, weight, target, upstream, **options)[1]) < 2e-5
+    for grad_output in 1.0, -3.0:
+        (got,) = torch.autograd.grad(grad_output * loss, hidden, retain_graph=True)
+        assert error(got, exact(hidden, weight, target, grad_output, **options)[1]) < 2e-5
 
 
 def test_ties_in_the_top_k_go_to_the_lower_rank(world, backend):

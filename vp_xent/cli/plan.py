@@ -9,7 +9,7 @@ from vp_xent.cli import links
 from vp_xent.cli.errors import CommandError
 from vp_xent.cli.forecast import Forecast, forecast
 from vp_xent.cli.quantities import between, read_bytes, show_bytes
-from vp_xent.sizes import MOST_FEATURES, MOST_RANKS
+from vp_xent.sizes import MAX_HIDDEN_SIZE, MAX_RANKS
 
 _Column = dict[str, str]  # a row's label, and its entry for one number of ranks
 
@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--tokens", type=size, required=True, metavar="N", help="of all ranks together")
     add(
         "--hidden",
-        type=between(1, MOST_FEATURES),
+        type=between(1, MAX_HIDDEN_SIZE),
         required=True,
         metavar="H",
         help="the hidden size",
@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--vocab", type=size, required=True, metavar="V", help="of all ranks together")
     add(
         "--ranks",
-        type=between(1, MOST_RANKS),
+        type=between(1, MAX_RANKS),
         nargs="+",
         default=[1],
         metavar="R",

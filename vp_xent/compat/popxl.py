@@ -34,8 +34,8 @@ def cross_entropy_with_grad(
         if isinstance(x, Tensor) and x.is_floating_point():
             x.requires_grad_()
         loss = cross_entropy(x, _apart(labels), ignore_index, reduction)
-        upstream = scale_of("loss_scaling", loss_scaling, loss).expand_as(loss)
-        return loss.detach(), torch.autograd.grad(loss, x, upstream)[0]
+        grad_output = scale_of("loss_scaling", loss_scaling, loss).expand_as(loss)
+        return loss.detach(), torch.autograd.grad(loss, x, grad_output)[0]
 
 
 def _apart(value: Any) -> Any:

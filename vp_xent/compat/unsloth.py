@@ -137,7 +137,7 @@ class _ScaleGradient(torch.autograd.Function):
         return loss.clone()  # a view could not be changed in place, as in `loss /= steps`
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
         (factor,) = ctx.saved_tensors
-        already_scaled = (upstream.abs() > 1) | (upstream == factor)
-        return torch.where(already_scaled, upstream, upstream * factor), None
+        already_scaled = (grad_output.abs() > 1) | (grad_output == factor)
+        return torch.where(already_scaled, grad_output, grad_output * factor), None

@@ -7,13 +7,16 @@ from importlib.util import find_spec
 import torch
 
 from vp_xent import options
-from vp_xent.kernels.interface import Kernels
+from vp_xent.kernels.interface import Backend
 from vp_xent.kernels.passes import Passes, PlainPasses
-from vp_xent.kernels.plain import PlainKernels
+from vp_xent.kernels.plain import TorchBackend
 from vp_xent.kernels.products import generation, has_tensor_cores
 
 BACKENDS = "auto", "triton", "torch"  # that a caller may ask for
-PACKING = "torch", "gluon"  # the choices whose plans use `add_packed`, which needs TMA in Triton
+PACKING = (
+    "torch",
+    "gluon",
+)  # the choices whose plans use `wgrad_block_scaled`, which needs TMA in Triton
 
 _HAS_TRITON = find_spec("triton") is not None
 
@@ -41,20 +44,20 @@ def choose(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     raise ValueError(f"backend='triton' {obstacle}. Use 'auto' or 'torch'")
 
 
-def load(backend: str, scratch: int) -> Kernels:
-    return PlainKernels(scratch) if backend == "torch" else _compiled_kernels(backend)
+def load(backend: str, scratch: int) -> Backend:
+    return TorchBackend(scratch) if backend == "torch" else _compiled_kernels(backend)
 
 
 @cache
-def _compiled_kernels(backend: str) -> Kernels:
+def _compiled_kernels(backend: str) -> Backend:
     # Triton is optional, and slow to import.
     if backend == "gluon":
-        from vp_xent.kernels.hopper import HopperKernels
+        from vp_xent.kernels.hopper import GluonBackend
 
-        return HopperKernels()
-    from vp_xent.kernels.triton import TritonKernels
+        return GluonBackend()
+    from vp_xent.kernels.triton import TritonBackend
 
-    return TritonKernels()
+    return TritonBackend()
 
 
 def load_passes(backend: str) -> Passes:

@@ -6,19 +6,19 @@
 import torch
 from torch import Tensor
 
-from vp_xent.kernels.interface import FLOOR, LIFT, OFFSET, Form, Rows
+from vp_xent.kernels.interface import LOG2_SCALE, MIN_LOGPROB, OFFSET, Form, Rows
 
 
 def activate_(u: Tensor, gain: Tensor | None, form: Form) -> Tensor:
     """Turn products, with their bias added, into logits."""
-    if form.squash is not None:
-        u.mul_(form.squash).tanh_()
+    if form.softcap_scale is not None:
+        u.mul_(form.softcap_scale).tanh_()
     return u if gain is None else u.mul_(gain)
 
 
 def sloped(values: Tensor, z: Tensor, gain: Tensor | None, form: Form) -> Tensor:
     """`values` times 1 - tanh**2 at the logits `z`, in a form that is exactly 0 at the cap."""
-    if form.squash is None or gain is None:
+    if form.softcap_scale is None or gain is None:
         return values
     return (gain - z).mul_(gain + z).div_(gain * gain).clamp_(min=0).mul_(values)
 
@@ -32,10 +32,10 @@ def final(
 ) -> Tensor:
     """What a tile of logits becomes in E, but for the picks' entries."""
     drops = z - rows.scales[:, OFFSET, None]
-    values = drops.exp().mul_(rows.scales[:, LIFT, None].exp2())
+    values = drops.exp().mul_(rows.scales[:, LOG2_SCALE, None].exp2())
     if rows.mix is not None:
         a, b, c = rows.mix.split(1, dim=1)
-        values *= drops.clamp_(min=FLOOR).mul_(b).add_(a) if form.moment == "entropy" else a
+        values *= drops.clamp_(min=MIN_LOGPROB).mul_(b).add_(a) if form.moment == "entropy" else a
         if form.moment == "weighted":
             values += weighed(c, class_weight)
     return sloped(values, z, gain, form)
@@ -66,7 +66,7 @@ def add_up_moments(
     """Add the moments that go with those pairs, for the `top` of their sum."""
     if form.moment == "weighted":
         return moments.sum(0)
-    drops = (tops - top).clamp_(min=FLOOR)
+    drops = (tops - top).clamp_(min=MIN_LOGPROB)
     return torch.addcmul(moments, totals, drops).mul_(drops.exp_()).sum(0)
 
 

@@ -14,8 +14,8 @@ is that gradient up to one `factor` = miss / -E[t], *whatever* the offset and li
 therefore be stored before any sum is known, and backward is two plain products on it.
 
 The offset need only keep E in range. bfloat16 and float32 reach 2**127, so a cheap `reference`
-will do: the largest of a few of the row's logits. A tile that stands more than `WINDOW` above it
-takes its own maximum instead, and `mend` later brings such a row to one offset. float16 has no
+will do: the largest of a few of the row's logits. A tile that stands more than `RESCALE_THRESHOLD` above it
+takes its own maximum instead, and `fix_dlogits` later brings such a row to one offset. float16 has no
 range to spare: it goes without a reference, so every tile takes its maximum and every row is
 mended, to a sum of 2**14.
 
@@ -24,12 +24,12 @@ Offsets are subtracted from logits before anything else is done to them, and sum
 
 The options reach the kernels in three shapes, and under no other name:
 
-    z[v] = gain * tanh(squash * u[v]),   u = x @ weight.T + bias      `Form`; no squash, no tanh
+    z[v] = gain * tanh(softcap_scale * u[v]),   u = x @ weight.T + bias      `Form`; no squash, no tanh
     a `moment`: one more sum over a row's logits                      `Form`
     E[v] * (a + b * (z[v] - offset)) + c * class_weight[v]            `Rows.mix`
 
 A squash multiplies all of E by the slope of its tanh. A moment's gradient is not proportional to
-E, so there forward stores z - offset, with each tile's maximum as its offset, and `mend` makes E
+E, so there forward stores z - offset, with each tile's maximum as its offset, and `fix_dlogits` makes E
 from that. Near a maximum, where the gradient is, this is finer than E itself.
 """
 
@@ -42,30 +42,30 @@ from torch import Tensor
 from vp_xent import drift
 
 LOG2E = math.log2(math.e)
-WINDOW = 50 / LOG2E  # 50 bits
-PROBED = 64  # the classes from which a reference is taken
-FLOOR = -1e4  # stands in for a lower log-probability, so that p * log(p) is 0 at p = 0
+RESCALE_THRESHOLD = 50 / LOG2E  # 50 bits
+NUM_SAMPLED = 64  # the classes from which a reference is taken
+MIN_LOGPROB = -1e4  # stands in for a lower log-probability, so that p * log(p) is 0 at p = 0
 
-# Columns of `shares`, [n, 3 + picks]: what a rank knows of each token, and tells the others.
+# Columns of `partial_stats`, [n, 3 + picks]: what a rank knows of each token, and tells the others.
 # Its part of `rest` and of the moment; then the logit of each pick that it holds, else 0.
-TOP, TOTAL, MOMENT, PICKED = range(4)
-# Columns of `scales`, [n, 5]: how to read, or recompute, each row of E. ENTRY is E[t].
-OFFSET, LIFT, ENTRY, FACTOR, LOSS, SCALE_COLUMNS = range(6)
+ROW_MAX, SUM_EXP, AUX_SUM, GATHERED = range(4)
+# Columns of `scales`, [n, 5]: how to read, or recompute, each row of E. TARGET_GRAD is E[t].
+OFFSET, LOG2_SCALE, TARGET_GRAD, ROW_SCALE, LOSS, NUM_ROW_STATS = range(6)
 
 _Rows = TypeVar("_Rows", Tensor, Tensor | None)
 
 
-def wide_type(dtype: torch.dtype) -> torch.dtype:
+def acc_dtype_of(dtype: torch.dtype) -> torch.dtype:
     """The type in which values of `dtype` are summed."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def drop_type(dtype: torch.dtype) -> torch.dtype:
+def shifted_logits_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which z - offset is stored, in the place of an E of `dtype`."""
     return torch.float16 if dtype == torch.bfloat16 else dtype
 
 
-def headroom(dtype: torch.dtype) -> int:
+def fp16_shift(dtype: torch.dtype) -> int:
     """The lift that puts 1 near the top of `dtype`'s range; 0 where the range is no concern."""
     return 14 if dtype == torch.float16 else 0
 
@@ -121,14 +121,14 @@ class Tokens(NamedTuple):
 class Form(NamedTuple):
     """How a product becomes logits, and what is wanted of them besides `rest`."""
 
-    squash: float | None = None
+    softcap_scale: float | None = None
     # "entropy": the sum of exp(z - offset) * (z - offset), without the label.
     # "weighted": the sum of class_weight * z, with it.
     moment: str = ""
     top_k: int = 0
 
 
-class Classes(NamedTuple):
+class VocabBlock(NamedTuple):
     """A run of this rank's classes."""
 
     weight: Tensor  # [columns, H], with any strides
@@ -138,7 +138,7 @@ class Classes(NamedTuple):
     class_weight: Tensor | None  # likewise; without it each class weighs 1
 
 
-class Leaders(NamedTuple):
+class TopK(NamedTuple):
     """Lists of each token's largest logits, [lists, n, top_k]: best first, then by id.
 
     A logit of -inf stands as the lowest finite number and NaN as inf. -inf fills a short list.
@@ -148,29 +148,29 @@ class Leaders(NamedTuple):
     ids: Tensor  # int32, global
 
 
-class Tiles(NamedTuple):
+class TileStats(NamedTuple):
     """What each tile of columns gives each token, [tiles, n]."""
 
     offsets: Tensor
     sums: Tensor  # of exp(z - offset), without the label
     moments: Tensor | None
-    leaders: Leaders | None
+    leaders: TopK | None
 
     @classmethod
-    def allocate(cls, x: Tensor, count: int, n: int, form: Form) -> "Tiles":
+    def allocate(cls, x: Tensor, count: int, n: int, form: Form) -> "TileStats":
         """Every tensor has its tokens side by side in memory."""
-        wide, leaders = wide_type(x.dtype), None
+        wide, leaders = acc_dtype_of(x.dtype), None
         if form.top_k:
             lists = (x.new_empty(count, form.top_k, n, dtype=kind) for kind in (wide, torch.int32))
-            leaders = Leaders(*(each.mT for each in lists))
+            leaders = TopK(*(each.mT for each in lists))
         offsets, sums = x.new_empty(count, n, dtype=wide), x.new_empty(count, n, dtype=wide)
         return cls(
             offsets, sums, x.new_empty(count, n, dtype=wide) if form.moment else None, leaders
         )
 
 
-class Stored(NamedTuple):
-    """What `exponentiate` measured the stored values against."""
+class StoredOffsets(NamedTuple):
+    """What `forward_gemm` measured the stored values against."""
 
     offsets: Tensor  # [tiles or more, n or more]
     reference: Tensor | None
@@ -189,7 +189,7 @@ class Rows(NamedTuple):
         return Rows(cut(self.scales, span), cut(self.mix, span), overrides)
 
 
-class Gathering(NamedTuple):
+class RowGather(NamedTuple):
     """`out = table[rows].to(out.dtype) * factor[:, None]`, with zeros where a label is -1."""
 
     table: Tensor
@@ -199,7 +199,7 @@ class Gathering(NamedTuple):
     factor: Tensor | None = None
 
 
-class Kernels(Protocol):
+class Backend(Protocol):
     """Block operations. None waits for the device, and each gives the same bits every time.
 
     `x` is [n, H], and `e` is [n, columns of `classes`]. Their rows are at `sizes.pitch` or wider.
@@ -207,7 +207,7 @@ class Kernels(Protocol):
     """
 
     reads_count: bool
-    """Whether `exponentiate` skips blank slots by itself, before the host knows how many."""
+    """Whether `forward_gemm` skips blank slots by itself, before the host knows how many."""
 
     def write_sketch(
         self, hidden: Tensor | None, rows: Tensor, count: Tensor, weight: Tensor | None, out: Tensor
@@ -226,34 +226,34 @@ class Kernels(Protocol):
         `summary` starts with what `marks.summarise` gives. A bad label stays a scored token.
         """
 
-    def gather(self, job: Gathering) -> None:
+    def gather(self, job: RowGather) -> None:
         """Do that `job`."""
 
     def begin(
-        self, job: Gathering, classes: Classes, tokens: Tokens, reference: Tensor | None
+        self, job: RowGather, classes: VocabBlock, tokens: Tokens, reference: Tensor | None
     ) -> Tensor:
-        """Gather `x`, with no factor, and return new `shares`: empty sums, and the picks' logits.
+        """Gather `x`, with no factor, and return new `partial_stats`: empty sums, and the picks' logits.
 
-        A `reference` is filled with the largest finite logit among the first `PROBED` or more
+        A `reference` is filled with the largest finite logit among the first `NUM_SAMPLED` or more
         classes but the label, or a little less. The weight is yet to be cast.
         """
 
-    def exponentiate(
+    def forward_gemm(
         self,
         x: Tensor,
-        classes: Classes,
+        classes: VocabBlock,
         tokens: Tokens,
         reference: Tensor | None = None,
         e: Tensor | None = None,
-    ) -> Tiles:
+    ) -> TileStats:
         """The first product, leaving out the label's column. Fills `e`, if given."""
 
-    def merge(self, tiles: Tiles, form: Form, shares: Tensor) -> None:
-        """Add `tiles` to the sums in `shares`."""
+    def merge(self, tiles: TileStats, form: Form, partial_stats: Tensor) -> None:
+        """Add `tiles` to the sums in `partial_stats`."""
 
-    def conclude(
+    def finalize_lse(
         self,
-        shares: Tensor,
+        partial_stats: Tensor,
         tokens: Tokens,
         form: Form,
         reference: Tensor | None,
@@ -273,48 +273,55 @@ class Kernels(Protocol):
         """
         return scales[:, LOSS].sum() / divisor
 
-    def factors(self, scales: Tensor, upstream: Tensor, divisor: Tensor) -> Tensor:
-        """What makes each row of E the gradient of `total`, given its 0-d `upstream`."""
-        return scales[:, FACTOR] * (upstream / divisor)
+    def factors(self, scales: Tensor, grad_output: Tensor, divisor: Tensor) -> Tensor:
+        """What makes each row of E the gradient of `total`, given its 0-d `grad_output`."""
+        return scales[:, ROW_SCALE] * (grad_output / divisor)
 
-    def recompute(self, x: Tensor, classes: Classes, tokens: Tokens, rows: Rows, e: Tensor) -> None:
+    def recompute(
+        self, x: Tensor, classes: VocabBlock, tokens: Tokens, rows: Rows, e: Tensor
+    ) -> None:
         """The first product again, straight to what the rows are to become."""
 
-    def mend(
-        self, e: Tensor, classes: Classes, tokens: Tokens, rows: Rows, stored: Stored | None = None
+    def fix_dlogits(
+        self,
+        e: Tensor,
+        classes: VocabBlock,
+        tokens: Tokens,
+        rows: Rows,
+        stored: StoredOffsets | None = None,
     ) -> None:
         """Finish `e`: write the picks' entries, and zero the blank rows.
 
-        With `stored`, `e` comes from `exponentiate`, and is first made what the rows are to be.
+        With `stored`, `e` comes from `forward_gemm`, and is first made what the rows are to be.
         """
 
-    def add_packed(
+    def wgrad_block_scaled(
         self, e: Tensor, x: Tensor, sums: Tensor, units: Tensor, *, add: bool, yields: bool
     ) -> None:
         """`sums = e.T @ x`, or `sums += e.T @ x`, for `sums` that are *packed* into float16.
 
-        Each run of `PACKED_RUN` columns in a row counts in its own power of two, in `units`, in
+        Each run of `SCALE_BLOCK` columns in a row counts in its own power of two, in `units`, in
         which the run's largest measures 2**14 to 2**15.
         It `yields` multiprocessors to a collective that runs beside it.
         """
 
-    def multiplies_back(self, e: Tensor, weight: Tensor) -> bool:
-        """Whether `multiply_back` serves these, and is faster than BLAS and two more passes."""
+    def has_fused_dgrad(self, e: Tensor, weight: Tensor) -> bool:
+        """Whether `fused_dgrad` serves these, and is faster than BLAS and two more passes."""
         return False
 
-    def multiply_back(
+    def fused_dgrad(
         self,
         e: Tensor,
         weight: Tensor,
         factor: Tensor,
-        meanwhile: Gathering | None,
+        meanwhile: RowGather | None,
         out: Tensor,
         tokens: Tokens | None,
     ) -> None:
         """`scale(e @ weight, factor, out, tokens)` and `gather(meanwhile)`, as one."""
         raise RuntimeError("this backend lacks the operation")
 
-    def add_columns(self, e: Tensor, factor: Tensor, labels: Tensor, out: Tensor) -> None:
+    def bias_grad(self, e: Tensor, factor: Tensor, labels: Tensor, out: Tensor) -> None:
         """`out += factor @ e`, where `out` and `factor` are wide and contiguous."""
 
     def scale(
@@ -323,5 +330,5 @@ class Kernels(Protocol):
         """`out[tokens.positions] = source * factor[:, None]`, or row for row without `tokens`.
 
         Both matrices are contiguous, and may share their bytes. A `factor` with two dimensions is
-        contiguous, and has one number for each `PACKED_RUN` columns.
+        contiguous, and has one number for each `SCALE_BLOCK` columns.
         """

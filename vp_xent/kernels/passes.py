@@ -12,15 +12,15 @@ from torch import Tensor
 
 from vp_xent.kernels.algebra import activate_, final, locate, put_, weighed
 from vp_xent.kernels.interface import (
-    ENTRY,
-    MOMENT,
-    PICKED,
-    TOP,
-    TOTAL,
+    AUX_SUM,
+    GATHERED,
+    ROW_MAX,
+    SUM_EXP,
+    TARGET_GRAD,
     Form,
     Rows,
     Tokens,
-    wide_type,
+    acc_dtype_of,
 )
 from vp_xent.sizes import spans
 from vp_xent.tables import Table
@@ -45,15 +45,15 @@ class Passes(Protocol):
     """None waits for the device or copies the logits, and each gives the same bits every time."""
 
     def read(self, logits: Logits, tokens: Tokens) -> Tensor:
-        """This rank's `shares`."""
+        """This rank's `partial_stats`."""
 
     def differentiate(
         self, logits: Logits, tokens: Tokens, rows: Rows, factor: Tensor, out: Table
     ) -> None:
         """`out = factor[:, None] * E`, with zeros in blank rows and padding. It may be `logits`."""
 
-    def weigh(self, logits: Logits, softmax: Softmax, upstream: Table) -> Tensor:
-        """Each row's sum of the pull on log p, which is `upstream` or `upstream * p`."""
+    def weigh(self, logits: Logits, softmax: Softmax, grad_output: Table) -> Tensor:
+        """Each row's sum of the pull on log p, which is `grad_output` or `grad_output * p`."""
 
     def normalise(
         self, logits: Logits, softmax: Softmax, out: Table, pull: tuple[Table, Tensor] | None = None
@@ -64,23 +64,25 @@ class Passes(Protocol):
 class PlainPasses(Passes):
     def read(self, logits: Logits, tokens: Tokens) -> Tensor:
         values = logits.table.values
-        shares = values.new_zeros(tokens.size, PICKED + 1, dtype=wide_type(values.dtype))
-        shares[:, TOP] = lowest = torch.finfo(shares.dtype).min
+        partial_stats = values.new_zeros(
+            tokens.size, GATHERED + 1, dtype=acc_dtype_of(values.dtype)
+        )
+        partial_stats[:, ROW_MAX] = lowest = torch.finfo(partial_stats.dtype).min
         for strip, z in _strips(logits, tokens.gain) if logits.width else ():
             labels = tokens.labels[strip, None]
             held, column = locate(labels, logits.start, logits.width)
-            shares[strip, PICKED:] = z.gather(1, column).masked_fill_(~held, 0)
+            partial_stats[strip, GATHERED:] = z.gather(1, column).masked_fill_(~held, 0)
             if logits.form.moment:
-                shares[strip, MOMENT] = weighed(z, logits.class_weight).sum(1)
+                partial_stats[strip, AUX_SUM] = weighed(z, logits.class_weight).sum(1)
             put_(z, labels, logits.start, -torch.inf)
-            shares[strip, TOP] = top = z.amax(1).clamp_(min=lowest)
-            shares[strip, TOTAL] = z.sub_(top[:, None]).exp_().sum(1)
-        return shares
+            partial_stats[strip, ROW_MAX] = top = z.amax(1).clamp_(min=lowest)
+            partial_stats[strip, SUM_EXP] = z.sub_(top[:, None]).exp_().sum(1)
+        return partial_stats
 
     def differentiate(
         self, logits: Logits, tokens: Tokens, rows: Rows, factor: Tensor, out: Table
     ) -> None:
-        entries = rows.scales[:, ENTRY, None] if rows.overrides is None else rows.overrides[1]
+        entries = rows.scales[:, TARGET_GRAD, None] if rows.overrides is None else rows.overrides[1]
         for strip, z in _strips(logits, tokens.gain):
             gain = None if tokens.gain is None else tokens.gain[strip, None]
             e = final(z, logits.class_weight, gain, rows.part(strip), logits.form)
@@ -89,10 +91,10 @@ class PlainPasses(Passes):
                 put_(e, labels, logits.start, entries[strip])
             _write(out, strip, e.mul_(factor[strip, None]).masked_fill_(labels < 0, 0), 0)
 
-    def weigh(self, logits: Logits, softmax: Softmax, upstream: Table) -> Tensor:
+    def weigh(self, logits: Logits, softmax: Softmax, grad_output: Table) -> Tensor:
         sums = softmax.norms.new_empty(len(softmax.norms))
         for strip, z in _strips(logits):
-            pulls = _wide(upstream, strip, logits.width)
+            pulls = _wide(grad_output, strip, logits.width)
             if not softmax.log:
                 pulls *= _logprobs_(z, softmax.norms[strip]).exp_()
             sums[strip] = pulls.sum(1)
@@ -106,8 +108,14 @@ class PlainPasses(Passes):
             if pull is None:
                 _write(out, strip, *((z, -torch.inf) if softmax.log else (z.exp_(), 0)))
                 continue
-            p, upstream, sums = z.exp_(), _wide(pull[0], strip, logits.width), pull[1][strip, None]
-            gradient = upstream.sub_(p.mul_(sums)) if softmax.log else upstream.sub_(sums).mul_(p)
+            p, grad_output, sums = (
+                z.exp_(),
+                _wide(pull[0], strip, logits.width),
+                pull[1][strip, None],
+            )
+            gradient = (
+                grad_output.sub_(p.mul_(sums)) if softmax.log else grad_output.sub_(sums).mul_(p)
+            )
             _write(out, strip, gradient, 0)
 
 
@@ -120,7 +128,7 @@ def _strips(logits: Logits, gain: Tensor | None = None) -> Iterator[tuple[slice,
 
 
 def _wide(table: Table, strip: slice, width: int) -> Tensor:
-    return table.values[table.rows[strip], :width].to(wide_type(table.values.dtype))
+    return table.values[table.rows[strip], :width].to(acc_dtype_of(table.values.dtype))
 
 
 def _write(out: Table, strip: slice, values: Tensor, padding: float) -> None:

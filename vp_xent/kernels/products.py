@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from vp_xent.kernels.interface import cut, wide_type
+from vp_xent.kernels.interface import acc_dtype_of, cut
 from vp_xent.sizes import spans
 
 # An output smaller than this leaves multiprocessors idle, so cuBLAS may split the sum. For a
@@ -56,15 +56,15 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, scratch: int, *, add: bool = Fal
                 del right
 
 
-def multiply_columns(e: Tensor, b: Tensor, out: Tensor, scratch: int, *, add: bool = False) -> None:
+def gemm_over_classes(
+    e: Tensor, b: Tensor, out: Tensor, scratch: int, *, add: bool = False
+) -> None:
     """`multiply`, for a block of E, which may have an odd width."""
     for span in aligned_spans(0, e.shape[1]):
         multiply(e[:, span], cut(b, span), out, scratch, add=add or span.start > 0)
 
 
-def multiply_and_round(
-    a: Tensor, b: Tensor, out: Tensor, scratch: int, unit: Tensor | None
-) -> None:
+def gemm_and_downcast(a: Tensor, b: Tensor, out: Tensor, scratch: int, unit: Tensor | None) -> None:
     """`out = a @ b * unit`, rounded once, where `out` is a 16-bit matrix."""
     native = has_tensor_cores(a.device) and a.dtype == out.dtype
     if native and unit is None and out.numel() >= _FILLS_THE_GPU:
@@ -74,9 +74,9 @@ def multiply_and_round(
         out[rows] = total
 
 
-def multiply_and_add(a: Tensor, b: Tensor, out: Tensor, scratch: int, unit: Tensor | None) -> None:
+def gemm_and_add(a: Tensor, b: Tensor, out: Tensor, scratch: int, unit: Tensor | None) -> None:
     """`out += a @ b * unit`, where `out` is a float32 matrix with any strides."""
-    if unit is None and out.stride(1) == 1 and _suits_blas(out, wide_type(a.dtype)):
+    if unit is None and out.stride(1) == 1 and _suits_blas(out, acc_dtype_of(a.dtype)):
         multiply(a, b, out, scratch, add=True)
         return
     for rows, total in in_strips(a, b, scratch, unit):
@@ -96,7 +96,7 @@ def in_strips(
     a: Tensor, b: Tensor, scratch: int, unit: Tensor | None = None
 ) -> Iterator[tuple[slice, Tensor]]:
     """Each strip of rows of `a @ b * unit` in turn, wide, and all in one buffer."""
-    wide, height, width = wide_type(a.dtype), a.shape[0], b.shape[1]
+    wide, height, width = acc_dtype_of(a.dtype), a.shape[0], b.shape[1]
     step = max(scratch // (2 * width * wide.itemsize) // 8 * 8, 1)
     buffer = a.new_empty(min(step, height), width, dtype=wide)
     for rows in spans(0, height, step):

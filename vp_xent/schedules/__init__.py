@@ -2,7 +2,7 @@
 
 `chunk` takes one chunk of tokens forward or backward. `kept` and `streamed` are the two ways to
 arrange those calls, and `autograd` presents either to PyTorch. None of them knows an option:
-`objectives` turns a chunk's `scores` into results, and an upstream gradient into a `Pull`, from
+`objectives` turns a chunk's `scores` into results, and an upstream gradient into a `StatGrads`, from
 which `directions` tells the kernels what E is to become.
 
 `logit_loss` and `softmax` work on logits that already exist, and need no plan.

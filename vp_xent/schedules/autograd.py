@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vp_xent.call import Call, Operands, Targets
+from vp_xent.call import LossConfig, Operands, Targets
 from vp_xent.reading import may_wait
 from vp_xent.schedules import dispatch, operators
 from vp_xent.schedules.operators import TENSORS
@@ -14,7 +14,7 @@ from vp_xent.schedules.step import Step
 
 
 def run(
-    operands: Operands, targets: Targets, buffer: Tensor | None, call: Call
+    operands: Operands, targets: Targets, buffer: Tensor | None, call: LossConfig
 ) -> Sequence[Tensor]:
     """The call's results, attached to the graph."""
     results: Sequence[Tensor]
@@ -27,7 +27,9 @@ def run(
 
 class _Step(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, buffer: Tensor | None, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, buffer: Tensor | None, call: LossConfig, *tensors: Any
+    ) -> tuple[Tensor, ...]:
         operands, targets = operators.grouped(tensors)
         # Ranks must plan alike, though the compiler may have taken N for dynamic on only some.
         if isinstance(targets.target.numel(), torch.SymInt) or (call.compiled and call.group):
@@ -44,14 +46,14 @@ class _Step(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         dispatch.refuse_second_derivative()
         tensors, wanted = ctx.saved_tensors, _wanted(ctx)
         operands, targets = operators.grouped(tensors)
         step = Step(operands, targets, ctx.call, ctx.plan)
-        saved, finished = _saved_for(ctx, step, tensors[TENSORS:], upstreams, wanted)
+        saved, finished = _saved_for(ctx, step, tensors[TENSORS:], grad_outputs, wanted)
         buffer = ctx.buffer if wanted[1] else None
-        hidden, weight, bias = _backward(step, upstreams, saved, buffer, wanted, finished)
+        hidden, weight, bias = _backward(step, grad_outputs, saved, buffer, wanted, finished)
         if bias is not None and operands.bias is not None:
             bias = bias.to(operands.bias.dtype)
         return None, None, hidden, weight, bias, *[None] * (TENSORS - 3)
@@ -64,7 +66,7 @@ def _wanted(ctx: Any) -> list[bool]:
     `needs_input_grad` does not tell. A compiled graph always computes all of them.
     """
     call = ctx.call
-    trains = [call.trains_hidden, call.trains_weight, call.trains_bias]
+    trains = [call.hidden_requires_grad, call.weight_requires_grad, call.bias_requires_grad]
     if call.compiled or sum(trains) < 2 or torch.compiler.is_compiling():
         return trains
     edges = ctx.next_functions[ctx.buffer is not None :]  # one for each input that is a tensor
@@ -82,7 +84,7 @@ def _saved_for(
     ctx: Any,
     step: Step,
     saved: Sequence[Any],
-    upstreams: Sequence[Tensor | None],
+    grad_outputs: Sequence[Tensor | None],
     wanted: Sequence[bool],
 ) -> tuple[Sequence[Any], bool]:
     """Return the `Saved` values for this pass, and whether E is already finished for it.
@@ -98,16 +100,19 @@ def _saved_for(
         writes = {"E"} if operators.schedule_of(step).overwritten(step) else set()
 
     earlier, ctx.finished = ctx.finished, None
-    finished = earlier is not None and all(map(_are_equal, earlier.upstreams, upstreams))
+    finished = earlier is not None and all(map(_are_equal, earlier.grad_outputs, grad_outputs))
     if finished:
         saved = earlier.saved
     elif writes & ctx.spent:
         saved = _forward(step)[1]
     ctx.spent |= writes
-    is_half = sum(wanted) < call.trains_hidden + call.trains_weight + call.trains_bias
+    is_half = (
+        sum(wanted)
+        < call.hidden_requires_grad + call.weight_requires_grad + call.bias_requires_grad
+    )
     can_compare = is_half and "E" in writes and may_wait(step.hidden.device, call.host_sync)
     if can_compare and torch._C._autograd._get_current_graph_task_keep_graph():
-        copies = [each if each is None else each.clone() for each in upstreams]
+        copies = [each if each is None else each.clone() for each in grad_outputs]
         ctx.finished = _Finished(saved, copies)
     return saved, finished
 
@@ -119,7 +124,7 @@ class _Finished(NamedTuple):
     """
 
     saved: Sequence[Any]
-    upstreams: Sequence[Tensor | None]
+    grad_outputs: Sequence[Tensor | None]
 
 
 def _are_equal(first: Tensor | None, second: Tensor | None) -> bool:
@@ -136,7 +141,7 @@ def _forward(step: Step) -> tuple[Sequence[Tensor], Sequence[Any]]:
 
 def _backward(
     step: Step,
-    upstreams: Sequence[Tensor | None],
+    grad_outputs: Sequence[Tensor | None],
     saved: Sequence[Any],
     buffer: Tensor | None,
     wanted: list[bool],
@@ -148,15 +153,15 @@ def _backward(
     count = schedule.overwritten(step)
     # `data` hides the write from autograd's version check, for which `ctx.spent` stands in.
     spent, others = [each.data for each in saved[:count]], saved[count:]
-    if _is_traced(step, buffer, *upstreams):
+    if _is_traced(step, buffer, *grad_outputs):
         operators.teach_flop_counters()
         returned = operators.backward(
-            spent, buffer, others, upstreams, wanted, finished, *arguments
+            spent, buffer, others, grad_outputs, wanted, finished, *arguments
         )
     else:
-        returned = operators.run_backward(step, upstreams, [*spent, *others], buffer, finished)
+        returned = operators.run_backward(step, grad_outputs, [*spent, *others], buffer, finished)
     left = schedule.gradients_in(step, schedule.Saved(*spent, *others))
-    returns = call.trains_hidden, call.returns_weight, call.trains_bias
+    returns = call.hidden_requires_grad, call.returns_weight, call.bias_requires_grad
     return [
         (b if a is None else a) if on else None
         for a, b, on in zip(left, returned, returns, strict=True)

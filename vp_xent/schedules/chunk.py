@@ -5,27 +5,27 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from vp_xent.agreement import Record
-from vp_xent.kernels.interface import Rows, Stored, Tokens, cut
-from vp_xent.kernels.products import multiply_columns
+from vp_xent.agreement import Header
+from vp_xent.kernels.interface import Rows, StoredOffsets, Tokens, cut
+from vp_xent.kernels.products import gemm_over_classes
 from vp_xent.schedules import ranking
-from vp_xent.schedules.hidden_gradient import HiddenGradient
-from vp_xent.schedules.scores import Scores, pool
+from vp_xent.schedules.hidden_gradient import DgradReducer
+from vp_xent.schedules.scores import TokenResults, pool
 from vp_xent.schedules.step import Step
-from vp_xent.schedules.weight_gradient import BufferedGradient, PackedGradient, WeightGradient
+from vp_xent.schedules.weight_gradient import BlockScaledWgrad, BufferWgrad, Float32Wgrad
 
 
 class Gradients(NamedTuple):
     """Where the chunks' terms go. A frozen input has None."""
 
-    hidden: HiddenGradient | None
-    weight: WeightGradient | PackedGradient | BufferedGradient | None
+    hidden: DgradReducer | None
+    weight: Float32Wgrad | BlockScaledWgrad | BufferWgrad | None
     bias: Tensor | None  # wide sums
 
 
 def score(
-    step: Step, tokens: Tokens, record: Record, e: Tensor, scores: Scores
-) -> tuple[Tokens, Stored | None]:
+    step: Step, tokens: Tokens, record: Header, e: Tensor, scores: TokenResults
+) -> tuple[Tokens, StoredOffsets | None]:
     """Fill the chunk's slots of `scores`, and start the kept columns of E, which `finish` ends.
 
     Sends one all-gather. Returns `tokens` less the blank slots that the host now knows of.
@@ -33,15 +33,15 @@ def score(
     kernels, job = step.kernels, step.gathering(tokens)
     reference = step.empty(tokens.size) if step.probes and step.kept.stop else None
     everything, tiles, stored = step.classes(slice(0, step.width)), None, None
-    shares, x = kernels.begin(job, everything, tokens, reference), job.out
+    partial_stats, x = kernels.begin(job, everything, tokens, reference), job.out
     if step.kept.stop:
         e = cut(e, slice(0, tokens.size))
-        tiles = kernels.exponentiate(x, step.operand(step.kept), tokens, reference, e)
-        stored = Stored(tiles.offsets, reference)
+        tiles = kernels.forward_gemm(x, step.operand(step.kept), tokens, reference, e)
+        stored = StoredOffsets(tiles.offsets, reference)
     leaders = ranking.nobody(step, tokens.size)
     for block in [step.kept] * (tiles is not None) + step.blocks:
-        tiles = tiles or kernels.exponentiate(x, step.operand(block), tokens)
-        kernels.merge(tiles, step.form, shares)
+        tiles = tiles or kernels.forward_gemm(x, step.operand(block), tokens)
+        kernels.merge(tiles, step.form, partial_stats)
         leaders, tiles = ranking.extended(leaders, tiles.leaders, step.scratch), None
 
     record.wait()  # only now, when the device has the whole first product to get on with
@@ -51,7 +51,7 @@ def score(
         pool(
             step,
             tokens,
-            cut(shares, live),
+            cut(partial_stats, live),
             leaders,
             cut(reference, live),
             scores.part(tokens.slots),
@@ -59,10 +59,10 @@ def score(
     return tokens, stored
 
 
-def finish(step: Step, tokens: Tokens, e: Tensor, rows: Rows, stored: Stored | None) -> None:
+def finish(step: Step, tokens: Tokens, e: Tensor, rows: Rows, stored: StoredOffsets | None) -> None:
     """Make the kept columns of E what `rows` says, in place."""
     if stored is not None and tokens.size:
-        step.kernels.mend(e, step.classes(step.kept), tokens, rows, stored)
+        step.kernels.fix_dlogits(e, step.classes(step.kept), tokens, rows, stored)
 
 
 def differentiate(
@@ -78,13 +78,13 @@ def differentiate(
     if out.hidden is not None and _fuses(step, e):
         job = None if out.weight is None else step.gathering(tokens, lifted)
         weight, scaled_x = step.operand(step.kept).weight, job and job.out
-        out.hidden.fill(partial(kernels.multiply_back, e, weight, factor, job), tokens)
+        out.hidden.fill(partial(kernels.fused_dgrad, e, weight, factor, job), tokens)
         del weight
     elif out.hidden is not None:
         dx = out.hidden.allocate(tokens)
     if step.blocks:
         x, first = step.x(tokens), step.blocks[0]
-        room = out.weight.unwritten() if isinstance(out.weight, WeightGradient) else None
+        room = out.weight.unwritten() if isinstance(out.weight, Float32Wgrad) else None
         recomputed = step.matrix(tokens.size, first.stop - first.start, room)
 
     blocks = [*reversed(step.blocks)]
@@ -96,10 +96,10 @@ def differentiate(
         if classes is not None and columns is not step.kept:
             block = recomputed[:, :width]
             kernels.recompute(x, classes, tokens, rows, block)
-            kernels.mend(block, classes, tokens, rows)
+            kernels.fix_dlogits(block, classes, tokens, rows)
         if classes is not None and dx is not None and out.hidden is not None:
             add = columns is not blocks[0]
-            multiply_columns(block, classes.weight, dx, step.scratch, add=add)
+            gemm_over_classes(block, classes.weight, dx, step.scratch, add=add)
             if columns is blocks[-1]:
                 out.hidden.send(dx, factor, tokens)
         del classes
@@ -107,9 +107,9 @@ def differentiate(
             scaled_x = step.x(tokens, lifted) if scaled_x is None else scaled_x
             out.weight.add(columns, block, scaled_x, first=tokens.first == 0)
         if out.bias is not None and width:
-            kernels.add_columns(block, factor, tokens.labels, out.bias[columns])
+            kernels.bias_grad(block, factor, tokens.labels, out.bias[columns])
 
 
 def _fuses(step: Step, e: Tensor) -> bool:
     """Whether one kernel gives the chunk's dX, and the operand of its dW."""
-    return not step.blocks and step.kernels.multiplies_back(e, step.weight)
+    return not step.blocks and step.kernels.has_fused_dgrad(e, step.weight)

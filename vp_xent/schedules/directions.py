@@ -1,4 +1,4 @@
-"""From a `Pull` on a token's scores to the gradient of its logits, as a row of E and a factor.
+"""From a `StatGrads` on a token's scores to the gradient of its logits, as a row of E and a factor.
 
 With p the softmax and H the entropy, and the pulls named after their scores, that gradient is
 
@@ -18,15 +18,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vp_xent.kernels.algebra import sloped
-from vp_xent.kernels.interface import FACTOR, FLOOR, OFFSET, Rows, Tokens
+from vp_xent.kernels.interface import MIN_LOGPROB, OFFSET, ROW_SCALE, Rows, Tokens
 from vp_xent.schedules.objectives import (
-    Pull,
+    StatGrads,
     is_plain,
     label_weights,
     objective,
     total_class_weight,
 )
-from vp_xent.schedules.scores import Scores
+from vp_xent.schedules.scores import TokenResults
 from vp_xent.schedules.scoring import Scoring
 
 _LARGEST_ENTRY = 2.0**64  # in a row that keeps its scale
@@ -35,18 +35,18 @@ _LARGEST_ENTRY = 2.0**64  # in a row that keeps its scale
 def rows_for(
     step: Scoring,
     tokens: Tokens,
-    scores: Scores,
-    upstreams: Sequence[Tensor | None],
+    scores: TokenResults,
+    grad_outputs: Sequence[Tensor | None],
     divisor: Tensor,
 ) -> tuple[Rows, Tensor]:
     """What E is to become, and the factor that makes its rows the gradient of the product."""
     rows = Rows(scores.scales)
-    if is_plain(step) and upstreams[0] is not None:
-        factor = step.kernels.factors(scores.scales, upstreams[0], divisor)
+    if is_plain(step) and grad_outputs[0] is not None:
+        factor = step.kernels.factors(scores.scales, grad_outputs[0], divisor)
     else:
-        pull = objective(step, tokens).pull(scores, upstreams, divisor)
+        pull = objective(step, tokens).pull(scores, grad_outputs, divisor)
         if all(other is None for other in pull[1:]):
-            factor = scores.scales[:, FACTOR] * pull.loss
+            factor = scores.scales[:, ROW_SCALE] * pull.loss
         else:
             rows, factor = _factored(step, scores, _gradient(step, tokens, scores, pull))
     return rows, chained(step, tokens, factor)
@@ -54,7 +54,9 @@ def rows_for(
 
 def chained(step: Scoring, tokens: Tokens, gradient: Tensor) -> Tensor:
     """From the logits back to the product, but for the slope, which is part of E."""
-    return gradient if tokens.gain is None else gradient * tokens.gain * (step.form.squash or 1)
+    return (
+        gradient if tokens.gain is None else gradient * tokens.gain * (step.form.softcap_scale or 1)
+    )
 
 
 class _Gradient(NamedTuple):
@@ -66,9 +68,9 @@ class _Gradient(NamedTuple):
     entries: Tensor  # at those ids
 
 
-def _gradient(step: Scoring, tokens: Tokens, scores: Scores, pull: Pull) -> _Gradient:
+def _gradient(step: Scoring, tokens: Tokens, scores: TokenResults, pull: StatGrads) -> _Gradient:
     zeros = torch.zeros_like(scores.loss)
-    unit, miss = scores.scales[:, FACTOR], -torch.expm1(-scores.loss)  # p is unit * E
+    unit, miss = scores.scales[:, ROW_SCALE], -torch.expm1(-scores.loss)  # p is unit * E
     ids = tokens.labels[:, None] if pull.candidates is None else tokens.picks
     z = scores.picked[:, : ids.shape[1]]
     logprobs = scores.logprobs(z, ids, tokens)
@@ -96,15 +98,15 @@ def _gradient(step: Scoring, tokens: Tokens, scores: Scores, pull: Pull) -> _Gra
     if pull.entropy is not None:
         entropy, b = scores.entropy, -unit * pull.entropy
         at_offset = scores.relative(scores.scales[:, OFFSET, None])[:, 0]  # log p there
-        a += b * (at_offset.clamp(min=FLOOR) + entropy)
-        entries -= p * pull.entropy[:, None] * (logprobs.clamp(min=FLOOR) + entropy[:, None])
+        a += b * (at_offset.clamp(min=MIN_LOGPROB) + entropy)
+        entries -= p * pull.entropy[:, None] * (logprobs.clamp(min=MIN_LOGPROB) + entropy[:, None])
         reach += pull.entropy.abs() * (2 * entropy + miss)
 
     gain = None if tokens.gain is None else tokens.gain[:, None]
     return _Gradient(torch.stack([a, b, c], 1), reach, ids, sloped(entries, z, gain, step.form))
 
 
-def _factored(step: Scoring, scores: Scores, gradient: _Gradient) -> tuple[Rows, Tensor]:
+def _factored(step: Scoring, scores: TokenResults, gradient: _Gradient) -> tuple[Rows, Tensor]:
     """Take out of each row a factor that leaves it within the range of E's dtype."""
     mix, reach, ids, entries = gradient
     largest, a = entries.abs().amax(1), mix[:, 0]

@@ -56,9 +56,11 @@ def is_traced(tensor: Tensor, *others: Tensor | None) -> bool:
     )
 
 
-def in_memory(upstream: Tensor) -> Tensor:
+def in_memory(grad_output: Tensor) -> Tensor:
     """For a kernel to read. Autograd may negate lazily, and give zeros no memory, as for `sgn`."""
-    return upstream.clone() if upstream.is_neg() or upstream._is_zerotensor() else upstream
+    return (
+        grad_output.clone() if grad_output.is_neg() or grad_output._is_zerotensor() else grad_output
+    )
 
 
 def setting(device: torch.device) -> AbstractContextManager[object]:

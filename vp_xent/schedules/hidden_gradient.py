@@ -14,7 +14,7 @@ from vp_xent.schedules import ranging
 from vp_xent.schedules.step import Step
 
 
-class HiddenGradient:
+class DgradReducer:
     """For each chunk, call `send` or `fill` for its term, and `store` once dW is queued.
 
     Sums over ranks are wide. The replicated mode all-reduces each chunk. The sequence mode puts
@@ -65,7 +65,7 @@ class HiddenGradient:
         tokens: Tokens,
         room: Tensor | None = None,
     ) -> None:
-        """Take what `write(out, tokens)` gives, which places its rows as `Kernels.scale` does."""
+        """Take what `write(out, tokens)` gives, which places its rows as `Backend.scale` does."""
         step = self._step
         if step.gathers and step.group is not None:
             # Each rank's piece of the message ends in a stamp of its own.
@@ -80,7 +80,7 @@ class HiddenGradient:
                 own = step.empty(piece, step.hidden_size)
                 own[step.own_tokens :].fill_(torch.nan)
                 self._write_stamps(self._message, ranks)
-                self._wait = collectives.start_scattered_sum(self._message, own, step.group)
+                self._wait = collectives.reduce_scatter_async(self._message, own, step.group)
                 self._pending = own, None, None
         elif step.sums_hidden or self._units is not None:
             dx = self.allocate(tokens) if room is None else room
@@ -88,7 +88,7 @@ class HiddenGradient:
             self._pending = dx, None, tokens
             if self._message is not None and step.group is not None:
                 self._write_stamps(self._message, 1)
-                self._wait = collectives.start_sum(self._message, step.group)
+                self._wait = collectives.all_reduce_async(self._message, step.group)
                 self._pending = self._message, None, tokens
         else:
             write(self._matrix(), tokens)

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from vp_xent.kernels.interface import Rows, Stored, Tokens, cut
-from vp_xent.plan import NARROWEST_TILE
+from vp_xent.kernels.interface import Rows, StoredOffsets, Tokens, cut
+from vp_xent.plan import MIN_BLOCK_N
 from vp_xent.reading import may_wait
 from vp_xent.schedules import chunk, directions, ranging
-from vp_xent.schedules.hidden_gradient import HiddenGradient
+from vp_xent.schedules.hidden_gradient import DgradReducer
 from vp_xent.schedules.objectives import objective
 from vp_xent.schedules.opening import open_step
-from vp_xent.schedules.scores import Scores
+from vp_xent.schedules.scores import TokenResults
 from vp_xent.schedules.step import Step
-from vp_xent.schedules.weight_gradient import BufferedGradient, WeightGradient
+from vp_xent.schedules.weight_gradient import BufferWgrad, Float32Wgrad
 from vp_xent.sizes import ceil_div, pitch, spans
 
 _host_copies = WeakTensorKeyDictionary()  # of a `Saved.live` that is on the device
@@ -31,7 +31,7 @@ class Saved(NamedTuple):
     """Sized by the plan, however many tokens are ignored. What a call does not need is None."""
 
     e: Tensor  # [N, kept columns and padding]
-    origins: Tensor | None  # [1 + tiles, N]: the `Stored` values, while E is unfinished
+    origins: Tensor | None  # [1 + tiles, N]: the `StoredOffsets` values, while E is unfinished
     states: Tensor | None  # those that were gathered
     scales: Tensor
     details: Tensor | None
@@ -43,8 +43,8 @@ class Saved(NamedTuple):
     call_number: Tensor | None  # for the stamp on the sum of dX
 
     @classmethod
-    def allocate(cls, step: Step, tokens: Tokens, scores: Scores, divisor: Tensor) -> "Saved":
-        tiles = ceil_div(step.kept.stop, NARROWEST_TILE)
+    def allocate(cls, step: Step, tokens: Tokens, scores: TokenResults, divisor: Tensor) -> "Saved":
+        tiles = ceil_div(step.kept.stop, MIN_BLOCK_N)
         counted_on = divisor.device if step.call.compiled else "cpu"
         return cls(
             step.empty(step.tokens, pitch(step.kept.stop), dtype=step.call.dtype),
@@ -73,8 +73,8 @@ def overwritten(step: Step) -> int:
 
 def forward(step: Step) -> tuple[list[Tensor], Saved]:
     tokens, record = open_step(step)
-    goal, scores = objective(step, tokens), Scores.allocate(step, tokens)
-    saved = Saved.allocate(step, tokens, scores, record.poison(goal.divisor()))
+    goal, scores = objective(step, tokens), TokenResults.allocate(step, tokens)
+    saved = Saved.allocate(step, tokens, scores, record.nan_if_invalid(goal.divisor()))
     for part in step.chunks(tokens, record):
         e = saved.kept(step, part.slots)
         part, stored = chunk.score(step, part, record, e, scores)
@@ -95,51 +95,51 @@ def forward(step: Step) -> tuple[list[Tensor], Saved]:
 
 def backward(
     step: Step,
-    upstreams: Sequence[Tensor | None],
+    grad_outputs: Sequence[Tensor | None],
     saved: Saved,
     buffer: Tensor | None,
     finished: bool,
 ) -> list[Tensor | None]:
     """The gradients of hidden, weight and bias.
 
-    `finished` says that an earlier backward has finished E for the same `upstreams`.
+    `finished` says that an earlier backward has finished E for the same `grad_outputs`.
     """
     call, (live, divisor) = step.call, _live_slots(step, saved)
     if saved.states is not None:
         step.states = saved.states
-    everyone = step.furnish(Tokens(saved.positions, saved.labels, saved.summary))
+    everyone = step.add_options(Tokens(saved.positions, saved.labels, saved.summary))
     tokens = everyone.part(0, live)
-    scores = Scores(saved.scales, saved.details).part(tokens.slots)
-    rows, factor = directions.rows_for(step, tokens, scores, upstreams, divisor)
+    scores = TokenResults(saved.scales, saved.details).part(tokens.slots)
+    rows, factor = directions.rows_for(step, tokens, scores, grad_outputs, divisor)
 
     grad_weight = None
-    sums: WeightGradient | BufferedGradient | None = None
+    sums: Float32Wgrad | BufferWgrad | None = None
     if buffer is not None:
-        sums = BufferedGradient(step, buffer, ranging.weight_unit(step, tokens, factor))
-    elif call.trains_weight:
+        sums = BufferWgrad(step, buffer, ranging.weight_unit(step, tokens, factor))
+    elif call.weight_requires_grad:
         grad_weight = step.empty(*step.weight.shape, dtype=step.weight.dtype)
         unit = ranging.weight_unit(step, tokens, factor)
-        sums = WeightGradient(step, grad_weight, unit)
+        sums = Float32Wgrad(step, grad_weight, unit)
     hidden = None
-    if call.trains_hidden:
-        stamped = _scored_upstreams(step, tokens, upstreams) if step.sums_hidden else None
-        hidden = HiddenGradient(step, live, saved.call_number, stamped)
+    if call.hidden_requires_grad:
+        stamped = _scored_upstreams(step, tokens, grad_outputs) if step.sums_hidden else None
+        hidden = DgradReducer(step, live, saved.call_number, stamped)
     out = chunk.Gradients(
         hidden,
         sums,
-        step.empty(step.weight.shape[0]).zero_() if call.trains_bias else None,
+        step.empty(step.weight.shape[0]).zero_() if call.bias_requires_grad else None,
     )
     for span in spans(0, live, step.plan.chunk):
         part, e = tokens.part(span.start, span.stop), saved.kept(step, span)
         if step.kept.stop and saved.origins is not None and not finished:
             origins = saved.origins[:, span]
-            stored = Stored(origins[1:], origins[0] if step.probes else None)
+            stored = StoredOffsets(origins[1:], origins[0] if step.probes else None)
             chunk.finish(step, part, e, rows.part(span), stored)
         chunk.differentiate(step, part, e, rows.part(span), cut(factor, span), out)
         if out.hidden is not None:
             out.hidden.store()
 
-    if isinstance(sums, WeightGradient):
+    if isinstance(sums, Float32Wgrad):
         if not live:
             sums.clear()
         sums.finish()
@@ -154,10 +154,10 @@ def gradients_in(step: Step, saved: Saved) -> list[Tensor | None]:
 
 
 def _scored_upstreams(
-    step: Step, tokens: Tokens, upstreams: Sequence[Tensor | None]
+    step: Step, tokens: Tokens, grad_outputs: Sequence[Tensor | None]
 ) -> Tensor | None:
     """Return the upstream gradients of the scored tokens, all in one contiguous tensor."""
-    given = [each for each in upstreams if each is not None]
+    given = [each for each in grad_outputs if each is not None]
     if not given or not given[0].dim():
         return given[0] if given else None
     by_token = [step.by_slot(each, tokens).unsqueeze(-1).flatten(1) for each in given]
@@ -178,7 +178,7 @@ def _live_slots(step: Step, saved: Saved) -> tuple[int, Tensor]:
     return int(live) if known is None else known, saved.divisor
 
 
-def _set_aside(stored: Stored, origins: Tensor) -> None:
+def _set_aside(stored: StoredOffsets, origins: Tensor) -> None:
     live = origins.shape[1]
     origins[1 : 1 + stored.offsets.shape[0]] = stored.offsets[:, :live]
     if stored.reference is not None:

@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 
 from vp_xent import kernels
-from vp_xent.call import Call, Targets
+from vp_xent.call import LossConfig, Targets
 from vp_xent.kernels.interface import Tokens, cut
 from vp_xent.kernels.passes import Logits, Passes
 from vp_xent.schedules import directions, dispatch
 from vp_xent.schedules.objectives import Loss
 from vp_xent.schedules.opening import open_call
-from vp_xent.schedules.scores import Scores, pool
+from vp_xent.schedules.scores import TokenResults, pool
 from vp_xent.schedules.scoring import Scoring
 from vp_xent.tables import Table
 
 _TARGETS = len(Targets._fields)
-_ARGUMENTS = f"Tensor logits, {dispatch.schema_of(Targets, Call)}"
+_ARGUMENTS = f"Tensor logits, {dispatch.schema_of(Targets, LossConfig)}"
 
 
-def run(logits: Tensor, targets: Targets, call: Call) -> Tensor:
+def run(logits: Tensor, targets: Targets, call: LossConfig) -> Tensor:
     """The loss, attached to the graph."""
     loss: Tensor
     if call.compiled:
@@ -44,7 +44,7 @@ class _Saved(NamedTuple):
 
 class _Pass(Scoring):
     def __init__(self, logits: Tensor, *arguments: Any) -> None:
-        super().__init__(Targets(*arguments[:_TARGETS]), Call(*arguments[_TARGETS:]))
+        super().__init__(Targets(*arguments[:_TARGETS]), LossConfig(*arguments[_TARGETS:]))
         self.logits, self.scratch = logits, 0
 
     @property
@@ -55,33 +55,35 @@ class _Pass(Scoring):
         """The loss, followed by `_Saved`."""
         with dispatch.setting(self.logits.device):
             tokens, record = open_call(self, {"logits": self.logits})
-            scores = Scores.allocate(self, tokens)
-            shares = self.passes.read(self._logits_of(tokens), tokens) if self.tokens else None
+            scores = TokenResults.allocate(self, tokens)
+            partial_stats = (
+                self.passes.read(self._logits_of(tokens), tokens) if self.tokens else None
+            )
             if self.group is not None:
                 record.wait()  # before a collective whose size could differ
-            if shares is not None:
-                pool(self, tokens, shares, None, None, scores)
-            outputs = self.outputs(tokens, scores, record.poison)
+            if partial_stats is not None:
+                pool(self, tokens, partial_stats, None, None, scores)
+            outputs = self.outputs(tokens, scores, record.nan_if_invalid)
             record.wait()  # else last, with all the work queued
         return outputs
 
-    def outputs(self, tokens: Tokens, scores: Scores, poison: Any) -> list[Tensor]:
+    def outputs(self, tokens: Tokens, scores: TokenResults, nan_if_invalid: Any) -> list[Tensor]:
         goal = Loss(self, tokens)
         details = self.empty(0) if scores.details is None else scores.details
-        divisor = poison(goal.divisor())
+        divisor = nan_if_invalid(goal.divisor())
         return [
             *goal.results(scores, divisor),
             *_Saved(scores.scales, details, *tokens[:3], divisor),
         ]
 
-    def backward(self, upstream: Tensor, saved: _Saved, out: Tensor) -> Tensor:
+    def backward(self, grad_output: Tensor, saved: _Saved, out: Tensor) -> Tensor:
         if not out.numel():
             return out
         with dispatch.setting(out.device):
-            tokens = self.furnish(Tokens(saved.positions, saved.labels, saved.summary))
-            scores = Scores(saved.scales, saved.details if self.call.detailed else None)
-            upstreams = [dispatch.in_memory(upstream)]
-            rows, factor = directions.rows_for(self, tokens, scores, upstreams, saved.divisor)
+            tokens = self.add_options(Tokens(saved.positions, saved.labels, saved.summary))
+            scores = TokenResults(saved.scales, saved.details if self.call.detailed else None)
+            grad_outputs = [dispatch.in_memory(grad_output)]
+            rows, factor = directions.rows_for(self, tokens, scores, grad_outputs, saved.divisor)
             table = Table.of(out, tokens.positions)
             self.passes.differentiate(self._logits_of(tokens), tokens, rows, factor, table)
         return out
@@ -95,7 +97,7 @@ class _Pass(Scoring):
 
 class _Loss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, logits: Tensor, *targets: Any) -> Tensor:
+    def forward(ctx: Any, call: LossConfig, logits: Tensor, *targets: Any) -> Tensor:
         arguments: tuple[Any, ...] = logits, *targets, *call
         traced = call.compiled or dispatch.is_traced(logits, *targets)
         loss, *saved = (forward if traced else _forward)(*arguments)
@@ -113,7 +115,7 @@ class _Loss(torch.autograd.Function):
         return loss
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         dispatch.refuse_second_derivative()
         if ctx.used_up:
             raise RuntimeError(
@@ -122,14 +124,14 @@ class _Loss(torch.autograd.Function):
         logits, *tensors = ctx.saved_tensors
         ctx.used_up = ctx.call.inplace_backward  # even where it gets memory of its own
         arguments, saved = (logits, *tensors[:_TARGETS], *ctx.call), _Saved(*tensors[_TARGETS:])
-        if ctx.call.compiled or dispatch.is_traced(logits, upstream, *tensors):
-            gradient = backward(upstream, list(saved), *arguments)
+        if ctx.call.compiled or dispatch.is_traced(logits, grad_output, *tensors):
+            gradient = backward(grad_output, list(saved), *arguments)
         elif ctx.overwrites:
             # Whatever else has saved the logits must now raise, and not read a gradient.
             torch.autograd.graph.increment_version(logits)
-            gradient = _Pass(*arguments).backward(upstream, saved, logits.detach())
+            gradient = _Pass(*arguments).backward(grad_output, saved, logits.detach())
         else:
-            gradient = _Pass(*arguments).backward(upstream, saved, torch.empty_like(logits))
+            gradient = _Pass(*arguments).backward(grad_output, saved, torch.empty_like(logits))
         return None, gradient, *[None] * _TARGETS
 
 
@@ -165,7 +167,7 @@ def _forward(*arguments: Any) -> list[Tensor]:
 def _fake_forward(*arguments: Any) -> list[Tensor]:
     step = _Pass(*arguments)
     tokens = step.pretend()
-    return step.outputs(tokens, Scores.allocate(step, tokens), lambda divisor: divisor)
+    return step.outputs(tokens, TokenResults.allocate(step, tokens), lambda divisor: divisor)
 
 
 forward = dispatch.sending("logit_loss_forward", _ARGUMENTS, "Tensor[]", _forward, _fake_forward)
@@ -174,14 +176,16 @@ forward = dispatch.sending("logit_loss_forward", _ARGUMENTS, "Tensor[]", _forwar
 @torch.library.custom_op(
     "vp_xent::logit_loss_backward",
     mutates_args=(),
-    schema=f"(Tensor upstream, Tensor[] saved, {_ARGUMENTS}) -> Tensor",
+    schema=f"(Tensor grad_output, Tensor[] saved, {_ARGUMENTS}) -> Tensor",
 )
-def backward(upstream: Tensor, saved: list[Tensor], logits: Tensor, *others: Any) -> Tensor:
-    return _Pass(logits, *others).backward(upstream, _Saved(*saved), logits.new_empty(logits.shape))
+def backward(grad_output: Tensor, saved: list[Tensor], logits: Tensor, *others: Any) -> Tensor:
+    return _Pass(logits, *others).backward(
+        grad_output, _Saved(*saved), logits.new_empty(logits.shape)
+    )
 
 
 @backward.register_fake
-def _(upstream: Tensor, saved: list[Tensor], logits: Tensor, *others: Any) -> Tensor:
+def _(grad_output: Tensor, saved: list[Tensor], logits: Tensor, *others: Any) -> Tensor:
     return logits.new_empty(logits.shape)
 
 
@@ -191,5 +195,5 @@ torch.library.define("vp_xent::logit_loss", f"({_ARGUMENTS}) -> Tensor")
 
 @torch.library.impl("vp_xent::logit_loss", "CompositeImplicitAutograd")
 def _(logits: Tensor, *others: Any) -> Tensor:
-    loss: Tensor = _Loss.apply(Call(*others[_TARGETS:]), logits, *others[:_TARGETS])
+    loss: Tensor = _Loss.apply(LossConfig(*others[_TARGETS:]), logits, *others[:_TARGETS])
     return loss

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from vp_xent import agreement, collectives, drift
-from vp_xent.call import ModuleCall
+from vp_xent.call import ModuleConfig
 from vp_xent.marks import summarise
 from vp_xent.schedules import dispatch
 
 
-def taint(given: Tensor, weight: Tensor, call: ModuleCall) -> tuple[Tensor, Tensor]:
+def check_module_call(given: Tensor, weight: Tensor, call: ModuleConfig) -> tuple[Tensor, Tensor]:
     """0, for the caller to add to its result, if all is well with `given`, the ids or hidden.
 
     Otherwise it raises on every rank; or if it may not wait, it is NaN on every rank. The second
@@ -23,12 +23,12 @@ def taint(given: Tensor, weight: Tensor, call: ModuleCall) -> tuple[Tensor, Tens
 
 
 def _taint(given: Tensor, weight: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
-    call, name = ModuleCall(*fields), "hidden" if given.is_floating_point() else "ids"
+    call, name = ModuleConfig(*fields), "hidden" if given.is_floating_point() else "ids"
     ids = given.flatten() if name == "ids" else given.new_empty(0, dtype=torch.int64)
     with dispatch.setting(given.device):
-        record = agreement.Record(
+        record = agreement.Header(
             ids,
-            agreement.statement_of(call) | {f"the shape of {name}": tuple(given.shape)},
+            agreement.signature_of(call) | {f"the shape of {name}": tuple(given.shape)},
             collectives.resolve(call.group),
             name=name,
             vocab_size=call.vocab_size,
@@ -44,16 +44,18 @@ def _taint(given: Tensor, weight: Tensor, *fields: Any) -> tuple[Tensor, Tensor]
             record.sketch(drift.write_sketch, hidden, rows, weight, rows.new_full((), len(rows)))
         record.send()
         record.wait()
-        return record.poison(given.new_zeros((), dtype=call.dtype)), record.call_number.clone()
+        return record.nan_if_invalid(
+            given.new_zeros((), dtype=call.dtype)
+        ), record.call_number.clone()
 
 
 _operator = dispatch.sending(
-    "taint",
-    f"Tensor given, Tensor weight, {dispatch.schema_of(ModuleCall)}",
+    "check_module_call",
+    f"Tensor given, Tensor weight, {dispatch.schema_of(ModuleConfig)}",
     "(Tensor, Tensor)",
     _taint,
     lambda given, weight, *fields: (
-        given.new_empty((), dtype=ModuleCall(*fields).dtype),
+        given.new_empty((), dtype=ModuleConfig(*fields).dtype),
         given.new_empty((), dtype=torch.int64),
     ),
 )

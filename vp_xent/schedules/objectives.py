@@ -1,4 +1,4 @@
-"""The arithmetic on whole tokens: from `Scores` to a call's results, and back to a `Pull`."""
+"""The arithmetic on whole tokens: from `TokenResults` to a call's results, and back to a `StatGrads`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vp_xent.call import STATS
 from vp_xent.kernels.interface import Tokens
-from vp_xent.schedules.scores import Scores
+from vp_xent.schedules.scores import TokenResults
 from vp_xent.schedules.scoring import Scoring
 
 # No log-sum-exp is taken to be larger, where a bound is needed before any is known. Four times
@@ -16,7 +16,7 @@ from vp_xent.schedules.scoring import Scoring
 _LARGEST_LSE = 2.0**16
 
 
-class Pull(NamedTuple):
+class StatGrads(NamedTuple):
     """The upstream gradient of each of a slot's scores: [n], or one number for all."""
 
     loss: Tensor
@@ -74,7 +74,7 @@ class Loss:
             divisor = _or_blank(divisor, self._tokens).sum()
         return torch.where(divisor == 0, torch.inf, divisor)
 
-    def results(self, scores: Scores, divisor: Tensor) -> list[Tensor]:
+    def results(self, scores: TokenResults, divisor: Tensor) -> list[Tensor]:
         if is_plain(self._step):
             return [self._step.kernels.total(scores.scales, divisor)]
         losses = bare = scores.loss
@@ -90,11 +90,13 @@ class Loss:
             return [_by_position(self._step, losses / divisor, self._tokens)]
         return [losses.sum() / divisor]
 
-    def pull(self, scores: Scores, upstreams: Sequence[Tensor | None], divisor: Tensor) -> Pull:
+    def pull(
+        self, scores: TokenResults, grad_outputs: Sequence[Tensor | None], divisor: Tensor
+    ) -> StatGrads:
         each = _times(
-            _upstream(self._step, upstreams[0], self._tokens) / divisor, self._token_weight
+            _upstream(self._step, grad_outputs[0], self._tokens) / divisor, self._token_weight
         )
-        return Pull(
+        return StatGrads(
             loss=_times(each, self._label_weight, self._on_label),
             lse=2 * self._z_loss * each * scores.lse if self._z_loss else None,
             surprise=self._spread * each if self._spread else None,
@@ -116,7 +118,7 @@ class Stats:
     def divisor(self) -> Tensor:
         return self._step.empty().fill_(1)
 
-    def results(self, scores: Scores, divisor: Tensor) -> list[Tensor]:
+    def results(self, scores: TokenResults, divisor: Tensor) -> list[Tensor]:
         step, tokens = self._step, self._tokens
 
         def placed(values: Tensor) -> Tensor:
@@ -134,21 +136,25 @@ class Stats:
             results += [_by_position(step, ids, tokens), placed(logprobs.cummin(1).values)]
         return results
 
-    def pull(self, scores: Scores, upstreams: Sequence[Tensor | None], divisor: Tensor) -> Pull:
+    def pull(
+        self, scores: TokenResults, grad_outputs: Sequence[Tensor | None], divisor: Tensor
+    ) -> StatGrads:
         step, tokens = self._step, self._tokens
-        each = [None if up is None else step.by_slot(up, tokens) / divisor for up in upstreams[1:]]
-        return Pull(
-            loss=-_upstream(step, upstreams[0], tokens) / divisor,
+        each = [
+            None if up is None else step.by_slot(up, tokens) / divisor for up in grad_outputs[1:]
+        ]
+        return StatGrads(
+            loss=-_upstream(step, grad_outputs[0], tokens) / divisor,
             lse=each[0],
             entropy=each[1] if step.call.entropy else None,
             candidates=None if tokens.named is None else each[1 + step.call.entropy],
         )
 
 
-def _upstream(step: Scoring, upstream: Tensor | None, tokens: Tokens) -> Tensor:
-    if upstream is None:
+def _upstream(step: Scoring, grad_output: Tensor | None, tokens: Tokens) -> Tensor:
+    if grad_output is None:
         return step.empty().zero_()
-    return step.by_slot(upstream, tokens) if upstream.dim() else upstream
+    return step.by_slot(grad_output, tokens) if grad_output.dim() else grad_output
 
 
 def _times(values: Tensor, *factors: Tensor | float | None) -> Tensor:

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from vp_xent import agreement, collectives, options
-from vp_xent.agreement import Record
+from vp_xent.agreement import Header
 from vp_xent.kernels import availability
 from vp_xent.kernels.availability import WORST_FIRST
 from vp_xent.kernels.interface import Tokens, cut
-from vp_xent.marks import Mark
+from vp_xent.marks import Checksum
 from vp_xent.schedules.scoring import Scoring
 from vp_xent.schedules.step import Step
 from vp_xent.tables import as_matrix
 
 
-def open_step(step: Step) -> tuple[Tokens, Record]:
+def open_step(step: Step) -> tuple[Tokens, Header]:
     tokens, record = open_call(step, step.operands._asdict(), partial(_sketch, step))
     if step.gathers or not step.tokens or not step.kernels.reads_count:
         record.wait()  # else `chunk.score` waits, later
@@ -26,7 +26,7 @@ def open_step(step: Step) -> tuple[Tokens, Record]:
     return tokens, record
 
 
-def _sketch(step: Step, tokens: Tokens, record: Record) -> None:
+def _sketch(step: Step, tokens: Tokens, record: Header) -> None:
     hidden, rows = None, tokens.positions
     if step.tokens and not step.gathers:
         hidden, row_of = as_matrix(step.hidden)
@@ -38,11 +38,11 @@ def _sketch(step: Step, tokens: Tokens, record: Record) -> None:
 def open_call(
     step: Scoring,
     sources: dict[str, Tensor | None],
-    sketch: Callable[[Tokens, Record], None] | None = None,
-) -> tuple[Tokens, Record]:
+    sketch: Callable[[Tokens, Header], None] | None = None,
+) -> tuple[Tokens, Header]:
     """`sources` are the arguments that the logits come from. The caller must wait on the record."""
     call, target = step.call, step.targets.target.contiguous()
-    record = Record(
+    record = Header(
         target,
         {} if step.group is None else _statement(step, sources),
         step.group,
@@ -51,7 +51,7 @@ def open_call(
         host_sync=call.host_sync,
     )
     flat = target if target.dim() == 1 else target.view(-1)
-    tokens = step.furnish(step.kernels.sort(flat, call.ignore_index, record.fields))
+    tokens = step.add_options(step.kernels.sort(flat, call.ignore_index, record.fields))
     if sketch is not None and step.group is not None:
         sketch(tokens, record)
     if votes := availability.needs_vote(call.backend, step.group):
@@ -65,10 +65,10 @@ def open_call(
     return tokens, record
 
 
-def _statement(step: Scoring, sources: dict[str, Tensor | None]) -> agreement.Statement:
+def _statement(step: Scoring, sources: dict[str, Tensor | None]) -> agreement.Signature:
     targets, hidden = step.targets, sources.get("hidden")
     tensors = *sources.items(), *zip(targets._fields, targets, strict=True)
-    statement = agreement.statement_of(step.call)
+    statement = agreement.signature_of(step.call)
     for name, each in sources.items():
         if each is not None:
             statement[f"the dtype of {name}"] = each.dtype
@@ -82,7 +82,7 @@ def _statement(step: Scoring, sources: dict[str, Tensor | None]) -> agreement.St
     }
 
 
-def _marks(step: Scoring, tokens: Tokens) -> list[Mark]:
+def _marks(step: Scoring, tokens: Tokens) -> list[Checksum]:
     """For the other tensors that all ranks must pass alike. An ignored token's do not count."""
     targets, marks = step.targets, []
 
@@ -90,14 +90,14 @@ def _marks(step: Scoring, tokens: Tokens) -> list[Mark]:
         return torch.where(tokens.labels >= 0, step.by_slot(values.to(step.wide), tokens), 1)
 
     if targets.temperatures is not None:
-        marks.append(Mark.of("temperature", scored(targets.temperatures), options.FACTORS))
+        marks.append(Checksum.of("temperature", scored(targets.temperatures), options.FACTORS))
     if targets.token_weight is not None:
-        marks.append(Mark.of("token_weight", scored(targets.token_weight)))
+        marks.append(Checksum.of("token_weight", scored(targets.token_weight)))
     if step.class_weight is not None:
-        marks.append(Mark.of("class_weight", step.class_weight, options.COUNTS))
+        marks.append(Checksum.of("class_weight", step.class_weight, options.COUNTS))
     if targets.normalizer is not None:
-        marks.append(Mark.of("normalizer", targets.normalizer.to(step.wide), options.COUNTS))
+        marks.append(Checksum.of("normalizer", targets.normalizer.to(step.wide), options.COUNTS))
     if tokens.named is not None:
         ids = tokens.named[:, 1:].masked_fill(tokens.labels[:, None] < 0, 0)
-        marks.append(Mark.of("candidates", ids, (0, step.call.vocab_size - 1)))
+        marks.append(Checksum.of("candidates", ids, (0, step.call.vocab_size - 1)))
     return marks

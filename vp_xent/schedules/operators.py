@@ -1,7 +1,7 @@
 """Forward and backward as one `torch.library` operator each.
 
 Their outputs' shapes follow from the plan alone, so a compiler sees none of the waiting, looping
-or sending inside. Each ends with the fields of `Operands`, `Targets` and `Call`.
+or sending inside. Each ends with the fields of `Operands`, `Targets` and `LossConfig`.
 """
 
 from collections.abc import Sequence
@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from vp_xent.call import Call, Operands, Targets
+from vp_xent.call import LossConfig, Operands, Targets
 from vp_xent.schedules import kept, streamed
 from vp_xent.schedules.dispatch import in_memory, schema_of, sending, setting
 from vp_xent.schedules.objectives import objective
-from vp_xent.schedules.scores import Scores
+from vp_xent.schedules.scores import TokenResults
 from vp_xent.schedules.step import Step
 
 Saved = Sequence[Tensor | None]  # the fields of a schedule's own `Saved`
 
-ARGUMENTS = schema_of(Operands, Targets, Call)
+ARGUMENTS = schema_of(Operands, Targets, LossConfig)
 TENSORS = len(Operands._fields) + len(Targets._fields)
 _ABSENT = torch.bool  # the dtype of an output that stands for None
 
@@ -31,8 +31,8 @@ def grouped(tensors: Sequence[Any]) -> tuple[Operands, Targets]:
     return Operands(*tensors[:count]), Targets(*tensors[count:TENSORS])
 
 
-def unflatten(arguments: Sequence[Any]) -> tuple[Operands, Targets, Call]:
-    return *grouped(arguments), Call(*arguments[TENSORS:])
+def unflatten(arguments: Sequence[Any]) -> tuple[Operands, Targets, LossConfig]:
+    return *grouped(arguments), LossConfig(*arguments[TENSORS:])
 
 
 def schedule_of(step: Step) -> ModuleType:
@@ -48,16 +48,16 @@ def run_forward(step: Step) -> tuple[Sequence[Tensor], Saved]:
 
 def run_backward(
     step: Step,
-    upstreams: Sequence[Tensor | None],
+    grad_outputs: Sequence[Tensor | None],
     saved: Saved,
     buffer: Tensor | None,
     finished: bool,
 ) -> Sequence[Tensor | None]:
     schedule = schedule_of(step)
-    upstreams = [None if each is None else in_memory(each) for each in upstreams]
+    grad_outputs = [None if each is None else in_memory(each) for each in grad_outputs]
     with setting(step.hidden.device):
         gradients: Sequence[Tensor | None] = schedule.backward(
-            step, upstreams, schedule.Saved(*saved), buffer, finished
+            step, grad_outputs, schedule.Saved(*saved), buffer, finished
         )
     return gradients
 
@@ -83,7 +83,7 @@ def _fake_forward(*arguments: Any) -> list[Tensor]:
         ranks = len(step.call.bounds) - 1
         step.states = step.empty(ranks, *step.hidden.shape, dtype=step.call.dtype)
     tokens = step.pretend()
-    scores, divisor = Scores.allocate(step, tokens), step.empty()
+    scores, divisor = TokenResults.allocate(step, tokens), step.empty()
     saved = schedule_of(step).Saved.allocate(step, tokens, scores, divisor)
     return _joined(step, objective(step, tokens).results(scores, divisor), saved)
 
@@ -92,7 +92,7 @@ def _backward(
     spent: list[Tensor],
     buffer: Tensor | None,
     saved: list[Tensor | None],
-    upstreams: list[Tensor | None],
+    grad_outputs: list[Tensor | None],
     wanted: list[bool],
     finished: bool,
     *arguments: Any,
@@ -103,26 +103,32 @@ def _backward(
     added to `buffer`, comes back empty.
     """
     step = Step(*unflatten(arguments)).only_for(wanted)
-    gradients = run_backward(step, upstreams, [*spent, *saved], buffer, finished)
+    gradients = run_backward(step, grad_outputs, [*spent, *saved], buffer, finished)
     return tuple(step.empty(0) if gradient is None else gradient for gradient in gradients)
 
 
 def _fake_backward(
-    spent: Any, buffer: Any, saved: Any, upstreams: Any, wanted: Any, finished: Any, *arguments: Any
+    spent: Any,
+    buffer: Any,
+    saved: Any,
+    grad_outputs: Any,
+    wanted: Any,
+    finished: Any,
+    *arguments: Any,
 ) -> tuple[Tensor, ...]:
     step = Step(*unflatten(arguments)).only_for(wanted)
     call, hidden, weight, kept = step.call, step.hidden, step.weight, not step.plan.streamed
     return (
-        hidden.new_empty(hidden.shape) if kept and call.trains_hidden else step.empty(0),
+        hidden.new_empty(hidden.shape) if kept and call.hidden_requires_grad else step.empty(0),
         weight.new_empty(weight.shape) if kept and call.returns_weight else step.empty(0),
-        step.empty(weight.shape[0] if call.trains_bias else 0),
+        step.empty(weight.shape[0] if call.bias_requires_grad else 0),
     )
 
 
 forward = sending("forward", ARGUMENTS, "Tensor[]", _forward, _fake_forward)
 backward = sending(
     "backward",
-    f"Tensor(a!)[] spent, Tensor(b!)? buffer, Tensor?[] saved, Tensor?[] upstreams, "
+    f"Tensor(a!)[] spent, Tensor(b!)? buffer, Tensor?[] saved, Tensor?[] grad_outputs, "
     f"bool[] wanted, bool finished, {ARGUMENTS}",
     "(Tensor, Tensor, Tensor)",
     _backward,

@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from vp_xent.kernels.algebra import row_peaks
-from vp_xent.kernels.interface import Tokens, headroom
+from vp_xent.kernels.interface import Tokens, fp16_shift
 from vp_xent.schedules.step import Step
 
-_HEADROOM = headroom(torch.float16)
+_FP16_SHIFT = fp16_shift(torch.float16)
 
 
 def unit_for(magnitude: Tensor) -> Tensor:
     """The power of two in which `magnitude` measures just under 2**14."""
-    exponent = torch.frexp(magnitude.nan_to_num(0, 0)).exponent - _HEADROOM
+    exponent = torch.frexp(magnitude.nan_to_num(0, 0)).exponent - _FP16_SHIFT
     return ((exponent.clamp(-100, 100) + 127) << 23).view(torch.float32)
 
 
 def weight_unit(step: Step, tokens: Tokens, factor: Tensor) -> Tensor | None:
     """The unit of `factor * x`, and so of the sums that make dW. None where range is no concern."""
-    if not (step.lift and step.call.trains_weight and tokens.size):
+    if not (step.lift and step.call.weight_requires_grad and tokens.size):
         return None
     peaks = row_peaks(step.states).flatten()[tokens.positions] * factor.abs()
     return unit_for(torch.where(tokens.labels >= 0, peaks, 0).max())

@@ -6,33 +6,31 @@ Lists always come in the order of their classes, so a stable sort gives ties to 
 import torch
 from torch import Tensor
 
-from vp_xent.kernels.interface import Leaders
+from vp_xent.kernels.interface import TopK
 from vp_xent.schedules.step import Step
 from vp_xent.sizes import spans
 
 _SORT_BYTES = 64  # for each value sorted: itself, its id, its place, and the sort's own copies
 
 
-def nobody(step: Step, tokens: int) -> Leaders | None:
+def nobody(step: Step, tokens: int) -> TopK | None:
     """One empty list, if the call wants any."""
     if not step.form.top_k:
         return None
     shape = 1, tokens, step.form.top_k
-    return Leaders(
-        step.empty(*shape).fill_(-torch.inf), step.empty(*shape, dtype=torch.int32).zero_()
-    )
+    return TopK(step.empty(*shape).fill_(-torch.inf), step.empty(*shape, dtype=torch.int32).zero_())
 
 
-def extended(so_far: Leaders | None, more: Leaders | None, scratch: int) -> Leaders | None:
+def extended(so_far: TopK | None, more: TopK | None, scratch: int) -> TopK | None:
     if so_far is None or more is None:
         return None
-    return best(Leaders(*map(torch.cat, zip(so_far, best(more, scratch), strict=True))), scratch)
+    return best(TopK(*map(torch.cat, zip(so_far, best(more, scratch), strict=True))), scratch)
 
 
-def best(leaders: Leaders, scratch: int) -> Leaders:
+def best(leaders: TopK, scratch: int) -> TopK:
     """One list from many."""
     lists, n, top_k = leaders.logits.shape
-    merged = Leaders(*(each.new_empty(1, n, top_k) for each in leaders))
+    merged = TopK(*(each.new_empty(1, n, top_k) for each in leaders))
     for strip in spans(0, n, scratch // (_SORT_BYTES * (lists + min(lists, top_k) * top_k))):
         logits, ids = (each[:, strip].transpose(0, 1) for each in leaders)
         if lists > top_k:  # only the k lists with the best heads can have a part in the top k
@@ -47,18 +45,18 @@ def best(leaders: Leaders, scratch: int) -> Leaders:
     return merged
 
 
-def packed(leaders: Leaders, tokens: int) -> Tensor:
+def packed(leaders: TopK, tokens: int) -> Tensor:
     """The first `tokens` of one list as [tokens, 2 * k] floats. The ids travel as bits."""
     logits, ids = leaders.logits[0, :tokens], leaders.ids[0, :tokens]
     return torch.cat([logits, ids.to(_bits_of(logits)).view(logits.dtype)], 1)
 
 
-def unpacked(lists: Tensor) -> Leaders:
+def unpacked(lists: Tensor) -> TopK:
     logits, ids = lists.chunk(2, -1)
-    return Leaders(logits, ids.view(_bits_of(ids)))
+    return TopK(logits, ids.view(_bits_of(ids)))
 
 
-def logits_of(leaders: Leaders) -> Tensor:
+def logits_of(leaders: TopK) -> Tensor:
     """With -inf for what stood in for it."""
     lowest = torch.finfo(leaders.logits.dtype).min
     return leaders.logits.masked_fill(leaders.logits == lowest, -torch.inf)

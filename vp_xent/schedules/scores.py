@@ -9,25 +9,25 @@ from torch import Tensor
 from vp_xent import collectives
 from vp_xent.kernels.algebra import add_up, add_up_moments
 from vp_xent.kernels.interface import (
+    AUX_SUM,
+    GATHERED,
     LOSS,
-    MOMENT,
-    PICKED,
-    SCALE_COLUMNS,
-    TOP,
-    TOTAL,
-    Leaders,
+    NUM_ROW_STATS,
+    ROW_MAX,
+    SUM_EXP,
     Tokens,
+    TopK,
     cut,
 )
 from vp_xent.schedules import ranking
 from vp_xent.schedules.scoring import Scoring
 
-# Columns of `details`, which goes on with the picks' logits, as `shares` does. The log-sum-exp is
+# Columns of `details`, which goes on with the picks' logits, as `partial_stats` does. The log-sum-exp is
 # PEAK + EXCESS; kept apart, they take no rounding from the size of the logits.
-_PEAK, _EXCESS, _MOMENT = range(PICKED)
+_PEAK, _EXCESS, _MOMENT = range(GATHERED)
 
 
-class Scores(NamedTuple):
+class TokenResults(NamedTuple):
     """By slot. A blank slot's loss is 0, and the rest may be anything."""
 
     scales: Tensor
@@ -36,11 +36,11 @@ class Scores(NamedTuple):
     top_ids: Tensor | None = None
 
     @classmethod
-    def allocate(cls, step: Scoring, tokens: Tokens) -> "Scores":
+    def allocate(cls, step: Scoring, tokens: Tokens) -> "TokenResults":
         n, top_k = step.tokens, step.form.top_k
         return cls(
-            step.empty(n, SCALE_COLUMNS),
-            step.empty(n, PICKED + tokens.picks.shape[1]) if step.call.detailed else None,
+            step.empty(n, NUM_ROW_STATS),
+            step.empty(n, GATHERED + tokens.picks.shape[1]) if step.call.detailed else None,
             step.empty(n, top_k) if top_k else None,
             step.empty(n, top_k, dtype=torch.int64) if top_k else None,
         )
@@ -50,10 +50,10 @@ class Scores(NamedTuple):
         if slot < self.scales.shape[0]:
             self.scales[slot:].zero_()
 
-    def part(self, span: slice) -> "Scores":
+    def part(self, span: slice) -> "TokenResults":
         if (scales := cut(self.scales, span)) is self.scales:
             return self
-        return Scores(scales, *(cut(field, span) for field in self[1:]))
+        return TokenResults(scales, *(cut(field, span) for field in self[1:]))
 
     @property
     def loss(self) -> Tensor:
@@ -70,7 +70,7 @@ class Scores(NamedTuple):
     @property
     def picked(self) -> Tensor:
         """The picks' logits, [n, picks]."""
-        return self._column(slice(PICKED, None))
+        return self._column(slice(GATHERED, None))
 
     def surprise(self, total_weight: Tensor | float) -> Tensor:
         """Minus the sum over all classes of class_weight * logprob."""
@@ -95,33 +95,33 @@ class Scores(NamedTuple):
 def pool(
     step: Scoring,
     tokens: Tokens,
-    shares: Tensor,
-    leaders: Leaders | None,
+    partial_stats: Tensor,
+    leaders: TopK | None,
     reference: Tensor | None,
-    out: Scores,
+    out: TokenResults,
 ) -> None:
     """Fill `out` from this rank's findings and the others'. Sends one all-gather."""
-    columns = shares.shape[1]
+    columns = partial_stats.shape[1]
     if leaders is not None:
-        shares = torch.cat([shares, ranking.packed(leaders, tokens.size)], 1)
-    shares = collectives.all_gather(shares, step.group)
-    step.kernels.conclude(shares, tokens, step.form, reference, step.lift, out.scales)
+        partial_stats = torch.cat([partial_stats, ranking.packed(leaders, tokens.size)], 1)
+    partial_stats = collectives.all_gather(partial_stats, step.group)
+    step.kernels.finalize_lse(partial_stats, tokens, step.form, reference, step.lift, out.scales)
     if out.details is not None:
-        _detail(step, shares[..., :columns], out.loss, out.details)
+        _detail(step, partial_stats[..., :columns], out.loss, out.details)
     if out.top_logits is not None and out.top_ids is not None:
-        best = ranking.best(ranking.unpacked(shares[..., columns:]), step.scratch)
+        best = ranking.best(ranking.unpacked(partial_stats[..., columns:]), step.scratch)
         out.top_logits[:], out.top_ids[:] = ranking.logits_of(best)[0], best.ids[0]
 
 
-def _detail(step: Scoring, shares: Tensor, loss: Tensor, details: Tensor) -> None:
-    details[:, PICKED:] = shares[..., PICKED:].sum(0)
+def _detail(step: Scoring, partial_stats: Tensor, loss: Tensor, details: Tensor) -> None:
+    details[:, GATHERED:] = partial_stats[..., GATHERED:].sum(0)
     # The label joins the ranks' sums as one more, of a single term.
-    tops = torch.cat([shares[..., TOP], details[None, :, PICKED]])
-    totals = F.pad(shares[..., TOTAL], (0, 0, 0, 1), value=1)
+    tops = torch.cat([partial_stats[..., ROW_MAX], details[None, :, GATHERED]])
+    totals = F.pad(partial_stats[..., SUM_EXP], (0, 0, 0, 1), value=1)
     peak, total = add_up(tops, totals)
     details[:, _PEAK] = peak
     details[:, _EXCESS] = torch.where(tops[-1] == peak, loss, total.log())
     if step.form.moment:
-        moments = F.pad(shares[..., MOMENT], (0, 0, 0, 1))
+        moments = F.pad(partial_stats[..., AUX_SUM], (0, 0, 0, 1))
         moment = add_up_moments(tops, totals, moments, peak, step.form)
         details[:, _MOMENT] = moment / total if step.form.moment == "entropy" else moment

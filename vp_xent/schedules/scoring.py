@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from vp_xent import agreement, collectives, kernels
-from vp_xent.call import Call, Targets
+from vp_xent.call import LossConfig, Targets
 from vp_xent.kernels.availability import running_backend
-from vp_xent.kernels.interface import Form, Kernels, Tokens, wide_type
+from vp_xent.kernels.interface import Backend, Form, Tokens, acc_dtype_of
 
 
 class Scoring:
@@ -20,16 +20,16 @@ class Scoring:
     lift = 0
     probes = False
 
-    def __init__(self, targets: Targets, call: Call) -> None:
+    def __init__(self, targets: Targets, call: LossConfig) -> None:
         self.targets, self.call = targets, call
-        self.tokens, self.wide = targets.target.numel(), wide_type(call.dtype)
+        self.tokens, self.wide = targets.target.numel(), acc_dtype_of(call.dtype)
         self.group = collectives.resolve(call.group)
 
         real = [min(bound, call.vocab_size) for bound in call.bounds]
         self.widths = [stop - start for start, stop in itertools.pairwise(real)]
         self.start, self.width = real[call.rank], self.widths[call.rank]  # padding is never read
         self.form = Form(
-            squash=None if call.softcap is None else call.logit_scale / call.softcap,
+            softcap_scale=None if call.softcap is None else call.logit_scale / call.softcap,
             moment="entropy" if call.entropy else "weighted" if call.label_smoothing else "",
             top_k=call.top_k,
         )
@@ -41,10 +41,10 @@ class Scoring:
         return running_backend(call.backend, device, self.group, call.requires_triton)
 
     @cached_property
-    def kernels(self) -> Kernels:
+    def kernels(self) -> Backend:
         return kernels.load(self.backend, self.scratch)
 
-    def furnish(self, tokens: Tokens) -> Tokens:
+    def add_options(self, tokens: Tokens) -> Tokens:
         """Add what the options give each slot."""
         call, targets = self.call, self.targets
         size = (call.softcap or call.logit_scale) / call.temperature
@@ -64,7 +64,7 @@ class Scoring:
         self.kernels = kernels.load("torch", self.scratch)
         sizes = self.tokens, self.tokens, agreement.FIELDS
         slots = (self.empty(n, dtype=torch.int64) for n in sizes)
-        return self.furnish(Tokens(next(slots), next(slots), next(slots)))
+        return self.add_options(Tokens(next(slots), next(slots), next(slots)))
 
     def by_slot(self, values: Tensor, tokens: Tokens) -> Tensor:
         """From a tensor shaped like `target`, or with one more dimension, the slots' entries."""

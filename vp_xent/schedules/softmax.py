@@ -10,25 +10,25 @@ import torch
 from torch import Tensor
 
 from vp_xent import agreement, collectives, kernels
-from vp_xent.call import SoftmaxCall
+from vp_xent.call import SoftmaxConfig
 from vp_xent.kernels.algebra import add_up
 from vp_xent.kernels.availability import running_backend
-from vp_xent.kernels.interface import TOP, TOTAL, Tokens, wide_type
+from vp_xent.kernels.interface import ROW_MAX, SUM_EXP, Tokens, acc_dtype_of
 from vp_xent.kernels.passes import Logits, Softmax
 from vp_xent.schedules import dispatch
 from vp_xent.tables import Table
 
-_ARGUMENTS = f"Tensor logits, {dispatch.schema_of(SoftmaxCall)}"
+_ARGUMENTS = f"Tensor logits, {dispatch.schema_of(SoftmaxConfig)}"
 
 
-def run(logits: Tensor, call: SoftmaxCall) -> Tensor:
+def run(logits: Tensor, call: SoftmaxConfig) -> Tensor:
     """The result, attached to the graph."""
     result: Tensor = _Softmax.apply(logits, call)
     return result
 
 
 class _Pass:
-    def __init__(self, logits: Tensor, call: SoftmaxCall) -> None:
+    def __init__(self, logits: Tensor, call: SoftmaxConfig) -> None:
         self._tensor, self._call = logits, call
         self._group = collectives.resolve(call.group)
         backend = running_backend(call.backend, logits.device, self._group, call.requires_triton)
@@ -42,18 +42,18 @@ class _Pass:
         call, rows, out = self._call, self._rows, self._tensor.new_empty(self._tensor.shape)
         record = agreement.declare(self._statement(), self._group, out.device, call.host_sync)
         beyond = torch.full_like(rows, self._logits.width)  # for a label, so that none is left out
-        shares = self._passes.read(self._logits, Tokens(rows, beyond, beyond[:1]))
+        partial_stats = self._passes.read(self._logits, Tokens(rows, beyond, beyond[:1]))
         if record is not None:
             record.wait()
-        shares = collectives.all_gather(shares, self._group)
-        top, total = add_up(shares[..., TOP], shares[..., TOTAL])
+        partial_stats = collectives.all_gather(partial_stats, self._group)
+        top, total = add_up(partial_stats[..., ROW_MAX], partial_stats[..., SUM_EXP])
         norms = torch.stack([top, total.log_()], 1)
-        norms = norms if record is None else record.poison(norms)
+        norms = norms if record is None else record.nan_if_invalid(norms)
         self._passes.normalise(self._logits, Softmax(norms, call.log), self._table(out))
         return out, norms, norms.new_zeros(()) if record is None else record.call_number.to(norms)
 
-    def backward(self, upstream: Tensor, norms: Tensor, call_number: Tensor) -> Tensor:
-        softmax, table = Softmax(norms, self._call.log), self._table(upstream)
+    def backward(self, grad_output: Tensor, norms: Tensor, call_number: Tensor) -> Tensor:
+        softmax, table = Softmax(norms, self._call.log), self._table(grad_output)
         own = self._passes.weigh(self._logits, softmax, table)
         if self._group is not None:
             own = agreement.stamped_sum(own, call_number, None, self._group, self._call.host_sync)
@@ -65,37 +65,37 @@ class _Pass:
     def _table(self, tensor: Tensor) -> Table:
         return Table.of(tensor.movedim(self._call.dim, -1), self._rows)
 
-    def _statement(self) -> agreement.Statement:
+    def _statement(self) -> agreement.Signature:
         call, shape = self._call, list(map(str, self._tensor.shape))
         shape[call.dim] = "classes"
         return {
-            **agreement.statement_of(call),
+            **agreement.signature_of(call),
             "the shape of logits": f"[{', '.join(shape)}]",
             "the dtype of logits": self._tensor.dtype,
         }
 
 
-def _row_count(logits: Tensor, call: SoftmaxCall) -> int:
+def _row_count(logits: Tensor, call: SoftmaxConfig) -> int:
     return math.prod(size for dim, size in enumerate(logits.shape) if dim != call.dim)
 
 
 def _forward(logits: Tensor, *call: Any) -> tuple[Tensor, ...]:
     with dispatch.setting(logits.device):
-        return _Pass(logits, SoftmaxCall(*call)).forward()
+        return _Pass(logits, SoftmaxConfig(*call)).forward()
 
 
 def _backward(
-    upstream: Tensor, norms: Tensor, number: Tensor, logits: Tensor, *call: Any
+    grad_output: Tensor, norms: Tensor, number: Tensor, logits: Tensor, *call: Any
 ) -> Tensor:
     with dispatch.setting(logits.device):
-        return _Pass(logits, SoftmaxCall(*call)).backward(
-            dispatch.in_memory(upstream), norms, number
+        return _Pass(logits, SoftmaxConfig(*call)).backward(
+            dispatch.in_memory(grad_output), norms, number
         )
 
 
 def _fake_forward(logits: Tensor, *call: Any) -> tuple[Tensor, ...]:
     norms = logits.new_empty(
-        _row_count(logits, SoftmaxCall(*call)), 2, dtype=wide_type(logits.dtype)
+        _row_count(logits, SoftmaxConfig(*call)), 2, dtype=acc_dtype_of(logits.dtype)
     )
     return logits.new_empty(logits.shape), norms, norms.new_empty(())
 
@@ -105,23 +105,23 @@ forward = dispatch.sending(
 )
 backward = dispatch.sending(
     "softmax_backward",
-    f"Tensor upstream, Tensor norms, Tensor call_number, {_ARGUMENTS}",
+    f"Tensor grad_output, Tensor norms, Tensor call_number, {_ARGUMENTS}",
     "Tensor",
     _backward,
-    lambda upstream, norms, number, logits, *_: logits.new_empty(logits.shape),
+    lambda grad_output, norms, number, logits, *_: logits.new_empty(logits.shape),
 )
 
 
 class _Softmax(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, call: SoftmaxCall) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, call: SoftmaxConfig) -> Tensor:
         result, *saved = (forward if dispatch.is_traced(logits) else _forward)(logits, *call)
         ctx.save_for_backward(*saved, logits)
         ctx.call = call
         return result
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
         dispatch.refuse_second_derivative()
-        tensors = upstream, *ctx.saved_tensors
+        tensors = grad_output, *ctx.saved_tensors
         return (backward if dispatch.is_traced(*tensors) else _backward)(*tensors, *ctx.call), None

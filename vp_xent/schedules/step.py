@@ -7,8 +7,8 @@ from functools import cached_property
 from torch import Tensor
 
 from vp_xent import agreement
-from vp_xent.call import Call, Operands, Targets
-from vp_xent.kernels.interface import Classes, Gathering, Tokens, cut, headroom
+from vp_xent.call import LossConfig, Operands, Targets
+from vp_xent.kernels.interface import RowGather, Tokens, VocabBlock, cut, fp16_shift
 from vp_xent.plan import Plan, make_plan, shared_plan
 from vp_xent.schedules.demands import problem_of
 from vp_xent.schedules.scoring import Scoring
@@ -20,7 +20,7 @@ class Step(Scoring):
     """Of a head, whose logits come from a product."""
 
     def __init__(
-        self, operands: Operands, targets: Targets, call: Call, plan: Plan | None = None
+        self, operands: Operands, targets: Targets, call: LossConfig, plan: Plan | None = None
     ) -> None:
         super().__init__(targets, call)
         self.operands, self.hidden, self.weight = operands, operands.hidden, operands.weight
@@ -28,14 +28,14 @@ class Step(Scoring):
         """All tokens' hidden states. In sequence mode, they are yet to be gathered."""
         self.hidden_size = self.weight.shape[1]
         self.gathers = call.hidden_mode == "sequence"
-        self.sums_hidden = call.trains_hidden and call.hidden_mode != "partial"
+        self.sums_hidden = call.hidden_requires_grad and call.hidden_mode != "partial"
 
         self.own_tokens = math.prod(self.hidden.shape[:-1])
         first = call.rank * self.own_tokens if self.gathers else 0
         self.own = slice(first, first + self.own_tokens)
         """The positions of the tokens in `hidden`."""
 
-        self.lift = headroom(call.dtype)
+        self.lift = fp16_shift(call.dtype)
         self.probes = not (self.lift or self.form.moment)
         """Whether E is stored against a reference, so that most rows need no mending."""
 
@@ -47,24 +47,30 @@ class Step(Scoring):
     def only_for(self, wanted: Sequence[bool]) -> "Step":
         """Return this step with the same plan, but only the `wanted` gradients of the operands."""
         call, (hidden, weight, bias) = self.call, wanted
-        if (hidden, weight, bias) == (call.trains_hidden, call.trains_weight, call.trains_bias):
+        if (hidden, weight, bias) == (
+            call.hidden_requires_grad,
+            call.weight_requires_grad,
+            call.bias_requires_grad,
+        ):
             return self
-        call = call._replace(trains_hidden=hidden, trains_weight=weight, trains_bias=bias)
+        call = call._replace(
+            hidden_requires_grad=hidden, weight_requires_grad=weight, bias_requires_grad=bias
+        )
         call = call._replace(buffered=call.buffered and weight)
         return Step(self.operands, self.targets, call, self.plan)
 
-    def chunks(self, tokens: Tokens, record: agreement.Record) -> Iterator[Tokens]:
+    def chunks(self, tokens: Tokens, record: agreement.Header) -> Iterator[Tokens]:
         """Forward's chunks. The wait, during the first, may shorten or cancel the others."""
         first = 0
         while first < record.live:
             yield tokens.part(first, min(first + self.plan.chunk, record.live))
             first += self.plan.chunk
 
-    def gathering(self, tokens: Tokens, factor: Tensor | None = None) -> Gathering:
+    def gathering(self, tokens: Tokens, factor: Tensor | None = None) -> RowGather:
         """The job that makes an operand of the hidden states of `tokens`."""
         table, row_of = self._table
         rows = tokens.positions if row_of is None else row_of[tokens.positions]
-        return Gathering(
+        return RowGather(
             table, rows, tokens.labels, self.matrix(tokens.size, self.hidden_size), factor
         )
 
@@ -73,14 +79,14 @@ class Step(Scoring):
         self.kernels.gather(job)
         return job.out
 
-    def classes(self, columns: slice) -> Classes:
+    def classes(self, columns: slice) -> VocabBlock:
         """Those of this rank's classes, with their weight as it was passed."""
         weight, start = cut(self.weight, columns), self.start + columns.start
         ids = slice(start, self.start + columns.stop)
         smoothed = cut(self.class_weight, ids) if self.form.moment else None
-        return Classes(weight, start, self.form, cut(self._bias, columns), smoothed)
+        return VocabBlock(weight, start, self.form, cut(self._bias, columns), smoothed)
 
-    def operand(self, columns: slice) -> Classes:
+    def operand(self, columns: slice) -> VocabBlock:
         """The same, ready for a product: their weight is a view, unless autocast applies."""
         classes = self.classes(columns)
         if self.weight.dtype == self.call.dtype:

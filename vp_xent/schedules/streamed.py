@@ -13,14 +13,14 @@ from torch import Tensor
 
 from vp_xent.kernels.interface import Tokens
 from vp_xent.schedules import chunk, directions, ranging
-from vp_xent.schedules.hidden_gradient import HiddenGradient
+from vp_xent.schedules.hidden_gradient import DgradReducer
 from vp_xent.schedules.objectives import Loss
 from vp_xent.schedules.opening import open_step
-from vp_xent.schedules.scores import Scores
+from vp_xent.schedules.scores import TokenResults
 from vp_xent.schedules.step import Step
 from vp_xent.schedules.weight_gradient import (
-    PackedGradient,
-    WeightGradient,
+    BlockScaledWgrad,
+    Float32Wgrad,
     add_sums,
     allocate_spill,
 )
@@ -42,14 +42,14 @@ class Saved(NamedTuple):
         row_bytes = step.hidden_size * step.weight.itemsize
         return cls(
             step.empty(
-                step.own_tokens if call.trains_hidden else 0,
+                step.own_tokens if call.hidden_requires_grad else 0,
                 step.hidden_size,
                 dtype=step.hidden.dtype,
             ),
             step.empty(rows if call.returns_weight else 0, row_bytes, dtype=torch.uint8),
             step.empty(step.width, step.hidden_size) if call.buffered else allocate_spill(step),
-            step.empty(rows if call.trains_bias else 0),
-            step.empty(step.tokens if call.trains_hidden else 0),
+            step.empty(rows if call.bias_requires_grad else 0),
+            step.empty(step.tokens if call.hidden_requires_grad else 0),
             step.empty(),
         )
 
@@ -61,20 +61,24 @@ def overwritten(step: Step) -> int:
 
 def forward(step: Step) -> tuple[list[Tensor], Saved]:
     tokens, record = open_step(step)
-    goal, scores, saved = Loss(step, tokens), Scores.allocate(step, tokens), Saved.allocate(step)
-    divisor, one = record.poison(goal.divisor()), step.empty().fill_(1)
+    goal, scores, saved = (
+        Loss(step, tokens),
+        TokenResults.allocate(step, tokens),
+        Saved.allocate(step),
+    )
+    divisor, one = record.nan_if_invalid(goal.divisor()), step.empty().fill_(1)
     unit = _weight_unit(step, tokens, goal, divisor)
     saved.weight_unit.fill_(1 if unit is None else unit)
 
     hidden = None
-    if step.call.trains_hidden:
+    if step.call.hidden_requires_grad:
         saved.hidden_units[tokens.positions] = (tokens.labels >= 0).to(step.wide)
         units = saved.hidden_units if step.hidden.dtype == torch.float16 else None
-        hidden = HiddenGradient(
-            step, record.live, record.call_number, None, saved.grad_hidden, units
-        )
+        hidden = DgradReducer(step, record.live, record.call_number, None, saved.grad_hidden, units)
     sums = _weight_gradient(step, saved, unit)
-    out = chunk.Gradients(hidden, sums, saved.grad_bias.zero_() if step.call.trains_bias else None)
+    out = chunk.Gradients(
+        hidden, sums, saved.grad_bias.zero_() if step.call.bias_requires_grad else None
+    )
 
     whole_e = step.matrix(step.plan.chunk, step.width)
     for part in step.chunks(tokens, record):
@@ -99,24 +103,24 @@ def forward(step: Step) -> tuple[list[Tensor], Saved]:
 
 def backward(
     step: Step,
-    upstreams: Sequence[Tensor | None],
+    grad_outputs: Sequence[Tensor | None],
     saved: Saved,
     buffer: Tensor | None,
     finished: bool,
 ) -> list[Tensor | None]:
     """Turn `gradients_in(saved)` into the true gradients, and return that of the bias."""
-    upstream = step.empty().zero_() if upstreams[0] is None else upstreams[0]
-    if step.call.trains_hidden and saved.grad_hidden.shape[0]:
+    grad_output = step.empty().zero_() if grad_outputs[0] is None else grad_outputs[0]
+    if step.call.hidden_requires_grad and saved.grad_hidden.shape[0]:
         units = saved.hidden_units
-        factor = torch.where(units == 0, 0, units * upstream.flatten())[step.own]
+        factor = torch.where(units == 0, 0, units * grad_output.flatten())[step.own]
         step.kernels.scale(saved.grad_hidden, factor, saved.grad_hidden)
     if buffer is not None:
-        add_sums(step, saved.spill, saved.weight_unit * upstream, buffer)
+        add_sums(step, saved.spill, saved.weight_unit * grad_output, buffer)
     elif (sums := _weight_gradient(step, saved, saved.weight_unit)) is not None:
-        sums.finish(upstream)
-    if not step.call.trains_bias:
+        sums.finish(grad_output)
+    if not step.call.bias_requires_grad:
         return [None, None, None]
-    grad_bias = saved.grad_bias * upstream
+    grad_bias = saved.grad_bias * grad_output
     grad_bias[step.width :].zero_()  # padding, even for an upstream that is not finite
     return [None, None, grad_bias]
 
@@ -125,7 +129,7 @@ def gradients_in(step: Step, saved: Saved) -> list[Tensor | None]:
     """Those that backward leaves in what was saved, and does not return."""
     call = step.call
     return [
-        saved.grad_hidden.view(step.hidden.shape) if call.trains_hidden else None,
+        saved.grad_hidden.view(step.hidden.shape) if call.hidden_requires_grad else None,
         saved.grad_weight.view(step.weight.dtype) if call.returns_weight else None,
         None,
     ]
@@ -141,10 +145,10 @@ def _weight_unit(step: Step, tokens: Tokens, goal: Loss, divisor: Tensor) -> Ten
 
 def _weight_gradient(
     step: Step, saved: Saved, unit: Tensor | None
-) -> WeightGradient | PackedGradient | None:
+) -> Float32Wgrad | BlockScaledWgrad | None:
     out = saved.spill if step.call.buffered else gradients_in(step, saved)[1]
     if out is None:
         return None
     if step.plan.packed:
-        return PackedGradient(step, out, saved.spill)
-    return WeightGradient(step, out, unit, saved.spill)
+        return BlockScaledWgrad(step, out, saved.spill)
+    return Float32Wgrad(step, out, unit, saved.spill)

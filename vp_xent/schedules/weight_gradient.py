@@ -4,20 +4,20 @@ import torch
 from torch import Tensor
 
 from vp_xent.kernels.interface import cut
-from vp_xent.kernels.products import aligned_spans, multiply, multiply_and_add, multiply_and_round
+from vp_xent.kernels.products import aligned_spans, gemm_and_add, gemm_and_downcast, multiply
 from vp_xent.schedules.step import Step
-from vp_xent.sizes import PACKED_RUN, ceil_div, spans
+from vp_xent.sizes import SCALE_BLOCK, ceil_div, spans
 
 
 def allocate_spill(step: Step) -> Tensor:
     """Room for those float32 sums that do not fit in the gradient itself, or for units."""
     if step.plan.packed:
-        return step.empty(step.width, ceil_div(step.hidden_size, PACKED_RUN))
+        return step.empty(step.width, ceil_div(step.hidden_size, SCALE_BLOCK))
     rows = step.width - _rows_in_place(step) if _spills(step) else 0
     return step.empty(rows, step.hidden_size)
 
 
-class WeightGradient:
+class Float32Wgrad:
     """Fills `out`, a contiguous tensor like the weight, in one of three ways.
 
     - A wide `out` is its own accumulator.
@@ -52,7 +52,7 @@ class WeightGradient:
                 if self._sums:
                     multiply(e_t, scaled_x, out, scratch, add=not first)
                 else:
-                    multiply_and_round(e_t, scaled_x, out, scratch, self.unit)
+                    gemm_and_downcast(e_t, scaled_x, out, scratch, self.unit)
 
     def unwritten(self) -> Tensor | None:
         """Memory that is free until `add` is given the kept columns, which come last."""
@@ -91,7 +91,7 @@ class WeightGradient:
             out[step.width :].zero_()
 
 
-class PackedGradient:
+class BlockScaledWgrad:
     """Sums a few streamed chunks in `out`'s own bytes, as float16 multiples of `units`.
 
     That moves a third of the bytes that float32 sums would, and leaves their memory to E.
@@ -108,7 +108,9 @@ class PackedGradient:
         step = self._step
         if step.width:
             sums = self._sums, self._units
-            step.kernels.add_packed(e, scaled_x, *sums, add=not first, yields=step.sums_hidden)
+            step.kernels.wgrad_block_scaled(
+                e, scaled_x, *sums, add=not first, yields=step.sums_hidden
+            )
 
     def clear(self) -> None:
         self._sums.zero_()
@@ -122,7 +124,7 @@ class PackedGradient:
             self._out[step.width :].zero_()
 
 
-class BufferedGradient:
+class BufferWgrad:
     """Adds dW to the caller's float32 `buffer`, which may have any strides, as it comes."""
 
     def __init__(self, step: Step, buffer: Tensor, unit: Tensor | None) -> None:
@@ -131,7 +133,7 @@ class BufferedGradient:
     def add(self, rows: slice, e: Tensor, scaled_x: Tensor, *, first: bool) -> None:
         part, scratch = self._buffer[rows], self._step.scratch
         for span in aligned_spans(0, len(part)) if len(part) else ():
-            multiply_and_add(e[:, span].T, scaled_x, part[span], scratch, self.unit)
+            gemm_and_add(e[:, span].T, scaled_x, part[span], scratch, self.unit)
 
 
 def add_sums(step: Step, sums: Tensor, scale: Tensor, buffer: Tensor) -> None:
@@ -141,7 +143,11 @@ def add_sums(step: Step, sums: Tensor, scale: Tensor, buffer: Tensor) -> None:
 
 
 def _spills(step: Step) -> bool:
-    return step.call.trains_weight and step.weight.dtype != step.wide and not _is_lone_chunk(step)
+    return (
+        step.call.weight_requires_grad
+        and step.weight.dtype != step.wide
+        and not _is_lone_chunk(step)
+    )
 
 
 def _is_lone_chunk(step: Step) -> bool:

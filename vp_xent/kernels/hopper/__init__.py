@@ -5,11 +5,11 @@ interpreter cannot run these kernels.
 """
 
 from vp_xent.kernels.hopper import back_product, exp_product, packed_product
-from vp_xent.kernels.triton import TritonKernels
+from vp_xent.kernels.triton import TritonBackend
 
 
-class HopperKernels(TritonKernels):
-    add_packed = staticmethod(packed_product.add_packed)
-    multiplies_back = staticmethod(back_product.multiplies_back)
-    multiply_back = staticmethod(back_product.multiply_back)
+class GluonBackend(TritonBackend):
+    wgrad_block_scaled = staticmethod(packed_product.wgrad_block_scaled)
+    has_fused_dgrad = staticmethod(back_product.has_fused_dgrad)
+    fused_dgrad = staticmethod(back_product.fused_dgrad)
     _product = staticmethod(exp_product.exp_product)

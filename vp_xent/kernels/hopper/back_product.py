@@ -10,15 +10,24 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from vp_xent.kernels.hopper import pipeline
-from vp_xent.kernels.hopper.pipeline import COLUMNS, DEPTH, HALF, LOWER, ROWS, SUMS, UPPER, tiled
-from vp_xent.kernels.interface import Gathering, Tokens
-from vp_xent.kernels.products import multiply_columns
+from vp_xent.kernels.hopper.pipeline import (
+    BLOCK_K,
+    BLOCK_M,
+    BLOCK_N,
+    HALF,
+    LOWER,
+    SUMS,
+    UPPER,
+    tiled,
+)
+from vp_xent.kernels.interface import RowGather, Tokens
+from vp_xent.kernels.products import gemm_over_classes
 from vp_xent.kernels.triton.launching import kind_of, launch
 from vp_xent.kernels.triton.rows import gather, gather_block, scale, strides_of
-from vp_xent.kernels.triton.tiling import card_of, suits_tma, tile_at
+from vp_xent.kernels.triton.tiling import gpu_of, suits_tma, tile_at
 from vp_xent.sizes import ceil_div, round_up
 
-DEPTH_FIRST, BAND = gl.constexpr("b"), gl.constexpr(8)
+DEPTH_FIRST, GROUP_M = gl.constexpr("b"), gl.constexpr(8)
 _RUN = gl.constexpr(1024)  # of a row, that the spare warps take at a time
 _SPARE = gl.constexpr(gl.BlockedLayout([8], [32], [2], [0]))
 _PASSES = 1000  # those passes take as long as a product over this many classes
@@ -44,20 +53,20 @@ def _work(
 ) -> None:
     stage, lap = 0, 0
     for index in range(gl.program_id(0), tiles[0] * tiles[1], gl.num_programs(0)):
-        i, j = tile_at(index, tiles[0], tiles[1], BAND)
-        slots = i * ROWS + half * HALF + gl.arange(0, HALF, gl.SliceLayout(1, SUMS))
+        i, j = tile_at(index, tiles[0], tiles[1], GROUP_M)
+        slots = i * BLOCK_M + half * HALF + gl.arange(0, HALF, gl.SliceLayout(1, SUMS))
         factor, rows, scored = gl.load(factor_ptr + slots, slots < n), slots.to(gl.int64), slots < n
         if positions_ptr is not None:
             rows = gl.load(positions_ptr + slots, slots < n)
             scored = gl.load(labels_ptr + slots, slots < n, -1) >= 0
         dx, stage, lap = pipeline.multiply(half, ring, stage, lap, V, DEPTH_FIRST)
         dx = gl.where(scored[:, None], dx * factor[:, None], 0.0).to(out_ptr.dtype.element_ty)
-        h = j * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, SUMS))[None, :]
+        h = j * BLOCK_N + gl.arange(0, BLOCK_N, gl.SliceLayout(0, SUMS))[None, :]
         gl.store(out_ptr + rows[:, None] * H + h, dx, (slots < n)[:, None] & (h < H))
 
 
 @gluon.jit
-def _meanwhile(job: Gathering, strides: gl.tuple, n: gl.tensor, H: gl.tensor) -> None:
+def _meanwhile(job: RowGather, strides: gl.tuple, n: gl.tensor, H: gl.tensor) -> None:
     if job is not None:
         for slot in range(gl.program_id(0), n, gl.num_programs(0)):
             for first in range(0, H, _RUN):
@@ -66,43 +75,43 @@ def _meanwhile(job: Gathering, strides: gl.tuple, n: gl.tensor, H: gl.tensor) ->
 
 
 @gluon.jit(do_not_specialize=["n", "V"])
-def _back_product(
+def _gluon_dgrad_kernel(
     e: tma.tensor_descriptor,
     w: tma.tensor_descriptor,
     factor_ptr: gl.tensor,
     out_ptr: gl.tensor,
     positions_ptr: gl.tensor,
     labels_ptr: gl.tensor,
-    job: Gathering,
+    job: RowGather,
     strides: gl.tuple,
     n: gl.tensor,
     V: gl.tensor,
     H: gl.tensor,
 ) -> None:
-    tiles, ring = (gl.cdiv(n, ROWS), gl.cdiv(H, COLUMNS)), pipeline.ring_for(e, w)
+    tiles, ring = (gl.cdiv(n, BLOCK_M), gl.cdiv(H, BLOCK_N)), pipeline.ring_for(e, w)
     shared = ring, factor_ptr, out_ptr, tiles, n, V, H
     gl.warp_specialize(
         [
             (_work, (UPPER, positions_ptr, labels_ptr) + shared),
             (_work, (LOWER, positions_ptr, labels_ptr) + shared),
             (_meanwhile, (job, strides, n, H)),
-            (pipeline.load, (e, w, ring, tiles, V, BAND, DEPTH_FIRST)),
+            (pipeline.load, (e, w, ring, tiles, V, GROUP_M, DEPTH_FIRST)),
         ],
         [4, 2, 1],
         [232, 40, 40],
     )
 
 
-def multiplies_back(e: Tensor, weight: Tensor) -> bool:
+def has_fused_dgrad(e: Tensor, weight: Tensor) -> bool:
     serves = e.itemsize == 2 and weight.shape[1] % 8 == 0 and suits_tma(weight)
     return serves and e.shape[1] in WIDTHS
 
 
-def multiply_back(
+def fused_dgrad(
     e: Tensor,
     weight: Tensor,
     factor: Tensor,
-    meanwhile: Gathering | None,
+    meanwhile: RowGather | None,
     out: Tensor,
     tokens: Tokens | None,
 ) -> None:
@@ -118,8 +127,8 @@ def multiply_back(
 def _fills_its_waves(e: Tensor, weight: Tensor) -> bool:
     """There is one shape of tile here, where cuBLAS finds one that suits the count of tokens."""
     (n, width), hidden_size = e.shape, weight.shape[1]
-    tiles = ceil_div(n, ROWS.value) * ceil_div(hidden_size, COLUMNS.value)
-    paid_for = round_up(tiles, card_of(e.device).multiprocessors) * ROWS.value * COLUMNS.value
+    tiles = ceil_div(n, BLOCK_M.value) * ceil_div(hidden_size, BLOCK_N.value)
+    paid_for = round_up(tiles, gpu_of(e.device).multiprocessors) * BLOCK_M.value * BLOCK_N.value
     return bool(paid_for <= n * hidden_size * (_BLAS_WASTE + _PASSES / width))
 
 
@@ -127,12 +136,12 @@ def apart(
     e: Tensor,
     weight: Tensor,
     factor: Tensor,
-    meanwhile: Gathering | None,
+    meanwhile: RowGather | None,
     out: Tensor,
     tokens: Tokens | None,
 ) -> None:
     dx = out if tokens is None else factor.new_empty(e.shape[0], weight.shape[1])
-    multiply_columns(e, weight, dx, scratch=2**20)  # what suits TMA needs none
+    gemm_over_classes(e, weight, dx, scratch=2**20)  # what suits TMA needs none
     scale(dx, factor, out, tokens)
     if meanwhile is not None:
         gather(meanwhile)
@@ -142,14 +151,14 @@ def fused(
     e: Tensor,
     weight: Tensor,
     factor: Tensor,
-    meanwhile: Gathering | None,
+    meanwhile: RowGather | None,
     out: Tensor,
     tokens: Tokens | None,
 ) -> None:
     launch(
-        _back_product,
-        card_of(e.device).multiprocessors,
-        *(tiled(e, HALF, DEPTH), tiled(weight, DEPTH, COLUMNS), factor, out),
+        _gluon_dgrad_kernel,
+        gpu_of(e.device).multiprocessors,
+        *(tiled(e, HALF, BLOCK_K), tiled(weight, BLOCK_K, BLOCK_N), factor, out),
         *((None, None) if tokens is None else (tokens.positions, tokens.labels)),
         *((None, None) if meanwhile is None else (meanwhile, strides_of(meanwhile))),
         *(*e.shape, weight.shape[1]),

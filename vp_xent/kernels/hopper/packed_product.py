@@ -6,14 +6,23 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from vp_xent.kernels.hopper import pipeline
-from vp_xent.kernels.hopper.pipeline import COLUMNS, DEPTH, HALF, LOWER, ROWS, SUMS, UPPER, tiled
+from vp_xent.kernels.hopper.pipeline import (
+    BLOCK_K,
+    BLOCK_M,
+    BLOCK_N,
+    HALF,
+    LOWER,
+    SUMS,
+    UPPER,
+    tiled,
+)
 from vp_xent.kernels.triton.launching import launch
 from vp_xent.kernels.triton.packed_product import block_scaled
-from vp_xent.kernels.triton.tiling import card_of, tile_at
-from vp_xent.sizes import PACKED_RUN, ceil_div
+from vp_xent.kernels.triton.tiling import gpu_of, tile_at
+from vp_xent.sizes import SCALE_BLOCK, ceil_div
 
-DEPTH_FIRST, BAND = gl.constexpr("ab"), gl.constexpr(4)
-assert COLUMNS.value == PACKED_RUN, "a row of a tile has one unit"
+DEPTH_FIRST, GROUP_M = gl.constexpr("ab"), gl.constexpr(4)
+assert BLOCK_N.value == SCALE_BLOCK, "a row of a tile has one unit"
 
 
 @gluon.jit
@@ -32,15 +41,15 @@ def _work(
     buffer, arrived = outs.index(half), arrivals.index(half)
     stage, lap, parity = 0, 0, 0
     for index in range(gl.program_id(0), tiles[0] * tiles[1], gl.num_programs(0)):
-        i, j = tile_at(index, tiles[0], tiles[1], BAND)
-        row = i * ROWS + half * HALF
+        i, j = tile_at(index, tiles[0], tiles[1], GROUP_M)
+        row = i * BLOCK_M + half * HALF
         rows = row + gl.arange(0, HALF, gl.SliceLayout(1, SUMS))
         unit_ptr = units_ptr + rows.to(gl.int64) * tiles[1] + j
         unit = gl.load(unit_ptr, rows < V, 0.0)
         if add:  # the sums so far arrive during the product, in the buffer by which they leave
             tma.store_wait(0)
             mbarrier.expect(arrived, sums.block_type.nbytes)
-            pipeline.tma_load(sums, [row, j * COLUMNS], arrived, buffer)
+            pipeline.tma_load(sums, [row, j * BLOCK_N], arrived, buffer)
         total, stage, lap = pipeline.multiply(half, ring, stage, lap, n, DEPTH_FIRST)
         if add:
             mbarrier.wait(arrived, parity)
@@ -48,13 +57,13 @@ def _work(
             total += buffer.load(SUMS).to(gl.float32) * unit[:, None]
 
         values, unit = block_scaled(total)
-        pipeline.store(values, sums, buffer, row, j * COLUMNS)
+        pipeline.store(values, sums, buffer, row, j * BLOCK_N)
         gl.store(unit_ptr, unit, rows < V)
     tma.store_wait(0)
 
 
 @gluon.jit(do_not_specialize=["n", "V", "add"])
-def _packed_product(
+def _gluon_wgrad_kernel(
     e: tma.tensor_descriptor,
     x: tma.tensor_descriptor,
     sums: tma.tensor_descriptor,
@@ -64,29 +73,29 @@ def _packed_product(
     H: gl.tensor,
     add: gl.tensor,
 ) -> None:
-    tiles = gl.cdiv(V, ROWS), gl.cdiv(H, COLUMNS)
+    tiles = gl.cdiv(V, BLOCK_M), gl.cdiv(H, BLOCK_N)
     ring, outs = pipeline.ring_for(e, x), pipeline.buffers(sums, 2)
     shared = ring, sums, outs, pipeline.barriers(2, 1), units_ptr, tiles, n, V, add
     gl.warp_specialize(
         [
             (_work, (UPPER,) + shared),
             (_work, (LOWER,) + shared),
-            (pipeline.load, (e, x, ring, tiles, n, BAND, DEPTH_FIRST)),
+            (pipeline.load, (e, x, ring, tiles, n, GROUP_M, DEPTH_FIRST)),
         ],
         pipeline.WARPS,
         pipeline.REGISTERS,
     )
 
 
-def add_packed(
+def wgrad_block_scaled(
     e: Tensor, x: Tensor, sums: Tensor, units: Tensor, *, add: bool, yields: bool
 ) -> None:
     """Programs that stay to the end are a little faster, but would leave NCCL nowhere to run."""
-    tiles = ceil_div(len(sums), ROWS.value) * units.shape[1]
+    tiles = ceil_div(len(sums), BLOCK_M.value) * units.shape[1]
     launch(
-        _packed_product,
-        tiles if yields else min(tiles, card_of(x.device).multiprocessors),
-        *(tiled(e, DEPTH, HALF), tiled(x, DEPTH, COLUMNS), tiled(sums, HALF, COLUMNS), units),
+        _gluon_wgrad_kernel,
+        tiles if yields else min(tiles, gpu_of(x.device).multiprocessors),
+        *(tiled(e, BLOCK_K, HALF), tiled(x, BLOCK_K, BLOCK_N), tiled(sums, HALF, BLOCK_N), units),
         *(len(x), *sums.shape, add),
         **pipeline.LAUNCH,
     )

@@ -25,9 +25,9 @@ from vp_xent.kernels.triton.tiling import LARGEST, tile_at
 
 tma_load, tma_store = tma_copies()
 
-ROWS, COLUMNS, DEPTH = map(gl.constexpr, LARGEST[:3])
+BLOCK_M, BLOCK_N, BLOCK_K = map(gl.constexpr, LARGEST[:3])
 HALF, STAGES = gl.constexpr(LARGEST.rows // 2), gl.constexpr(LARGEST.stages)
-SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS.value, 16]))
+SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_N.value, 16]))
 # Three warpgroups start with 168 registers a thread, and the loader's hands most of them on.
 LAUNCH = {"num_warps": 4, "maxnreg": 168}
 WARPS, REGISTERS = gl.constexpr([4, 1]), gl.constexpr([240, 24])  # of LOWER and the loader
@@ -72,7 +72,7 @@ def load(
     ring: gl.tuple,
     tiles: gl.tuple,
     depth: gl.tensor,
-    BAND: gl.constexpr,
+    GROUP_M: gl.constexpr,
     DEPTH_FIRST: gl.constexpr,
 ) -> None:
     """The loader's part in a product.
@@ -83,14 +83,16 @@ def load(
     left, right, full, free = ring
     stage, lap = 0, 0
     for index in range(gl.program_id(0), tiles[0] * tiles[1], gl.num_programs(0)):
-        i, j = tile_at(index, tiles[0], tiles[1], BAND)
-        for k in range(0, depth, DEPTH):
+        i, j = tile_at(index, tiles[0], tiles[1], GROUP_M)
+        for k in range(0, depth, BLOCK_K):
             mbarrier.wait(free.index(stage), lap ^ 1)
             barrier = full.index(stage)
             mbarrier.expect(barrier, 2 * a.block_type.nbytes + b.block_type.nbytes)
-            _fetch(a, i * ROWS, k, barrier, left.index(2 * stage), DEPTH_FIRST == "ab")
-            _fetch(a, i * ROWS + HALF, k, barrier, left.index(2 * stage + 1), DEPTH_FIRST == "ab")
-            _fetch(b, j * COLUMNS, k, barrier, right.index(stage), DEPTH_FIRST != "")
+            _fetch(a, i * BLOCK_M, k, barrier, left.index(2 * stage), DEPTH_FIRST == "ab")
+            _fetch(
+                a, i * BLOCK_M + HALF, k, barrier, left.index(2 * stage + 1), DEPTH_FIRST == "ab"
+            )
+            _fetch(b, j * BLOCK_N, k, barrier, right.index(stage), DEPTH_FIRST != "")
             stage, lap = _next(stage, lap)
 
 
@@ -126,8 +128,8 @@ def multiply(
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """This warpgroup's half of the next tile, and the next `stage` and `lap`. Both start at 0."""
     left, right, full, free = ring
-    sums, before = gl.zeros((HALF, COLUMNS), gl.float32, SUMS), 0
-    for k in range(0, depth, DEPTH):
+    sums, before = gl.zeros((HALF, BLOCK_N), gl.float32, SUMS), 0
+    for k in range(0, depth, BLOCK_K):
         a, b = left.index(2 * stage + half), right.index(stage)
         mbarrier.wait(full.index(stage), lap)
         if DEPTH_FIRST == "ab":

@@ -9,7 +9,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from vp_xent.kernels.interface import Classes, Kernels, Rows, Tiles, Tokens, drop_type, headroom
+from vp_xent.kernels.interface import (
+    Backend,
+    Rows,
+    TileStats,
+    Tokens,
+    VocabBlock,
+    fp16_shift,
+    shifted_logits_dtype,
+)
 from vp_xent.kernels.triton import (
     beginning,
     columns,
@@ -23,42 +31,42 @@ from vp_xent.kernels.triton import (
     totals,
 )
 from vp_xent.kernels.triton.common import triton_type
-from vp_xent.kernels.triton.epilogue import Task
+from vp_xent.kernels.triton.epilogue import EpilogueArgs
 from vp_xent.kernels.triton.tiling import tiling_for
 from vp_xent.sizes import ceil_div
 
 
-class TritonKernels(Kernels):
+class TritonBackend(Backend):
     reads_count = True
 
     sort = staticmethod(sorting.sort)
     gather = staticmethod(rows.gather)
     begin = staticmethod(beginning.begin)
     merge = staticmethod(sums.merge)
-    conclude = staticmethod(sums.conclude)
+    finalize_lse = staticmethod(sums.finalize_lse)
     total = staticmethod(totals.total)
     factors = staticmethod(totals.factors)
-    mend = staticmethod(mending.mend)
-    add_packed = staticmethod(packed_product.add_packed)
-    add_columns = staticmethod(columns.add_columns)
+    fix_dlogits = staticmethod(mending.fix_dlogits)
+    wgrad_block_scaled = staticmethod(packed_product.wgrad_block_scaled)
+    bias_grad = staticmethod(columns.bias_grad)
     scale = staticmethod(rows.scale)
     write_sketch = staticmethod(drift.write_sketch)
     write_stamp = staticmethod(drift.write_stamp)
     judge_stamp = staticmethod(drift.judge_stamp)
     _product = staticmethod(exp_product.exp_product)
 
-    def exponentiate(
+    def forward_gemm(
         self,
         x: Tensor,
-        classes: Classes,
+        classes: VocabBlock,
         tokens: Tokens,
         reference: Tensor | None = None,
         e: Tensor | None = None,
-    ) -> Tiles:
+    ) -> TileStats:
         form, width = classes.form, tiling_for(x.device, x.dtype).columns
-        tiles = Tiles.allocate(x, ceil_div(classes.weight.shape[0], width), x.shape[0], form)
+        tiles = TileStats.allocate(x, ceil_div(classes.weight.shape[0], width), x.shape[0], form)
         if e is not None and form.moment:
-            e = e.view(drop_type(e.dtype))
+            e = e.view(shifted_logits_dtype(e.dtype))
         task = _task(x, classes, tokens, e, reference, *tiles[:3])
         if tiles.leaders is not None:
             logits, ids = tiles.leaders
@@ -66,18 +74,20 @@ class TritonKernels(Kernels):
         self._product(x, classes, tokens, e, task)
         return tiles
 
-    def recompute(self, x: Tensor, classes: Classes, tokens: Tokens, rows: Rows, e: Tensor) -> None:
+    def recompute(
+        self, x: Tensor, classes: VocabBlock, tokens: Tokens, rows: Rows, e: Tensor
+    ) -> None:
         task = _task(x, classes, tokens, e)._replace(scales=rows.scales, mix=rows.mix)
         # Fused into `u * gain - offset`, a huge logit would not round as the offset did.
         self._product(x, classes, tokens, e, task, enable_fp_fusion=False)
 
 
 def _task(
-    x: Tensor, classes: Classes, tokens: Tokens, e: Tensor | None, *others: Tensor | None
-) -> Task:
-    return Task(
+    x: Tensor, classes: VocabBlock, tokens: Tokens, e: Tensor | None, *others: Tensor | None
+) -> EpilogueArgs:
+    return EpilogueArgs(
         *(tokens.summary, tokens.labels, tokens.gain, classes.bias, classes.class_weight),
-        classes.form.squash,
+        classes.form.softcap_scale,
         *_constants(classes.form.moment, (x if e is None else e).dtype, x.dtype),
         *others,
     )
@@ -85,4 +95,4 @@ def _task(
 
 @cache
 def _constants(moment: str, stored: torch.dtype, operand: torch.dtype) -> list[tl.constexpr]:
-    return [tl.constexpr(each) for each in (moment, triton_type(stored), headroom(operand))]
+    return [tl.constexpr(each) for each in (moment, triton_type(stored), fp16_shift(operand))]

@@ -6,7 +6,14 @@ Arguments are tiles of any shape that broadcast against each other.
 import triton
 import triton.language as tl
 
-from vp_xent.kernels.triton.common import FLOOR, INTERPRETED, LIFT, LOG2E, OFFSET, SCALE_COLUMNS
+from vp_xent.kernels.triton.common import (
+    INTERPRETED,
+    LOG2_SCALE,
+    LOG2E,
+    MIN_LOGPROB,
+    NUM_ROW_STATS,
+    OFFSET,
+)
 
 
 @triton.jit
@@ -30,17 +37,17 @@ def _tanh(u: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def activate(u: tl.tensor, gain: tl.tensor, squash: tl.tensor) -> tl.tensor:
+def activate(u: tl.tensor, gain: tl.tensor, softcap_scale: tl.tensor) -> tl.tensor:
     """Turn products, with their bias added, into logits."""
-    if squash is not None:
-        u = _tanh(u * squash)
+    if softcap_scale is not None:
+        u = _tanh(u * softcap_scale)
     return u * gain
 
 
 @triton.jit
-def sloped(values: tl.tensor, z: tl.tensor, gain: tl.tensor, squash: tl.tensor) -> tl.tensor:
+def sloped(values: tl.tensor, z: tl.tensor, gain: tl.tensor, softcap_scale: tl.tensor) -> tl.tensor:
     """`values` times 1 - tanh**2 at the logits `z`, in a form that is exactly 0 at the cap."""
-    if squash is not None:
+    if softcap_scale is not None:
         room, inverse = tl.maximum(gain - tl.abs(z), 0.0), 1.0 / gain
         values *= room * tl.fma(room, -inverse * inverse, 2.0 * inverse)
     return values
@@ -57,14 +64,14 @@ def final(
     KIND: tl.constexpr,
 ) -> tl.tensor:
     """What logits become in E, but for the slope and the picks' entries."""
-    scale_ptr = scales_ptr + slots * SCALE_COLUMNS
+    scale_ptr = scales_ptr + slots * NUM_ROW_STATS
     drop = z - tl.load(scale_ptr + OFFSET, inside, 0.0)
-    values = tl.exp2(tl.fma(drop, LOG2E, tl.load(scale_ptr + LIFT, inside, 0.0)))
+    values = tl.exp2(tl.fma(drop, LOG2E, tl.load(scale_ptr + LOG2_SCALE, inside, 0.0)))
     if mix_ptr is not None:
         mix_ptr += slots * 3
         a = tl.load(mix_ptr, inside, 0.0)
         if KIND == "entropy":
-            values *= tl.fma(tl.maximum(drop, FLOOR), tl.load(mix_ptr + 1, inside, 0.0), a)
+            values *= tl.fma(tl.maximum(drop, MIN_LOGPROB), tl.load(mix_ptr + 1, inside, 0.0), a)
         elif KIND == "weighted":
             values = tl.fma(values, a, tl.load(mix_ptr + 2, inside, 0.0) * class_weight)
         else:

@@ -10,7 +10,7 @@ from vp_xent.sizes import ceil_div, pitch
 
 
 @triton.jit(do_not_specialize=["n", "V"])
-def _add_columns(
+def _bias_grad_kernel(
     e_ptr: tl.tensor,
     factor_ptr: tl.tensor,
     labels_ptr: tl.tensor,
@@ -20,10 +20,10 @@ def _add_columns(
     n: tl.tensor,
     V: tl.tensor,
     SLOTS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    sums = tl.zeros((SLOTS, COLUMNS), tl.float32)
+    columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    sums = tl.zeros((SLOTS, BLOCK_N), tl.float32)
     for first in range(0, n, SLOTS):
         slots = (first + tl.arange(0, SLOTS)).to(tl.int64)[:, None]
         scored = tl.load(labels_ptr + slots, slots < n, -1) >= 0
@@ -35,11 +35,11 @@ def _add_columns(
     tl.store(out_ptr + columns, total, columns < V)
 
 
-def add_columns(e: Tensor, factor: Tensor, labels: Tensor, out: Tensor) -> None:
+def bias_grad(e: Tensor, factor: Tensor, labels: Tensor, out: Tensor) -> None:
     (n, width), columns = e.shape, per_program(64)
     sizes = e.stride(0), pitch(width), n, width
     launch(
-        _add_columns,
+        _bias_grad_kernel,
         ceil_div(width, columns),
         e,
         factor,
@@ -47,6 +47,6 @@ def add_columns(e: Tensor, factor: Tensor, labels: Tensor, out: Tensor) -> None:
         out,
         *sizes,
         SLOTS=256,
-        COLUMNS=columns,
+        BLOCK_N=columns,
         num_warps=8,
     )

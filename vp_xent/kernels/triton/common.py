@@ -13,20 +13,20 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 INF = tl.constexpr(float("inf"))
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)  # the offset of an empty sum
 LOG2E = tl.constexpr(interface.LOG2E)
-WINDOW = tl.constexpr(interface.WINDOW)
-FLOOR = tl.constexpr(interface.FLOOR)
+RESCALE_THRESHOLD = tl.constexpr(interface.RESCALE_THRESHOLD)
+MIN_LOGPROB = tl.constexpr(interface.MIN_LOGPROB)
 
-TOP = tl.constexpr(interface.TOP)
-TOTAL = tl.constexpr(interface.TOTAL)
-MOMENT = tl.constexpr(interface.MOMENT)
-PICKED = tl.constexpr(interface.PICKED)
+ROW_MAX = tl.constexpr(interface.ROW_MAX)
+SUM_EXP = tl.constexpr(interface.SUM_EXP)
+AUX_SUM = tl.constexpr(interface.AUX_SUM)
+GATHERED = tl.constexpr(interface.GATHERED)
 
 OFFSET = tl.constexpr(interface.OFFSET)
-LIFT = tl.constexpr(interface.LIFT)
-ENTRY = tl.constexpr(interface.ENTRY)
-FACTOR = tl.constexpr(interface.FACTOR)
+LOG2_SCALE = tl.constexpr(interface.LOG2_SCALE)
+TARGET_GRAD = tl.constexpr(interface.TARGET_GRAD)
+ROW_SCALE = tl.constexpr(interface.ROW_SCALE)
 LOSS = tl.constexpr(interface.LOSS)
-SCALE_COLUMNS = tl.constexpr(interface.SCALE_COLUMNS)
+NUM_ROW_STATS = tl.constexpr(interface.NUM_ROW_STATS)
 
 
 @cache
@@ -58,7 +58,7 @@ def as_operand(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def own_slots(SLOTS: tl.constexpr) -> tl.tensor:
+def program_rows(SLOTS: tl.constexpr) -> tl.tensor:
     """This program's slots, in 64 bits because they go on to be multiplied by strides."""
     return tl.program_id(0).to(tl.int64) * SLOTS + tl.arange(0, SLOTS)
 

@@ -6,10 +6,18 @@ import triton
 import triton.language as tl
 
 from vp_xent.kernels.triton.algebra import activate, final, sloped
-from vp_xent.kernels.triton.common import FLOOR, INF, LOG2E, LOWEST, WINDOW, load_or, narrow
+from vp_xent.kernels.triton.common import (
+    INF,
+    LOG2E,
+    LOWEST,
+    MIN_LOGPROB,
+    RESCALE_THRESHOLD,
+    load_or,
+    narrow,
+)
 
 
-class Task(NamedTuple):
+class EpilogueArgs(NamedTuple):
     """One argument of the kernel: tensors on the host, and pointers on the device."""
 
     scored: Any
@@ -17,10 +25,10 @@ class Task(NamedTuple):
     gain: Any
     bias: Any
     class_weight: Any
-    squash: Any
+    softcap_scale: Any
     KIND: Any  # of the moment
     STORED: Any  # the type of what goes into E
-    HEADROOM: Any
+    FP16_SHIFT: Any
     # To exponentiate:
     reference: Any = None
     offsets: Any = None
@@ -35,13 +43,13 @@ class Task(NamedTuple):
 
 
 @triton.jit
-def live_slots(task: Task, first_slot: tl.tensor, n: tl.tensor) -> tl.tensor:
+def live_slots(task: EpilogueArgs, first_slot: tl.tensor, n: tl.tensor) -> tl.tensor:
     """How many of the `n` slots hold a scored token. The host does not know yet."""
     return tl.minimum(tl.maximum(tl.load(task.scored) - first_slot, 0), n).to(tl.int32)
 
 
 @triton.jit
-def of_slots(task: Task, slots: tl.tensor, n: tl.tensor) -> tuple[tl.tensor, ...]:
+def of_slots(task: EpilogueArgs, slots: tl.tensor, n: tl.tensor) -> tuple[tl.tensor, ...]:
     """What `finish` needs of each slot. Read before the product, it is there in time."""
     inside = slots < n
     label = tl.load(task.labels + slots, inside, -1).to(tl.int32)
@@ -52,7 +60,7 @@ def of_slots(task: Task, slots: tl.tensor, n: tl.tensor) -> tuple[tl.tensor, ...
 @triton.jit
 def finish(
     u: tl.tensor,
-    task: Task,
+    task: EpilogueArgs,
     rows: tl.tuple,
     columns: tl.tensor,
     j: tl.tensor,
@@ -69,12 +77,12 @@ def finish(
     if task.bias is not None:
         u += tl.load(task.bias + first + columns, columns < V - first, 0.0)[None, :]
     class_weight = load_or(task.class_weight, first + columns, columns < V - first, 1.0)[None, :]
-    z = activate(u, gain, task.squash)
+    z = activate(u, gain, task.softcap_scale)
 
     if task.scales is not None:
         wide = slots.to(tl.int64)[:, None]
         values = final(z, class_weight, task.scales, task.mix, wide, wide < n, task.KIND)
-        store(narrow(sloped(values, z, gain, task.squash), task.STORED), *place)
+        store(narrow(sloped(values, z, gain, task.softcap_scale), task.STORED), *place)
     else:
         # On tensor cores a thread's columns differ from its neighbours' in bits 1 and 2 alone.
         # With those on the other side, each comparison is of one register with a constant.
@@ -92,16 +100,16 @@ def finish(
         z = tl.where(other, z, -INF)
 
         top = tl.max(z, 1)
-        offset = tl.where(top - reference > WINDOW, top, reference)
+        offset = tl.where(top - reference > RESCALE_THRESHOLD, top, reference)
         drop = z - offset[:, None]
-        powers = tl.exp2(drop * LOG2E + task.HEADROOM)
+        powers = tl.exp2(drop * LOG2E + task.FP16_SHIFT)
         if task.KIND == "":
-            values = narrow(sloped(powers, z, gain, task.squash), task.STORED)
+            values = narrow(sloped(powers, z, gain, task.softcap_scale), task.STORED)
         else:
             values = narrow(drop, task.STORED)
-        total = tl.sum(powers, 1) * 0.5**task.HEADROOM
+        total = tl.sum(powers, 1) * 0.5**task.FP16_SHIFT
         if task.KIND == "entropy":
-            moment = tl.sum(powers * tl.maximum(drop, FLOOR), 1) * 0.5**task.HEADROOM
+            moment = tl.sum(powers * tl.maximum(drop, MIN_LOGPROB), 1) * 0.5**task.FP16_SHIFT
             tl.store(task.moments + at, moment, inside)
         store(values, *place)
         tl.store(task.offsets + at, offset, inside)
@@ -111,7 +119,7 @@ def finish(
             z = tl.where(other, z, picked)
             z = tl.where(real, tl.where(z == z, tl.maximum(z, LOWEST), INF), -INF)
             at = j.to(tl.int64) * task.top_k * n + slots
-            for _ in range(task.top_k):  # the tile's list of `Leaders`
+            for _ in range(task.top_k):  # the tile's list of `TopK`
                 best = tl.max(z, 1)
                 column = tl.min(tl.where(z == best[:, None], columns[None, :], z.shape[1]), 1)
                 tl.store(task.top_logits + at, best, inside)

@@ -11,15 +11,15 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from vp_xent.kernels.interface import Classes, Tokens
+from vp_xent.kernels.interface import Tokens, VocabBlock
 from vp_xent.kernels.triton.common import INTERPRETED
-from vp_xent.kernels.triton.epilogue import Task, finish, live_slots, of_slots
+from vp_xent.kernels.triton.epilogue import EpilogueArgs, finish, live_slots, of_slots
 from vp_xent.kernels.triton.launching import launch
 from vp_xent.kernels.triton.releases import fence_before_dot
-from vp_xent.kernels.triton.tiling import Card, card_of, suits_tma, tile_at, tiling_for
+from vp_xent.kernels.triton.tiling import Gpu, gpu_of, suits_tma, tile_at, tiling_for
 from vp_xent.sizes import ceil_div, pitch
 
-BAND = tl.constexpr(16)  # row tiles walked side by side, whose part of x then stays in L2
+GROUP_M = tl.constexpr(16)  # row tiles walked side by side, whose part of x then stays in L2
 
 
 @triton.jit
@@ -31,16 +31,16 @@ def _load(
     width: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     TMA: tl.constexpr,
 ) -> tl.tensor:
     """A tile of an operand, with zeros beyond its edges."""
     if TMA:
         tile = matrix.load([row, column])
     else:
-        rows = (row + tl.arange(0, ROWS))[:, None]
-        columns = (column + tl.arange(0, COLUMNS))[None, :]
+        rows = (row + tl.arange(0, BLOCK_M))[:, None]
+        columns = (column + tl.arange(0, BLOCK_N))[None, :]
         address = matrix + rows.to(tl.int64) * down + columns.to(tl.int64) * across
         tile = tl.load(address, (rows < height) & (columns < width), 0.0)
     if INTERPRETED:  # it has no bfloat16 arithmetic
@@ -76,11 +76,11 @@ def _nearest_tf32(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["first_slot", "start", "n", "V"])
-def _exp_product(
+def _forward_gemm_kernel(
     x: tl.tensor,
     w: tl.tensor,
     e: tl.tensor,
-    task: Task,
+    task: EpilogueArgs,
     x_down: tl.tensor,
     w_down: tl.tensor,
     w_across: tl.tensor,
@@ -95,39 +95,47 @@ def _exp_product(
     TMA: tl.constexpr,
     ASYNC_MMA: tl.constexpr,
     FLATTEN: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    row_tiles, column_tiles = tl.cdiv(live_slots(task, first_slot, n), ROWS), tl.cdiv(V, COLUMNS)
+    row_tiles, column_tiles = tl.cdiv(live_slots(task, first_slot, n), BLOCK_M), tl.cdiv(V, BLOCK_N)
     programs = tl.num_programs(0)
     # The epilogue counts tiles for itself. Sharing the loop's index would tie it to the loads.
     finished = tl.program_id(0) - programs
     for index in tl.range(tl.program_id(0), row_tiles * column_tiles, programs, flatten=FLATTEN):
-        i, j = tile_at(index, row_tiles, column_tiles, BAND)
-        u = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for k in range(tl.cdiv(H, DEPTH)):
-            a = _load(x, x_down, 1, n, H, i * ROWS, k * DEPTH, ROWS, DEPTH, TMA)
-            b = _load(w, w_down, w_across, V, H, j * COLUMNS, k * DEPTH, COLUMNS, DEPTH, TMA)
+        i, j = tile_at(index, row_tiles, column_tiles, GROUP_M)
+        u = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for k in range(tl.cdiv(H, BLOCK_K)):
+            a = _load(x, x_down, 1, n, H, i * BLOCK_M, k * BLOCK_K, BLOCK_M, BLOCK_K, TMA)
+            b = _load(w, w_down, w_across, V, H, j * BLOCK_N, k * BLOCK_K, BLOCK_N, BLOCK_K, TMA)
             if PRECISION == "tf32":
                 a, b = _nearest_tf32(a), _nearest_tf32(b)
             fence_before_dot(ASYNC_MMA and not TMA)
             u = tl.dot(a, b.T, u, input_precision=PRECISION)
 
         finished += programs
-        i, j = tile_at(finished, row_tiles, column_tiles, BAND)
-        rows, columns = of_slots(task, i * ROWS + tl.arange(0, ROWS), n), tl.arange(0, COLUMNS)
-        place = e, e_down, n, e_width, i * ROWS, j * COLUMNS
+        i, j = tile_at(finished, row_tiles, column_tiles, GROUP_M)
+        rows, columns = (
+            of_slots(task, i * BLOCK_M + tl.arange(0, BLOCK_M), n),
+            tl.arange(0, BLOCK_N),
+        )
+        place = e, e_down, n, e_width, i * BLOCK_M, j * BLOCK_N
         # Triton 3.6 would wait for the product inside a branch, and only there.
         finish(u, task, rows, columns, j, start, n, V, _store, place, MAY_BRANCH=False)
 
 
 def exp_product(
-    x: Tensor, classes: Classes, tokens: Tokens, e: Tensor | None, task: Task, **options: object
+    x: Tensor,
+    classes: VocabBlock,
+    tokens: Tokens,
+    e: Tensor | None,
+    task: EpilogueArgs,
+    **options: object,
 ) -> None:
     weight = classes.weight
     (width, depth), n = weight.shape, tokens.size
-    card, tiling = card_of(x.device), tiling_for(x.device, x.dtype)
+    card, tiling = gpu_of(x.device), tiling_for(x.device, x.dtype)
     tma = card.has_tma and suits_tma(weight)  # x and e are laid out to suit
 
     def tiled(matrix: Tensor | None, *shape: int) -> object:
@@ -137,7 +145,7 @@ def exp_product(
 
     tiles = ceil_div(n, tiling.rows) * ceil_div(width, tiling.columns)
     launch(
-        _exp_product,
+        _forward_gemm_kernel,
         min(tiles, card.multiprocessors),
         tiled(x, tiling.rows, tiling.depth),
         tiled(weight, tiling.columns, tiling.depth),
@@ -156,16 +164,16 @@ def exp_product(
         TMA=tma,
         ASYNC_MMA=card.has_tma,
         FLATTEN=(task.top_k or 0) <= 1,  # else the epilogue has a loop of its own
-        ROWS=tiling.rows,
-        COLUMNS=tiling.columns,
-        DEPTH=tiling.depth,
+        BLOCK_M=tiling.rows,
+        BLOCK_N=tiling.columns,
+        BLOCK_K=tiling.depth,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         **options,
     )
 
 
-def _precision(dtype: torch.dtype, card: Card) -> str:
+def _precision(dtype: torch.dtype, card: Gpu) -> str:
     """How to multiply. Six products of bfloat16 parts keep all of float32's bits.
 
     On tensor cores they are six times as fast as Triton's own float32 product. Three of TF32 parts

@@ -6,26 +6,26 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from vp_xent.kernels.interface import headroom
+from vp_xent.kernels.interface import fp16_shift
 from vp_xent.kernels.triton.common import INTERPRETED
 from vp_xent.kernels.triton.launching import launch
 from vp_xent.kernels.triton.tiling import LARGEST
-from vp_xent.sizes import PACKED_RUN, ceil_div
+from vp_xent.sizes import SCALE_BLOCK, ceil_div
 
-_HEADROOM = tl.constexpr(headroom(torch.float16))
+_FP16_SHIFT = tl.constexpr(fp16_shift(torch.float16))
 
 
 @triton.jit
 def block_scaled(total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Split each float32 row into float16 values that peak at 2**14 to 2**15, and a power of 2."""
     peak = tl.max(tl.abs(total), 1).to(tl.int32, bitcast=True)
-    exponent = tl.maximum((peak >> 23) - _HEADROOM, 1)  # biased
+    exponent = tl.maximum((peak >> 23) - _FP16_SHIFT, 1)  # biased
     inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
     return (total * inverse[:, None]).to(tl.float16), (exponent << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit(do_not_specialize=["n", "V", "add"])
-def _portable_packed_product(
+def _wgrad_kernel(
     e: tl.tensor_descriptor,
     x: tl.tensor_descriptor,
     sums: tl.tensor_descriptor,
@@ -58,20 +58,20 @@ def _portable_packed_product(
     tl.store(unit_ptr, unit, rows < V)
 
 
-def add_packed(
+def wgrad_block_scaled(
     e: Tensor, x: Tensor, sums: Tensor, units: Tensor, *, add: bool, yields: bool
 ) -> None:
     """Each program computes one tile, so the kernel always yields to a collective."""
     block_m, block_k = LARGEST.rows, LARGEST.depth
     launch(
-        _portable_packed_product,
+        _wgrad_kernel,
         ceil_div(len(sums), block_m) * units.shape[1],
         TensorDescriptor.from_tensor(e, [block_k, block_m]),
-        TensorDescriptor.from_tensor(x, [block_k, PACKED_RUN]),
-        TensorDescriptor.from_tensor(sums, [block_m, PACKED_RUN]),
+        TensorDescriptor.from_tensor(x, [block_k, SCALE_BLOCK]),
+        TensorDescriptor.from_tensor(sums, [block_m, SCALE_BLOCK]),
         *(units, len(x), *sums.shape, int(add)),
         BLOCK_M=block_m,
-        BLOCK_N=PACKED_RUN,
+        BLOCK_N=SCALE_BLOCK,
         BLOCK_K=block_k,
         num_warps=LARGEST.warps,
         num_stages=LARGEST.stages,

@@ -11,25 +11,25 @@ import triton.language as tl
 from torch import Tensor
 
 from vp_xent.kernels import interface
-from vp_xent.kernels.interface import Rows, Tiles, Tokens
+from vp_xent.kernels.interface import Rows, TileStats, Tokens
 from vp_xent.kernels.passes import Logits, Passes, Softmax
 from vp_xent.kernels.triton import sums
 from vp_xent.kernels.triton.algebra import activate
 from vp_xent.kernels.triton.common import (
-    ENTRY,
+    AUX_SUM,
+    GATHERED,
     INF,
     INTERPRETED,
     LOG2E,
     LOWEST,
-    MOMENT,
-    PICKED,
-    SCALE_COLUMNS,
-    TOP,
-    TOTAL,
+    NUM_ROW_STATS,
+    ROW_MAX,
+    SUM_EXP,
+    TARGET_GRAD,
     narrow,
     per_program,
 )
-from vp_xent.kernels.triton.epilogue import Task, finish, of_slots
+from vp_xent.kernels.triton.epilogue import EpilogueArgs, finish, of_slots
 from vp_xent.kernels.triton.launching import launch
 from vp_xent.sizes import ceil_div
 from vp_xent.tables import Table
@@ -40,15 +40,15 @@ _PER_WARP = 32 * 64
 
 
 @triton.jit
-def _own_tile(across: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[Any, ...]:
+def _own_tile(across: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tuple[Any, ...]:
     """This program's slots, its tile's number in their rows, and the columns within the tile."""
-    slots = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    return slots, tl.program_id(0) % across, tl.arange(0, COLUMNS)
+    slots = (tl.program_id(0) // across).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    return slots, tl.program_id(0) % across, tl.arange(0, BLOCK_N)
 
 
 @triton.jit
 def _address(table: tl.tuple, slots: tl.tensor, columns: tl.tensor, n: tl.tensor) -> tl.tensor:
-    """Of `columns`, [1 or ROWS, any], in the rows of `slots`."""
+    """Of `columns`, [1 or BLOCK_M, any], in the rows of `slots`."""
     values_ptr, rows_ptr, down, along = table
     rows = tl.load(rows_ptr + slots, slots < n, 0)
     return values_ptr + rows[:, None] * down + columns.to(tl.int64) * along
@@ -62,22 +62,22 @@ def _discard(values: tl.tensor) -> None:
 @triton.jit(do_not_specialize=["start", "n", "across"])
 def _read(
     logits: tl.tuple,
-    task: Task,
+    task: EpilogueArgs,
     shares_ptr: tl.tensor,
     start: tl.tensor,
     V: tl.tensor,
     padded: tl.tensor,
     n: tl.tensor,
     across: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    slots, j, columns = _own_tile(across, ROWS, COLUMNS)
+    slots, j, columns = _own_tile(across, BLOCK_M, BLOCK_N)
     _, labels, gain, reference = of_slots(task, slots, n)
-    label, first, tile = labels[:, None], j * COLUMNS, (columns, j, start, n, V)
+    label, first, tile = labels[:, None], j * BLOCK_N, (columns, j, start, n, V)
     at = (first + columns)[None, :]
     u = tl.load(_address(logits, slots, at, n), (label >= 0) & (at < padded)).to(tl.float32)
-    if tl.max(((labels >= start + first) & (labels - start - first < COLUMNS)).to(tl.int32), 0):
+    if tl.max(((labels >= start + first) & (labels - start - first < BLOCK_N)).to(tl.int32), 0):
         finish(u, task, (slots, labels, gain, reference), *tile, _discard, (), True)
     elif tl.max(labels, 0) >= 0:
         # Given a label that is plainly elsewhere, the compiler drops a fifth of the instructions.
@@ -87,12 +87,12 @@ def _read(
     if j == 0:  # the shares, with sums that are empty until the tiles are merged in
         held = (label >= start) & (label - start < V)
         picked = tl.load(_address(logits, slots, label - start, n), held, 0.0).to(tl.float32)
-        picked = tl.where(held, activate(picked, gain[:, None], task.squash), 0.0)
-        share_ptr, inside = shares_ptr + slots[:, None] * (PICKED + 1), slots[:, None] < n
-        tl.store(share_ptr + TOP, LOWEST, inside)
-        tl.store(share_ptr + TOTAL, 0.0, inside)
-        tl.store(share_ptr + MOMENT, 0.0, inside)
-        tl.store(share_ptr + PICKED, picked, inside)
+        picked = tl.where(held, activate(picked, gain[:, None], task.softcap_scale), 0.0)
+        share_ptr, inside = shares_ptr + slots[:, None] * (GATHERED + 1), slots[:, None] < n
+        tl.store(share_ptr + ROW_MAX, LOWEST, inside)
+        tl.store(share_ptr + SUM_EXP, 0.0, inside)
+        tl.store(share_ptr + AUX_SUM, 0.0, inside)
+        tl.store(share_ptr + GATHERED, picked, inside)
 
 
 @triton.jit
@@ -113,7 +113,7 @@ def _store_gradient(
 def _differentiate(
     logits: tl.tuple,
     out: tl.tuple,
-    task: Task,
+    task: EpilogueArgs,
     entries_ptr: tl.tensor,
     factor_ptr: tl.tensor,
     start: tl.tensor,
@@ -121,17 +121,17 @@ def _differentiate(
     padded: tl.tensor,
     n: tl.tensor,
     across: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    slots, j, columns = _own_tile(across, ROWS, COLUMNS)
+    slots, j, columns = _own_tile(across, BLOCK_M, BLOCK_N)
     rows = of_slots(task, slots, n)
     _, labels, _, _ = rows
-    label, at = labels[:, None], (j * COLUMNS + columns)[None, :]
+    label, at = labels[:, None], (j * BLOCK_N + columns)[None, :]
     slot, counts = slots[:, None], (label >= 0) & (at < V)
     u = tl.load(_address(logits, slots, at, n), (label >= 0) & (at < padded)).to(tl.float32)
     if entries_ptr is None:
-        entry = tl.load(task.scales + slot * SCALE_COLUMNS + ENTRY, slot < n)
+        entry = tl.load(task.scales + slot * NUM_ROW_STATS + TARGET_GRAD, slot < n)
     else:
         entry = tl.load(entries_ptr + slot, slot < n)
     factor, inside = tl.load(factor_ptr + slot, slot < n), (slot < n) & (at < padded)
@@ -156,7 +156,7 @@ def _logprobs(
 @triton.jit(do_not_specialize=["n", "across"])
 def _weigh(
     logits: tl.tuple,
-    upstream: tl.tuple,
+    grad_output: tl.tuple,
     norms_ptr: tl.tensor,
     parts_ptr: tl.tensor,
     V: tl.tensor,
@@ -164,13 +164,13 @@ def _weigh(
     n: tl.tensor,
     across: tl.tensor,
     LOG: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    slots, j, columns = _own_tile(across, ROWS, COLUMNS)
-    at = (j * COLUMNS + columns)[None, :]
+    slots, j, columns = _own_tile(across, BLOCK_M, BLOCK_N)
+    at = (j * BLOCK_N + columns)[None, :]
     held = (slots[:, None] < n) & (at < padded)
-    pulls = tl.load(_address(upstream, slots, at, n), held).to(tl.float32)
+    pulls = tl.load(_address(grad_output, slots, at, n), held).to(tl.float32)
     if not LOG:
         pulls *= tl.exp2(_logprobs(logits, norms_ptr, slots, at, held, n) * LOG2E)
     tl.store(parts_ptr + slots * across + j, tl.sum(tl.where(at < V, pulls, 0.0), 1), slots < n)
@@ -180,7 +180,7 @@ def _weigh(
 def _normalise(
     logits: tl.tuple,
     out: tl.tuple,
-    upstream: tl.tuple,
+    grad_output: tl.tuple,
     norms_ptr: tl.tensor,
     sums_ptr: tl.tensor,
     V: tl.tensor,
@@ -188,19 +188,19 @@ def _normalise(
     n: tl.tensor,
     across: tl.tensor,
     LOG: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    slots, j, columns = _own_tile(across, ROWS, COLUMNS)
-    at, inside = (j * COLUMNS + columns)[None, :], slots[:, None] < n
-    held, real = inside & (at < padded), columns[None, :] < V - j * COLUMNS
+    slots, j, columns = _own_tile(across, BLOCK_M, BLOCK_N)
+    at, inside = (j * BLOCK_N + columns)[None, :], slots[:, None] < n
+    held, real = inside & (at < padded), columns[None, :] < V - j * BLOCK_N
     logprobs = _logprobs(logits, norms_ptr, slots, at, held, n)
     if sums_ptr is None:
         values = tl.where(real, logprobs, -INF)
         if not LOG:
             values = tl.exp2(values * LOG2E)
     else:
-        pulls = tl.load(_address(upstream, slots, at, n), held).to(tl.float32)
+        pulls = tl.load(_address(grad_output, slots, at, n), held).to(tl.float32)
         p, total = tl.exp2(logprobs * LOG2E), tl.load(sums_ptr + slots[:, None], inside)
         values = tl.where(real, pulls - p * total if LOG else (pulls - total) * p, 0.0)
     address = _address(out, slots, at, n)
@@ -210,13 +210,13 @@ def _normalise(
 class TritonPasses(Passes):
     def read(self, logits: Logits, tokens: Tokens) -> Tensor:
         values, grid = logits.table.values, _Grid(logits)
-        tiles = Tiles.allocate(values, grid.across, tokens.size, logits.form)
-        shares = values.new_empty(tokens.size, interface.PICKED + 1, dtype=torch.float32)
+        tiles = TileStats.allocate(values, grid.across, tokens.size, logits.form)
+        partial_stats = values.new_empty(tokens.size, interface.GATHERED + 1, dtype=torch.float32)
         task = _task(logits, tokens, None, *tiles[:3])
-        arguments = _lowered(logits.table), task, shares, logits.start
+        arguments = _lowered(logits.table), task, partial_stats, logits.start
         grid.launch(_read, *arguments, enable_fp_fusion=False)  # both passes must round z alike
-        sums.merge(tiles, logits.form, shares)
-        return shares
+        sums.merge(tiles, logits.form, partial_stats)
+        return partial_stats
 
     def differentiate(
         self, logits: Logits, tokens: Tokens, rows: Rows, factor: Tensor, out: Table
@@ -230,8 +230,8 @@ class TritonPasses(Passes):
             enable_fp_fusion=False,
         )
 
-    def weigh(self, logits: Logits, softmax: Softmax, upstream: Table) -> Tensor:
-        grid, tables = _Grid(logits), (_lowered(logits.table), _lowered(upstream))
+    def weigh(self, logits: Logits, softmax: Softmax, grad_output: Table) -> Tensor:
+        grid, tables = _Grid(logits), (_lowered(logits.table), _lowered(grad_output))
         parts = softmax.norms.new_empty(grid.n, grid.across)
         grid.launch(_weigh, *tables, softmax.norms, parts, LOG=softmax.log)
         return parts.sum(1)
@@ -239,10 +239,10 @@ class TritonPasses(Passes):
     def normalise(
         self, logits: Logits, softmax: Softmax, out: Table, pull: tuple[Table, Tensor] | None = None
     ) -> None:
-        upstream, total = (None, None) if pull is None else (_lowered(pull[0]), pull[1])
+        grad_output, total = (None, None) if pull is None else (_lowered(pull[0]), pull[1])
         _Grid(logits).launch(
             _normalise,
-            *(_lowered(logits.table), _lowered(out), upstream, softmax.norms, total),
+            *(_lowered(logits.table), _lowered(out), grad_output, softmax.norms, total),
             LOG=softmax.log,
         )
 
@@ -265,7 +265,7 @@ class _Grid:
         self.warps = max(self.columns * (1 if wide else 2) // _PER_WARP, 1)
 
     def launch(self, kernel: Any, *arguments: object, **named: object) -> None:
-        named |= {"ROWS": HEIGHT, "COLUMNS": self.columns, "num_warps": self.warps}
+        named |= {"BLOCK_M": HEIGHT, "BLOCK_N": self.columns, "num_warps": self.warps}
         programs = ceil_div(self.n, HEIGHT) * self.across
         launch(kernel, programs, *arguments, *self.widths, self.n, self.across, **named)
 
@@ -274,8 +274,8 @@ def _lowered(table: Table) -> tuple[object, ...]:
     return *table, *table.values.stride()
 
 
-def _task(logits: Logits, tokens: Tokens, *others: Tensor | None) -> Task:
+def _task(logits: Logits, tokens: Tokens, *others: Tensor | None) -> EpilogueArgs:
     """E stays in float32 registers, and so needs no headroom."""
     constants = map(tl.constexpr, (logits.form.moment, tl.float32, 0))
     vectors = tokens.labels, tokens.gain, None, logits.class_weight
-    return Task(None, *vectors, logits.form.squash, *constants, *others)
+    return EpilogueArgs(None, *vectors, logits.form.softcap_scale, *constants, *others)

@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vp_xent.kernels.interface import Gathering, Tokens
+from vp_xent.kernels.interface import RowGather, Tokens
 from vp_xent.kernels.triton.common import as_operand, narrow, per_program
 from vp_xent.kernels.triton.launching import launch
-from vp_xent.sizes import PACKED_RUN, ceil_div
+from vp_xent.sizes import SCALE_BLOCK, ceil_div
 
-_ROWS, _COLUMNS = tl.constexpr(per_program(16)), tl.constexpr(PACKED_RUN)
+_ROWS, _COLUMNS = tl.constexpr(per_program(16)), tl.constexpr(SCALE_BLOCK)
 
 
 @triton.jit
@@ -29,7 +29,7 @@ def _programs(matrix: Tensor) -> int:
 def gather_block(
     slots: tl.tensor, h: tl.tensor, job: tl.tuple, strides: tl.tuple, n: tl.tensor, H: tl.tensor
 ) -> None:
-    """Of a `Gathering`, the rows `slots` and the columns `h`."""
+    """Of a `RowGather`, the rows `slots` and the columns `h`."""
     scored = tl.load(job.labels + slots, slots < n, -1) >= 0
     rows = tl.load(job.rows + slots, scored, 0)
     address = job.table + rows * strides[0] + h.to(tl.int64) * strides[1]
@@ -40,16 +40,16 @@ def gather_block(
     tl.store(job.out + slots * strides[2] + h, values, (slots < n) & (h < H))
 
 
-def strides_of(job: Gathering) -> tuple[int, ...]:
+def strides_of(job: RowGather) -> tuple[int, ...]:
     return *job.table.stride(), job.out.stride(0)
 
 
 @triton.jit(do_not_specialize=["n"])
-def _gather(job: Gathering, strides: tl.tuple, n: tl.tensor, H: tl.tensor) -> None:
+def _gather(job: RowGather, strides: tl.tuple, n: tl.tensor, H: tl.tensor) -> None:
     gather_block(*_own_block(H), job, strides, n, H)
 
 
-def gather(job: Gathering) -> None:
+def gather(job: RowGather) -> None:
     launch(_gather, _programs(job.out), job, strides_of(job), *job.out.shape)
 
 

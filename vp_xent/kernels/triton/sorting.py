@@ -16,7 +16,7 @@ _MIX_A, _MIX_B = map(tl.constexpr, MIXERS)
     do_not_specialize=["n", "ignore_index"],
     do_not_specialize_on_alignment=["target_ptr"],
 )
-def _sort(
+def _compact_tokens_kernel(
     target_ptr: tl.tensor,
     positions_ptr: tl.tensor,
     labels_ptr: tl.tensor,
@@ -58,7 +58,7 @@ def sort(target: Tensor, ignore_index: int, summary: Tensor) -> Tokens:
     positions, labels = target.new_empty(target.shape), target.new_empty(target.shape)
     at_least_one = target.new_empty((), dtype=torch.float32)  # as a plain mean will want it
     launch(
-        _sort,
+        _compact_tokens_kernel,
         1,
         target,
         positions,

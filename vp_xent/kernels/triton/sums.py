@@ -4,27 +4,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vp_xent.kernels.interface import Form, Tiles, Tokens
+from vp_xent.kernels.interface import Form, TileStats, Tokens
 from vp_xent.kernels.triton.algebra import sloped
 from vp_xent.kernels.triton.common import (
-    ENTRY,
-    FACTOR,
-    FLOOR,
+    AUX_SUM,
+    GATHERED,
     INF,
-    LIFT,
+    LOG2_SCALE,
     LOG2E,
     LOSS,
     LOWEST,
-    MOMENT,
+    MIN_LOGPROB,
+    NUM_ROW_STATS,
     OFFSET,
-    PICKED,
-    SCALE_COLUMNS,
-    TOP,
-    TOTAL,
-    WINDOW,
+    RESCALE_THRESHOLD,
+    ROW_MAX,
+    ROW_SCALE,
+    SUM_EXP,
+    TARGET_GRAD,
     load_or,
-    own_slots,
     per_program,
+    program_rows,
 )
 from vp_xent.kernels.triton.launching import launch
 from vp_xent.sizes import ceil_div
@@ -43,12 +43,12 @@ def _add_up(
 def _moved(moment: tl.tensor, total: tl.tensor, drop: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """A moment against a new top, which its own is `drop` below."""
     if KIND == "entropy":
-        moment = (moment + total * tl.maximum(drop, FLOOR)) * tl.exp(drop)
+        moment = (moment + total * tl.maximum(drop, MIN_LOGPROB)) * tl.exp(drop)
     return moment
 
 
 @triton.jit(do_not_specialize=["tiles", "n"])
-def _merge(
+def _reduce_tiles_kernel(
     offsets_ptr: tl.tensor,
     sums_ptr: tl.tensor,
     moments_ptr: tl.tensor,
@@ -60,11 +60,11 @@ def _merge(
     SLOTS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    slots = own_slots(SLOTS)
+    slots = program_rows(SLOTS)
     share_ptr = shares_ptr + slots * shares_down
-    top = tl.load(share_ptr + TOP, slots < n, 0.0)
-    total = tl.load(share_ptr + TOTAL, slots < n, 0.0)
-    moment = tl.load(share_ptr + MOMENT, slots < n, 0.0)
+    top = tl.load(share_ptr + ROW_MAX, slots < n, 0.0)
+    total = tl.load(share_ptr + SUM_EXP, slots < n, 0.0)
+    moment = tl.load(share_ptr + AUX_SUM, slots < n, 0.0)
     for first in range(0, tiles, TILES):
         tile = (first + tl.arange(0, TILES)).to(tl.int64)[:, None]
         at, inside = tile * n + slots[None, :], (tile < tiles) & (slots < n)[None, :]
@@ -76,19 +76,19 @@ def _merge(
             moments = _moved(moments, sums, offsets - new_top[None, :], KIND)
             moment = _moved(moment, total, top - new_top, KIND) + tl.sum(moments, 0)
         top, total = new_top, new_total
-    tl.store(share_ptr + TOP, top, slots < n)
-    tl.store(share_ptr + TOTAL, total, slots < n)
-    tl.store(share_ptr + MOMENT, moment, slots < n)
+    tl.store(share_ptr + ROW_MAX, top, slots < n)
+    tl.store(share_ptr + SUM_EXP, total, slots < n)
+    tl.store(share_ptr + AUX_SUM, moment, slots < n)
 
 
-def merge(tiles: Tiles, form: Form, shares: Tensor) -> None:
+def merge(tiles: TileStats, form: Form, partial_stats: Tensor) -> None:
     (count, n), slots = tiles.sums.shape, per_program(32)
-    tensors = tiles.offsets, tiles.sums, tiles.moments, shares
+    tensors = tiles.offsets, tiles.sums, tiles.moments, partial_stats
     launch(
-        _merge,
+        _reduce_tiles_kernel,
         ceil_div(n, slots),
         *tensors,
-        shares.stride(0),
+        partial_stats.stride(0),
         count,
         n,
         KIND=form.moment,
@@ -106,21 +106,21 @@ def _log1p(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["ranks", "n"])
-def _conclude(
+def _finalize_lse_kernel(
     shares_ptr: tl.tensor,
     labels_ptr: tl.tensor,
     gain_ptr: tl.tensor,
     reference_ptr: tl.tensor,
     scales_ptr: tl.tensor,
-    squash: tl.tensor,
+    softcap_scale: tl.tensor,
     ranks: tl.tensor,
     n: tl.tensor,
     shares_down: tl.tensor,
-    HEADROOM: tl.constexpr,
+    FP16_SHIFT: tl.constexpr,
     SLOTS: tl.constexpr,
     RANKS: tl.constexpr,
 ) -> None:
-    slots = own_slots(SLOTS)
+    slots = program_rows(SLOTS)
     inside = slots < n
     top = tl.full((SLOTS,), LOWEST, tl.float32)
     total = tl.zeros((SLOTS,), tl.float32)
@@ -129,9 +129,12 @@ def _conclude(
         rank = (first + tl.arange(0, RANKS)).to(tl.int64)[:, None]
         share_ptr = shares_ptr + (rank * n + slots[None, :]) * shares_down
         sent = (rank < ranks) & inside[None, :]
-        tops, totals = tl.load(share_ptr + TOP, sent, LOWEST), tl.load(share_ptr + TOTAL, sent, 0.0)
+        tops, totals = (
+            tl.load(share_ptr + ROW_MAX, sent, LOWEST),
+            tl.load(share_ptr + SUM_EXP, sent, 0.0),
+        )
         top, total = _add_up(top, total, tops, totals)
-        picked += tl.sum(tl.load(share_ptr + PICKED, sent, 0.0), 0)
+        picked += tl.sum(tl.load(share_ptr + GATHERED, sent, 0.0), 0)
 
     log_total = tl.log(total)
     gap = (top - picked) + log_total
@@ -141,31 +144,36 @@ def _conclude(
     miss = tl.where(gap > 0, 1.0, small) / (1.0 + small)
 
     reference = load_or(reference_ptr, slots, inside, LOWEST)
-    stays = (top - reference) + log_total < WINDOW - 1  # stricter than a tile's own test
-    others = tl.where(stays, total * tl.exp(top - reference), 2.0**HEADROOM)
-    entry = sloped(-others, picked, load_or(gain_ptr, slots, inside, 1.0), squash)
+    stays = (top - reference) + log_total < RESCALE_THRESHOLD - 1  # stricter than a tile's own test
+    others = tl.where(stays, total * tl.exp(top - reference), 2.0**FP16_SHIFT)
+    entry = sloped(-others, picked, load_or(gain_ptr, slots, inside, 1.0), softcap_scale)
     factor = tl.where(total == 0, miss, miss / others)
 
     scored = tl.load(labels_ptr + slots, inside, -1) >= 0
-    scale_ptr = scales_ptr + slots * SCALE_COLUMNS
+    scale_ptr = scales_ptr + slots * NUM_ROW_STATS
     tl.store(scale_ptr + OFFSET, tl.where(stays, reference, top), inside)
-    tl.store(scale_ptr + LIFT, tl.where(stays, 0.0, HEADROOM - log_total * LOG2E), inside)
-    tl.store(scale_ptr + ENTRY, entry, inside)
-    tl.store(scale_ptr + FACTOR, tl.where(scored, factor, 0.0), inside)
+    tl.store(scale_ptr + LOG2_SCALE, tl.where(stays, 0.0, FP16_SHIFT - log_total * LOG2E), inside)
+    tl.store(scale_ptr + TARGET_GRAD, entry, inside)
+    tl.store(scale_ptr + ROW_SCALE, tl.where(scored, factor, 0.0), inside)
     tl.store(scale_ptr + LOSS, tl.where(scored, loss, 0.0), inside)
 
 
-def conclude(
-    shares: Tensor, tokens: Tokens, form: Form, reference: Tensor | None, lift: int, scales: Tensor
+def finalize_lse(
+    partial_stats: Tensor,
+    tokens: Tokens,
+    form: Form,
+    reference: Tensor | None,
+    lift: int,
+    scales: Tensor,
 ) -> None:
-    tensors, slots = (shares, tokens.labels, tokens.gain, reference, scales), 128
+    tensors, slots = (partial_stats, tokens.labels, tokens.gain, reference, scales), 128
     launch(
-        _conclude,
+        _finalize_lse_kernel,
         ceil_div(tokens.size, slots),
         *tensors,
-        form.squash,
-        *shares.shape,
-        HEADROOM=lift,
+        form.softcap_scale,
+        *partial_stats.shape,
+        FP16_SHIFT=lift,
         SLOTS=slots,
         RANKS=8,
     )

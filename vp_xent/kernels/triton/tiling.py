@@ -11,7 +11,7 @@ from torch import Tensor
 from vp_xent.kernels.triton.common import INTERPRETED
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     major: int  # of its compute capability
     multiprocessors: int
 
@@ -41,15 +41,15 @@ LARGEST = Tiling(128, 256, 64, warps=8, stages=3)
 
 
 @cache
-def card_of(device: torch.device) -> Card:
+def gpu_of(device: torch.device) -> Gpu:
     if INTERPRETED:
-        return Card(9, 3)  # few programs, so that each walks several tiles
+        return Gpu(9, 3)  # few programs, so that each walks several tiles
     properties = torch.cuda.get_device_properties(device)
-    return Card(properties.major, properties.multi_processor_count)
+    return Gpu(properties.major, properties.multi_processor_count)
 
 
 def tiling_for(device: torch.device, dtype: torch.dtype) -> Tiling:
-    if card_of(device).is_roomy:
+    if gpu_of(device).is_roomy:
         if dtype == torch.float32:
             return Tiling(128, 128, 32, warps=8, stages=3)
         return LARGEST
@@ -67,10 +67,10 @@ def suits_tma(matrix: Tensor) -> bool:
 
 @triton.jit
 def tile_at(
-    index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, BAND: tl.constexpr
+    index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, GROUP_M: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Tiles are taken in bands of `BAND` rows, so that those in flight share operands in L2."""
-    per_band = BAND * column_tiles
-    first = index // per_band * BAND
-    height = tl.minimum(row_tiles - first, BAND)
+    """Tiles are taken in bands of `GROUP_M` rows, so that those in flight share operands in L2."""
+    per_band = GROUP_M * column_tiles
+    first = index // per_band * GROUP_M
+    height = tl.minimum(row_tiles - first, GROUP_M)
     return first + index % per_band % height, index % per_band // height
