@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 
 import vp_xent
 from tests.harness import BF16, DEVICE, FP16, FP32, FP64, for_reference, leaf, scheduled
-from vp_xent import VocabShard, collectives, reference
-from vp_xent.plan import MIB
+from vp_xent import VocabShard, reference
+from vp_xent.distributed import collectives
+from vp_xent.planner import MIB
 
 # Relative, in the 2-norm.
 VALUE_ERROR = {BF16: 2e-5, FP16: 2e-5, FP32: 2e-5, FP64: 1e-11}

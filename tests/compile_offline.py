@@ -23,8 +23,8 @@ import vp_xent
 from tests import harness
 from tests.harness import BF16, FP16, FP32
 from vp_xent import kernels
-from vp_xent.kernels import availability
-from vp_xent.kernels.plain import TorchBackend
+from vp_xent.kernels import selection
+from vp_xent.kernels.torch_backend import TorchBackend
 from vp_xent.kernels.triton import TritonBackend, sorting
 
 UNFENCED = r"cp\.async\.wait_group(?:(?!fence\.proxy\.async).)*?(?:wgmma\.mma_async|tcgen05\.mma)"
@@ -90,7 +90,7 @@ def main(capability, chosen):
     )
     kernels.generation = lambda _: capability // 10
     harness.HOPPER = kernels._suits_gluon(torch.device("cpu"))
-    availability._gluon_runs = lambda _: True  # on an untested release too
+    selection._gluon_runs = lambda _: True  # on an untested release too
     kernels.choose = lambda *_: "gluon" if harness.HOPPER else "triton"
 
     def step(tokens, dtype, schedule, width=64, candidates=0, transposed=False, **options):
@@ -108,7 +108,7 @@ def main(capability, chosen):
             result.sum().backward()
 
     def portably(*args, **kwargs):
-        with mock.patch.object(availability, "_gluon_runs", return_value=False):
+        with mock.patch.object(selection, "_gluon_runs", return_value=False):
             step(*args, **kwargs)
 
     def drift_kernels(tokens):

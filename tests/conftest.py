@@ -65,8 +65,8 @@ def settle_cache_keys():
 
     Workers meet the kernels in different orders, and so would not share what they compile.
     """
-    import vp_xent.kernels.hopper
-    import vp_xent.kernels.triton.passes  # noqa: F401
+    import vp_xent.kernels.gluon
+    import vp_xent.kernels.triton.logits  # noqa: F401
 
     for name in sorted(name for name in sys.modules if name.startswith("vp_xent.kernels.")):
         for value in vars(sys.modules[name]).values():

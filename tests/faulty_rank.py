@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from tests.subjects import Subject
 from vp_xent.cli.ranks import joined
-from vp_xent.schedules import chunk
+from vp_xent.core import backward
 
 TIMEOUT = 3
 
@@ -29,7 +29,7 @@ def main(fault, phase):
         subject = Subject("loss", dist.new_group(timeout=timedelta(seconds=TIMEOUT)))
         if world.rank == world.size - 1:
             mock.patch.object(
-                chunk, "pool" if phase == "forward" else "differentiate", fail
+                backward, "pool" if phase == "forward" else "differentiate", fail
             ).start()
         else:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it must fail without torchrun's help

@@ -9,14 +9,14 @@ import torch.nn.functional as F
 
 import vp_xent
 from vp_xent import kernels
-from vp_xent.dtensors import is_dtensor
-from vp_xent.plan import MAX_BLOCK_SCALED_CHUNKS, MIB, Plan
-from vp_xent.schedules import step
+from vp_xent.core import head
+from vp_xent.distributed.dtensor import is_dtensor
+from vp_xent.planner import MAX_BLOCK_SCALED_CHUNKS, MIB, Plan
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 HOPPER = kernels.choose("auto", torch.device(DEVICE), BF16) == "gluon"
-BACK_PRODUCT = "vp_xent.kernels.hopper.back_product"
+BACK_PRODUCT = "vp_xent.kernels.gluon.dgrad"
 
 # Relative, in the 2-norm. One rounding to bfloat16 is 1.7e-3, and a gradient sees three at most.
 LOSS_ERROR = {BF16: 2e-5, FP16: 2e-5, FP32: 2e-5, FP64: 1e-12}
@@ -74,7 +74,7 @@ def scheduled(name, chunk=128, must_run=True):
         taken.append("chunked")
         return Plan(False, part, some, 512, MIB)
 
-    with mock.patch.object(step, "make_plan", plan), ExitStack() as stack:
+    with mock.patch.object(head, "make_plan", plan), ExitStack() as stack:
         if HOPPER:  # likewise the fused dX, for all but a short last chunk
             stack.enter_context(mock.patch(f"{BACK_PRODUCT}.WIDTHS", range(1, 2**31)))
             stack.enter_context(mock.patch(f"{BACK_PRODUCT}._fills_its_waves", _is_not_short))

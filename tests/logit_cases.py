@@ -8,7 +8,8 @@ import torch
 import vp_xent
 from tests.cases import VALUE_ERROR, cases, inputs_of
 from tests.harness import DEVICE, FP32, FP64, MECHANICS, leaf
-from vp_xent import VocabShard, collectives, reference
+from vp_xent import VocabShard, reference
+from vp_xent.distributed import collectives
 
 _OF_A_HEAD = "bias", "hidden_mode", "memory_budget", "weight_grad_buffer"
 

@@ -13,7 +13,7 @@ from torch._subclasses import fake_tensor
 from tests.harness import BF16, DEVICE, HOPPER, check, draw, each, scheduled
 from tests.subjects import Subject, every_function
 from vp_xent import kernels
-from vp_xent.kernels import availability
+from vp_xent.kernels import selection
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.quick
@@ -21,10 +21,10 @@ pytestmark = pytest.mark.quick
 
 @pytest.fixture(autouse=True)
 def unprobed(monkeypatch):
-    monkeypatch.setattr(availability, "_self_tests", {})
-    availability._triton_runs.cache_clear()
+    monkeypatch.setattr(selection, "_self_tests", {})
+    selection._triton_runs.cache_clear()
     yield
-    availability._triton_runs.cache_clear()
+    selection._triton_runs.cache_clear()
 
 
 def backends_of_two_steps():
@@ -49,7 +49,7 @@ def untested_release(monkeypatch):
 
 def test_auto_takes_the_torch_backend_where_no_kernel_launches(monkeypatch):
     fail = mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))
-    monkeypatch.setattr("vp_xent.kernels.triton.launching.launch_empty_kernel", fail)
+    monkeypatch.setattr("vp_xent.kernels.triton.launcher.launch_empty_kernel", fail)
     monkeypatch.setattr(kernels, "choose", lambda *_: "gluon" if HOPPER else "triton")
     backends, (message,) = backends_of_two_steps()
     assert backends == {"torch"}
@@ -75,7 +75,7 @@ def test_without_a_c_compiler(tmp_path, pytestconfig):
 
 
 def test_an_untested_release_on_which_gluon_does_not_import(untested_release, monkeypatch):
-    monkeypatch.setitem(sys.modules, "vp_xent.kernels.hopper.self_test", None)
+    monkeypatch.setitem(sys.modules, "vp_xent.kernels.gluon.self_test", None)
     backends, (message,) = backends_of_two_steps()
     assert backends == {"triton"}
     assert "Gluon kernels do not work" in message
@@ -84,12 +84,12 @@ def test_an_untested_release_on_which_gluon_does_not_import(untested_release, mo
 @pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")
 @each("factor", 1, 1.02, torch.nan)
 def test_an_untested_release_gets_gluon_if_it_is_right(untested_release, factor, monkeypatch):
-    from vp_xent.kernels.hopper import back_product
+    from vp_xent.kernels.gluon import dgrad
 
-    def dgrad(e, weight, row_scale, *others, original=back_product.fused):
+    def off(e, weight, row_scale, *others, original=dgrad.fused):
         original(e, weight, factor * row_scale, *others)
 
-    monkeypatch.setattr(back_product, "fused", dgrad)
+    monkeypatch.setattr(dgrad, "fused", off)
     backends, messages = backends_of_two_steps()
     assert backends == {"gluon" if factor == 1 else "triton"}
     assert ["dX is off" in message for message in messages] == [True] * (factor != 1)

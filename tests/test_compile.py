@@ -31,7 +31,7 @@ from tests.harness import (
 from tests.subjects import NAMES, UNPLANNED, Subject, every_function, plans_of_each_function
 from tests.test_memory import measure
 from vp_xent.compat import apex, liger, popxl, unsloth
-from vp_xent.plan import MIB
+from vp_xent.planner import MIB
 from vp_xent.schedules import kept
 
 

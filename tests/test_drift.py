@@ -5,8 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.harness import BF16, DEVICE, FP16, FP32, draw, each, error
-from vp_xent import drift
-from vp_xent.kernels import load
+from vp_xent.kernels import drift, load
 
 
 def sketch(hidden, weight=None, backend="torch", scored=None):

@@ -8,8 +8,8 @@ import pytest
 from tests import logit_cases, test_drift
 from tests.cases import DIFFERENTIABLE, RANDOM, Case, check_case
 from tests.harness import BF16, FP16, FP32, HOPPER, each, scheduled
-from vp_xent import drift, kernels
-from vp_xent.kernels import availability
+from vp_xent import kernels
+from vp_xent.kernels import drift, selection
 
 pytestmark = pytest.mark.quick
 
@@ -33,7 +33,7 @@ def every_kernel():
 def fused(schedule, dtype=BF16, stats=None, gluon=True, **options):
     def check(monkeypatch):
         if not gluon:
-            monkeypatch.setattr(availability, "_gluon_runs", lambda _: False)
+            monkeypatch.setattr(selection, "_gluon_runs", lambda _: False)
         with scheduled(schedule, chunk=1152):
             check_case(Case((3001,), 512, [9001], 9001, dtype, options, stats))
 
@@ -41,7 +41,7 @@ def fused(schedule, dtype=BF16, stats=None, gluon=True, **options):
 
 
 def on_logits(monkeypatch):
-    availability._triton_runs.cache_clear()
+    selection._triton_runs.cache_clear()
     logit_cases.check_loss(Case((70,), 8, [9008], 9001, BF16, {"backend": "triton"}))
     logit_cases.check_softmax(False, (30, 9001), -1, BF16, [9008], "auto")
 
@@ -86,10 +86,10 @@ def test_the_cases_reach_every_kernel():
 @pytest.mark.gpu
 @each("name", *CASES)
 def test_case(name, monkeypatch):
-    from vp_xent.kernels.triton import launching, releases
+    from vp_xent.kernels.triton import launcher, releases
 
     (check, names), launched = CASES[name], {}
-    monkeypatch.setattr(launching, "_compiled", launched)
+    monkeypatch.setattr(launcher, "_compiled", launched)
     check(monkeypatch)
     check(monkeypatch)  # This time the launches skip Triton's dispatch.
     wanted = set(names.split()) - (set() if HOPPER else ONLY_ON_HOPPER)

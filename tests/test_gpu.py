@@ -27,7 +27,7 @@ from tests.harness import (
 )
 from tests.subjects import Subject, every_function, plans_of_each_function
 from vp_xent import kernels
-from vp_xent.plan import GIB
+from vp_xent.planner import GIB
 
 pytestmark = pytest.mark.gpu
 
@@ -118,10 +118,10 @@ def test_a_profilers_hook_sees_every_launch():
 
 
 def test_the_tiles_and_loads_of_a_card_without_tma(schedule, monkeypatch):
-    from vp_xent.kernels.triton import exp_product, tiling
+    from vp_xent.kernels.triton import tiling
 
     monkeypatch.setattr(kernels, "_suits_gluon", lambda device: False)
-    for module in exp_product, tiling:
+    for module in gemm, tiling:
         monkeypatch.setattr(module, "gpu_of", lambda device: tiling.Gpu(8, 20))
     check(*draw(700, 256, 3001, BF16, spread=15))
 

@@ -13,7 +13,7 @@ from tests.cases import DIFFERENTIABLE, RANDOM, Case, check_case
 from tests.harness import BF16, DEVICE, FP16, FP32, cannot_take, draw, each, error, leaf, slow
 from tests.test_gate import ONLY_ON_HOPPER, every_kernel
 from vp_xent.kernels import load
-from vp_xent.kernels.interface import LOSS, NUM_ROW_STATS, ROW_SCALE
+from vp_xent.kernels.api import LOSS, NUM_ROW_STATS, ROW_SCALE
 
 pytest.importorskip("triton")
 
@@ -121,10 +121,10 @@ def test_nothing_outside_a_buffer_is_written_or_believed(schedule, width, dtype,
 @each("classes", 777, 8203)
 @each("mix", "plain", "loss")
 def test_the_passes_with_a_gpus_tiles_keep_to_their_buffers(mix, classes, guarded, monkeypatch):
-    from vp_xent.kernels.triton import passes
+    from vp_xent.kernels.triton import logits
 
-    monkeypatch.setattr(passes, "HEIGHT", 1)
-    monkeypatch.setattr(passes, "WIDEST", 8192)
+    monkeypatch.setattr(logits, "HEIGHT", 1)
+    monkeypatch.setattr(logits, "WIDEST", 8192)
     options = MIXES[mix] | {"backend": "triton", "inplace_backward": True}
     logit_cases.check_loss(Case((7,), 8, [classes + 5], classes, BF16, options))
     logit_cases.check_softmax(mix == "loss", (3, classes), -1, BF16, [classes + 5], "triton")
@@ -134,7 +134,7 @@ def test_a_launch_is_reused_only_where_triton_would_reuse_the_kernel():
     from triton._C.libtriton import native_specialize_impl
     from triton.backends.nvidia.compiler import CUDABackend
 
-    from vp_xent.kernels.triton.launching import kind_of
+    from vp_xent.kernels.triton.launcher import kind_of
 
     numbers = [
         sign * (2**bits + step) for sign in (1, -1) for bits in range(63) for step in (-1, 0, 1)

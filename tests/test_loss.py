@@ -26,8 +26,8 @@ from tests.harness import (
     scheduled,
 )
 from vp_xent import kernels
-from vp_xent.kernels.plain import TorchBackend
-from vp_xent.schedules import chunk, weight_gradient
+from vp_xent.core import accumulators, backward
+from vp_xent.kernels.torch_backend import TorchBackend
 
 
 @each("reduction", "mean", "sum", "none")
@@ -168,13 +168,13 @@ def products(monkeypatch):
 
         monkeypatch.setattr(owner, name, counted)
 
-    count(chunk, "gemm_over_classes", "dx")
+    count(backward, "gemm_over_classes", "dx")
     if HOPPER:
         count(hopper := kernels.load("gluon", 0), "fused_dgrad", "dx")
         monkeypatch.setattr(type(hopper), "fused_dgrad", staticmethod(hopper.fused_dgrad))
-    count(weight_gradient, "multiply", "dw")
-    count(weight_gradient, "gemm_and_downcast", "dw")
-    count(weight_gradient.BlockScaledWgrad, "add", "dw", first=2)
+    count(accumulators, "multiply", "dw")
+    count(accumulators, "gemm_and_downcast", "dw")
+    count(accumulators.BlockScaledWgrad, "add", "dw", first=2)
     return counts
 
 

@@ -22,8 +22,8 @@ from tests.harness import (
     leaf,
     slow,
 )
-from vp_xent.plan import MIB, Plan, memory
-from vp_xent.schedules import step as steps
+from vp_xent.core import head as steps
+from vp_xent.planner import MIB, Plan, memory
 
 
 @cache

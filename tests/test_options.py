@@ -27,7 +27,7 @@ from tests.harness import (
     leaf,
     with_logits,
 )
-from vp_xent.kernels.plain import TorchBackend
+from vp_xent.kernels.torch_backend import TorchBackend
 
 
 def tensor(values, dtype=FP32):

@@ -16,8 +16,8 @@ from tests.harness import (
     leaf,
     scheduled,
 )
-from vp_xent.plan import MAX_BLOCK_SCALED_CHUNKS
-from vp_xent.schedules.weight_gradient import BlockScaledWgrad
+from vp_xent.core.accumulators import BlockScaledWgrad
+from vp_xent.planner import MAX_BLOCK_SCALED_CHUNKS
 
 
 @pytest.fixture(params=["torch", "triton"] if HOPPER else ["torch"])

@@ -8,8 +8,8 @@ import torch
 
 import vp_xent
 from tests.harness import BF16, each
-from vp_xent.plan import GIB, MIB, Plan, Problem, cost, default_budget, make_plan, memory
-from vp_xent.schedules import step
+from vp_xent.core import head
+from vp_xent.planner import GIB, MIB, Plan, Problem, cost, default_budget, make_plan, memory
 
 LARGE = Problem(
     tokens=16384,
@@ -90,7 +90,7 @@ def test_an_upstream_for_each_token_streams_only_past_a_frozen_head(trains):
         for name, shape in (("hidden", (16384, 4096)), ("weight", (128256, 4096)), ("bias", 128256))
     )
     target = torch.empty(16384, dtype=torch.int64, device="meta")
-    with mock.patch.object(step, "make_plan", wraps=make_plan) as planner:
+    with mock.patch.object(head, "make_plan", wraps=make_plan) as planner:
         vp_xent.linear_cross_entropy(hidden, weight, target, bias=bias, reduction="none")
     assert make_plan(*planner.call_args.args).streamed == (trains == "nothing")
 

@@ -8,7 +8,7 @@ from tests.harness import each
 from vp_xent.cli import links, main
 from vp_xent.cli.forecast import forecast
 from vp_xent.cli.quantities import read_bytes, show_bytes
-from vp_xent.traffic import Message
+from vp_xent.cli.traffic import Message
 
 LLAMA = "--tokens 16384 --hidden 4096 --vocab 128256"
 # A product is 2e12 operations on each of 4 ranks, and so 5 ms at 400 TFLOP/s. dX is 160 MB.

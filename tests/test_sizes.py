@@ -9,7 +9,7 @@ from tests.harness import BF16, DEVICE, draw, each, error, leaf, slow
 from tests.test_memory import measure
 from vp_xent import VocabShard
 from vp_xent.cli.forecast import forecast
-from vp_xent.plan import MIB
+from vp_xent.planner import MIB
 
 
 def zeros(*shape, dtype=BF16):
@@ -42,7 +42,7 @@ def test_a_size_beyond_the_limits_is_refused_before_any_work(message):
 
 
 def test_too_many_ranks_are_refused(monkeypatch):
-    monkeypatch.setattr("vp_xent.collectives.size", lambda group: 4097)
+    monkeypatch.setattr("vp_xent.distributed.collectives.size", lambda group: 4097)
     with pytest.raises(ValueError, match="size of group must be at most 4096, got 4097"):
         VocabShard.split(10**6, None)
 
@@ -63,7 +63,7 @@ def test_ids_that_float32_cannot_tell_apart():
 
 @each("reduction", slow("mean"), "none")
 def test_ten_times_the_tokens_take_ten_times_the_work_in_the_same_budget(reduction, monkeypatch):
-    monkeypatch.setattr("vp_xent.schedules.dispatch.is_traced", lambda *_: False)  # to see inside
+    monkeypatch.setattr("vp_xent.ops.library.is_traced", lambda *_: False)  # to see inside
     options, work = {"reduction": reduction, "memory_budget": 6 * MIB, "backend": "torch"}, []
     for tokens in 1024, 10240:
         inputs = draw(tokens, 32, 4100, ignored=0)

@@ -25,7 +25,7 @@ from tests.harness import (
     scheduled,
 )
 from tests.subjects import UNPLANNED, Subject, every_function, plans_of_each_function
-from vp_xent.schedules.scoring import Scoring
+from vp_xent.core.batch import Scoring
 
 
 @contextmanager

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vp_xent import checks, dtensors, kernels, options, tags
-from vp_xent.call import STATS, LossConfig, Operands, SoftmaxConfig, Targets
-from vp_xent.kernels.interface import acc_dtype_of
+from vp_xent import kernels, options, validation
+from vp_xent.config import STATS, LossConfig, Operands, SoftmaxConfig, Targets
+from vp_xent.distributed import dtensor, tags
+from vp_xent.distributed.shard import VocabShard
+from vp_xent.kernels.api import acc_dtype_of
 from vp_xent.positions import Positions
-from vp_xent.shard import VocabShard
 
 
 def of_head(
@@ -28,15 +29,15 @@ def of_head(
 ) -> tuple[Operands, Targets, Tensor | None, LossConfig, Positions]:
     """The tensor is the buffer, if the weight's gradient is to go there."""
     options.one_of("hidden_mode", hidden_mode, ("replicated", "sequence", "partial"))
-    given_weight, weight = weight, dtensors.own_rows("weight", weight, shard)
-    bias = dtensors.own_rows("bias", bias, shard)
-    buffer = dtensors.own_rows("weight_grad_buffer", weight_grad_buffer, shard)
-    hidden, hidden_mode, cut, length = dtensors.hidden_of(hidden, hidden_mode, shard)
+    given_weight, weight = weight, dtensor.own_rows("weight", weight, shard)
+    bias = dtensor.own_rows("bias", bias, shard)
+    buffer = dtensor.own_rows("weight_grad_buffer", weight_grad_buffer, shard)
+    hidden, hidden_mode, cut, length = dtensor.hidden_of(hidden, hidden_mode, shard)
 
-    checks.weight_of(weight, shard)
-    dtype = checks.hidden_for(hidden, weight)
-    checks.bias_for(bias, weight)
-    checks.buffer_for(buffer, weight)
+    validation.weight_of(weight, shard)
+    dtype = validation.hidden_for(hidden, weight)
+    validation.bias_for(bias, weight)
+    validation.buffer_for(buffer, weight)
     if buffer is not None and trains(weight) and tags.is_computed(given_weight):
         raise ValueError(
             "weight_grad_buffer needs a weight that is a leaf, or a view, copy or cast of one. The "
@@ -46,7 +47,7 @@ def of_head(
 
     slices = len(shard._bounds) - 1 if hidden_mode == "sequence" else None
     positions = Positions.of("hidden", hidden, target, sequence_dim, shift, slices, cut, length)
-    checks.beside("target", target, "weight", weight)
+    validation.beside("target", target, "weight", weight)
     targets, call = _of_tokens(target, positions, shard, dtype, **shared)
     call = call._replace(
         hidden_mode="partial" if shard.group is None else hidden_mode,
@@ -76,11 +77,11 @@ def of_logits(
     shift: bool,
     **shared: Any,
 ) -> tuple[Targets, LossConfig]:
-    checks.logits_of(logits, -1, shard)
+    validation.logits_of(logits, -1, shard)
     if options.flag("inplace_backward", inplace_backward) and not torch.compiler.is_compiling():
-        checks.writable("logits, for inplace_backward,", logits)
+        validation.writable("logits, for inplace_backward,", logits)
     positions = Positions.of("logits", logits, target, sequence_dim, shift)
-    checks.beside("target", target, "logits", logits)
+    validation.beside("target", target, "logits", logits)
     shard = shard or VocabShard._whole(logits.shape[-1])
     targets, call = _of_tokens(target, positions, shard, logits.dtype, **shared)
     return targets, call._replace(
@@ -91,7 +92,7 @@ def of_logits(
 def of_softmax(
     function: str, logits: Tensor, dim: int, shard: VocabShard | None, host_sync: bool, backend: str
 ) -> SoftmaxConfig:
-    checks.logits_of(logits, options.integer("dim", dim), shard)
+    validation.logits_of(logits, options.integer("dim", dim), shard)
     shard = shard or VocabShard._whole(logits.shape[dim])
     return SoftmaxConfig(
         function=function,
@@ -171,16 +172,16 @@ def _of_tokens(
     if isinstance(temperature, Tensor):
         temperatures = _on_device(temperature, target)
         temperatures = temperatures if temperatures.dim() else temperatures.expand(target.shape)
-        checks.constant("temperature", temperatures, target, target.shape, "like target")
+        validation.constant("temperature", temperatures, target, target.shape, "like target")
         temperatures = positions.by_rank(temperatures)
     if token_weight is not None:
-        checks.constant("token_weight", token_weight, target, target.shape, "like target")
+        validation.constant("token_weight", token_weight, target, target.shape, "like target")
         token_weight = positions.by_rank(positions.shifted(token_weight, 0))
     if class_weight is not None:
         whole = "the whole vocabulary on every rank"
-        checks.constant("class_weight", class_weight, target, (shard.vocab_size,), whole)
+        validation.constant("class_weight", class_weight, target, (shard.vocab_size,), whole)
     if candidates is not None:
-        checks.candidates_for(candidates, target)
+        validation.candidates_for(candidates, target)
         candidates = positions.by_rank(candidates.long())
     labels = positions.shifted(target.long(), call.ignore_index)
     targets = Targets(
@@ -200,7 +201,7 @@ def _normalizer(value: float | Tensor, call: LossConfig, target: Tensor) -> Tens
         raise ValueError(f"normalizer needs reduction='mean', got reduction={call.reduction!r}")
     if isinstance(value, Tensor):
         value = _on_device(value, target)
-        checks.constant("normalizer", value, target, (), "a number or a 0-d tensor")
+        validation.constant("normalizer", value, target, (), "a number or a 0-d tensor")
         return value
     options.number("normalizer", value, *options.COUNTS)
     return target.new_ones((), dtype=acc_dtype_of(call.dtype)) * value

@@ -2,8 +2,11 @@
 
 from torch import Tensor
 
-from vp_xent import agreement, arguments, schedules
-from vp_xent.shard import VocabShard, group_of
+from vp_xent import arguments
+from vp_xent.distributed import rank_check
+from vp_xent.distributed.shard import VocabShard, group_of
+from vp_xent.ops import cross_entropy as cross_entropy_op
+from vp_xent.ops import softmax as softmax_op
 
 
 def cross_entropy(
@@ -66,8 +69,8 @@ def cross_entropy(
             backend=backend,
         )
     except (TypeError, ValueError) as error:
-        agreement.refuse(error, group, host_sync, logits, target)
-    return schedules.logit_loss.run(logits, targets, call)
+        rank_check.refuse(error, group, host_sync, logits, target)
+    return cross_entropy_op.run(logits, targets, call)
 
 
 def softmax(
@@ -110,5 +113,5 @@ def _softmax(
     try:
         call = arguments.of_softmax(function, logits, dim, shard, host_sync, backend)
     except (TypeError, ValueError) as error:
-        agreement.refuse(error, group, host_sync, logits)
-    return schedules.softmax.run(logits, call)
+        rank_check.refuse(error, group, host_sync, logits)
+    return softmax_op.run(logits, call)

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vp_xent.checks import FLOATS
-from vp_xent.dtensors import is_dtensor
+from vp_xent.distributed.dtensor import is_dtensor
 from vp_xent.sizes import ROW_ALIGNMENT
+from vp_xent.validation import FLOATS
 
 
 def is_lora(layer: object) -> bool:

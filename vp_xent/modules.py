@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from vp_xent import agreement, checks, dtensors, exchanges, options, state, tags
+from vp_xent import options, validation
 from vp_xent.arguments import trains
-from vp_xent.call import ModuleConfig
-from vp_xent.linear import linear_cross_entropy
+from vp_xent.config import ModuleConfig
+from vp_xent.distributed import dtensor, rank_check, state_dict, tags
+from vp_xent.distributed.shard import VocabShard
+from vp_xent.functional import linear_cross_entropy
+from vp_xent.ops import mappings
 from vp_xent.schedules.module_record import check_module_call
-from vp_xent.shard import VocabShard
 from vp_xent.sizes import MAX_HIDDEN_SIZE, spans
 
 _ROWS_PER_SEED = 1024
@@ -43,10 +45,8 @@ class _ShardedRows(nn.Module):
 
         def parameter(*row: int) -> nn.Parameter:
             rows = torch.empty(self.shard.stop - self.shard.start, *row, device=device, dtype=dtype)
-            checks.floating("dtype", rows)
-            return nn.Parameter(
-                rows if mesh is None else dtensors.from_rows(rows, mesh, vocab_size)
-            )
+            validation.floating("dtype", rows)
+            return nn.Parameter(rows if mesh is None else dtensor.from_rows(rows, mesh, vocab_size))
 
         self.weight = parameter(self.hidden_size)
         if biased:
@@ -56,7 +56,7 @@ class _ShardedRows(nn.Module):
         self.register_load_state_dict_post_hook(_tag_parameters)
         _tag_parameters(self)
         if self.shard.group is not None and mesh is None:
-            state.extend_optimizers()
+            state_dict.extend_optimizers()
 
     # Each of these three can give the module a new parameter or new storage, which has no tag.
 
@@ -89,7 +89,7 @@ class _ShardedRows(nn.Module):
         seed = int(torch.randint(2**62, (), device="cpu"))
         if parameter.is_meta:
             return
-        start, parameter = dtensors.first_row(parameter, self.shard), dtensors.local(parameter)
+        start, parameter = dtensor.first_row(parameter, self.shard), dtensor.local(parameter)
         stop = start + len(parameter)
         generator = torch.Generator(parameter.device)
         block = parameter.new_empty(_ROWS_PER_SEED, *parameter.shape[1:], dtype=torch.float32)
@@ -121,7 +121,7 @@ def _tag_parameters(module: _ShardedRows, *_: object) -> None:
 def _save_as_shard(module: _ShardedRows, tensors: dict[str, Any], prefix: str, *_: object) -> None:
     if not module._on_mesh:
         for key in _sharded_keys(tensors, prefix):
-            tensors[key] = state.as_shard(key, tensors[key], module.shard)
+            tensors[key] = state_dict.as_shard(key, tensors[key], module.shard)
 
 
 def _load_own_rows(module: _ShardedRows, tensors: dict[str, Any], prefix: str, *_: object) -> None:
@@ -129,9 +129,9 @@ def _load_own_rows(module: _ShardedRows, tensors: dict[str, Any], prefix: str, *
     for key in _sharded_keys(tensors, prefix):
         parameter = parameters.get(key.removeprefix(prefix))
         if module._on_mesh and parameter is not None:
-            tensors[key] = state.placed_like(key, tensors[key], parameter, module.shard)
-        elif not dtensors.is_dtensor(parameter):  # else FSDP has cut it, and loads it its own way
-            tensors[key] = state.own_rows(key, tensors[key], module.shard)
+            tensors[key] = state_dict.placed_like(key, tensors[key], parameter, module.shard)
+        elif not dtensor.is_dtensor(parameter):  # else FSDP has cut it, and loads it its own way
+            tensors[key] = state_dict.own_rows(key, tensors[key], module.shard)
 
 
 def _sharded_keys(tensors: dict[str, Any], prefix: str) -> list[str]:
@@ -170,13 +170,13 @@ class VocabParallelEmbedding(_ShardedRows):
         """
         weight, shard = self.weight, self.shard
         try:
-            weight = dtensors.own_rows("weight", weight, shard)
-            checks.weight_of(weight, shard)
-            checks.class_ids("ids", ids)
-            checks.beside("ids", ids, "weight", weight)
+            weight = dtensor.own_rows("weight", weight, shard)
+            validation.weight_of(weight, shard)
+            validation.class_ids("ids", ids)
+            validation.beside("ids", ids, "weight", weight)
             call = self._call("VocabParallelEmbedding", weight.dtype, host_sync)
         except (TypeError, ValueError) as error:
-            agreement.refuse(error, shard.group, host_sync, weight, ids)
+            rank_check.refuse(error, shard.group, host_sync, weight, ids)
         ids = ids.long()
         checked = host_sync or shard.group is not None
         zero = check_module_call(ids, weight, call)[0] if checked else weight.new_zeros(())
@@ -186,7 +186,7 @@ class VocabParallelEmbedding(_ShardedRows):
         found = F.embedding(torch.where(held, ids - shard.start, 0), table)
         elsewhere = torch.where((ids >= 0) & (ids < self.vocab_size), zero, torch.nan)
         term = torch.where(held[..., None], found, elsewhere[..., None])
-        return term if shard.group is None else exchanges.ReduceFromGroup.apply(term, call.group)
+        return term if shard.group is None else mappings.ReduceFromGroup.apply(term, call.group)
 
 
 class VocabParallelHead(_ShardedRows):
@@ -232,7 +232,7 @@ class VocabParallelHead(_ShardedRows):
         )
         if stray := [name for name in options if name in own or name not in _OPTIONS]:
             error = TypeError(f"{', '.join(stray)} is not an option of this head's loss")
-            agreement.refuse(error, self.shard.group, options.get("host_sync"), self.weight)
+            rank_check.refuse(error, self.shard.group, options.get("host_sync"), self.weight)
         return linear_cross_entropy(hidden, self.weight, target, **own, **options)
 
     def _logits(
@@ -248,14 +248,14 @@ class VocabParallelHead(_ShardedRows):
         try:
             if unused:
                 raise TypeError(f"{', '.join(unused)} applies to the loss: pass a target too")
-            weight = dtensors.own_rows("weight", weight, self.shard)
-            bias = dtensors.own_rows("bias", self.bias, self.shard)
-            hidden, _, cut, _ = dtensors.hidden_of(hidden, "replicated", self.shard)
+            weight = dtensor.own_rows("weight", weight, self.shard)
+            bias = dtensor.own_rows("bias", self.bias, self.shard)
+            hidden, _, cut, _ = dtensor.hidden_of(hidden, "replicated", self.shard)
             if cut is not None:
                 raise ValueError(f"hidden must be placed Replicate() for logits, got Shard({cut})")
-            checks.weight_of(weight, self.shard)
-            checks.bias_for(bias, weight)
-            dtype = checks.hidden_for(hidden, weight)
+            validation.weight_of(weight, self.shard)
+            validation.bias_for(bias, weight)
+            dtype = validation.hidden_for(hidden, weight)
             call = self._call("VocabParallelHead, for logits", dtype, host_sync)._replace(
                 hidden_requires_grad=trains(hidden),
                 bias_requires_grad=trains(self.bias),
@@ -265,16 +265,14 @@ class VocabParallelHead(_ShardedRows):
                 temperature=options.factor("temperature", temperature),
             )
         except (TypeError, ValueError) as error:
-            agreement.refuse(error, group, host_sync, weight, hidden)
+            rank_check.refuse(error, group, host_sync, weight, hidden)
         if group is not None:
             checked = check_module_call(hidden, weight, call)
-            hidden, size = exchanges.CopyToGroup.apply(hidden, *checked, call.host_sync, call.group)
+            hidden, size = mappings.CopyToGroup.apply(hidden, *checked, call.host_sync, call.group)
 
         logits, gain = F.linear(hidden, weight, bias), (softcap or logit_scale) / temperature
         if softcap is not None:
             logits = torch.tanh(logits * (logit_scale / softcap))
         if gain != 1:
             logits = logits * gain
-        return (
-            logits if group is None else exchanges.GatherFromGroup.apply(logits, size, self.shard)
-        )
+        return logits if group is None else mappings.GatherFromGroup.apply(logits, size, self.shard)

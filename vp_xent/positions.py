@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from vp_xent import checks, options
-from vp_xent.dtensors import padded
+from vp_xent import options, validation
+from vp_xent.distributed.dtensor import padded
 from vp_xent.sizes import MAX_TOKENS, ceil_div
 
 
@@ -34,7 +34,7 @@ class Positions(NamedTuple):
         `slices` is the number of ranks, in sequence mode. Only a DTensor has its own `cut` and
         `length`; other slices are equal, and lie along `dim`.
         """
-        checks.class_ids("target", target)
+        validation.class_ids("target", target)
         shape, sliced = list(rows.shape[:-1]), slices is not None
         dim, dims = options.integer("sequence_dim", dim), max(len(shape), 1)
         if not -dims <= dim < dims:
@@ -55,7 +55,7 @@ class Positions(NamedTuple):
                 f"target must be {shape}, one label for each token in {name} of "
                 f"{list(rows.shape)}{where}, got {list(target.shape)}"
             )
-        checks.at_most("target", target.numel(), "tokens", MAX_TOKENS)
+        validation.at_most("target", target.numel(), "tokens", MAX_TOKENS)
         return cls(dim % dims, shift, slices, along, 0 if length is None else length)
 
     def shifted(self, values: Tensor, last: int) -> Tensor:

@@ -8,9 +8,10 @@ import torch
 from tests.harness import FP16, each
 from tests.ranks.test_errors import raises_everywhere
 from tests.test_clipping import holding
-from vp_xent import clip_grad_norm_, collectives
+from vp_xent import clip_grad_norm_
 from vp_xent.cli.learner import Learner
 from vp_xent.cli.model import CONTEXT, Transformer
+from vp_xent.distributed import collectives
 
 
 @each("host_sync", True, False)

@@ -15,7 +15,7 @@ import vp_xent
 from tests.harness import BF16, DEVICE, FP32, cannot_take, draw, each, error, leaf
 from tests.ranks.test_errors import raises_everywhere
 from tests.subjects import Subject
-from vp_xent import collectives
+from vp_xent.distributed import collectives
 
 
 class Model(nn.Module):

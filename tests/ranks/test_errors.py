@@ -12,10 +12,10 @@ from vp_xent import (
     VocabParallelEmbedding,
     VocabParallelHead,
     VocabShard,
-    collectives,
     linear_cross_entropy,
     linear_token_stats,
 )
+from vp_xent.distributed import collectives
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from tests.cases import Case, check_case
 from tests.harness import BF16, HOPPER, each, scheduled
 from vp_xent import kernels
-from vp_xent.kernels import availability
+from vp_xent.kernels import selection
 
 pytestmark = pytest.mark.quick
 
@@ -29,9 +29,9 @@ def test_a_step(world, name, mode):
 def test_all_ranks_fall_back_where_one_must(several, probe, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(kernels, "choose", lambda *_: "gluon")
-    monkeypatch.setattr(availability, "_gluon_runs", lambda _: HOPPER)
+    monkeypatch.setattr(selection, "_gluon_runs", lambda _: HOPPER)
     if several.rank == 1:
-        monkeypatch.setattr(availability, probe, lambda _: False)
+        monkeypatch.setattr(selection, probe, lambda _: False)
     group, want = dist.new_group(), "torch" if probe == "_triton_runs" else "triton"
     for first_call in True, False:
         with mock.patch.object(kernels, "load", wraps=kernels.load) as load, scheduled("streamed"):

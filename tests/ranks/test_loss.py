@@ -27,9 +27,11 @@ from tests.harness import (
     run,
     with_logits,
 )
-from vp_xent import VocabShard, collectives, schedules
-from vp_xent.plan import MIB
-from vp_xent.schedules.weight_gradient import BlockScaledWgrad, Float32Wgrad
+from vp_xent import VocabShard
+from vp_xent.core.accumulators import BlockScaledWgrad, Float32Wgrad
+from vp_xent.distributed import collectives
+from vp_xent.ops import linear_ce
+from vp_xent.planner import MIB
 
 
 def check_sharded(shard, hidden, weight, target, grad_output=None, *, slack=1, **options):
@@ -167,7 +169,7 @@ def test_ranks_that_save_unalike_do_not_share_a_compiled_graph(several):
     """Equal rows, of which the last rank's are mostly padding. The caches go by the arguments."""
     shard = VocabShard.gather(200, several.group, vocab_size=200 * several.size - 150)
     hidden, weight, target = draw(9, 64, shard.vocab_size)
-    with mock.patch.object(schedules, "run", wraps=schedules.run) as spy:
+    with mock.patch.object(linear_ce, "run", wraps=linear_ce.run) as spy:
         check_sharded(shard, hidden, weight, target)
     calls = collectives.all_gather_text(str(spy.call_args.args[3]), several.group, several.device)
     assert calls[0] != calls[-1]

@@ -12,8 +12,9 @@ from tests.harness import BF16, FP16, draw, each, error, exact, fused, leaf, wit
 from tests.ranks.test_loss import check_sharded, uneven
 from tests.recipes import RECIPES, check_recipe
 from tests.test_memory import measure
-from vp_xent import VocabShard, collectives, reference
-from vp_xent.plan import MIB
+from vp_xent import VocabShard, reference
+from vp_xent.distributed import collectives
+from vp_xent.planner import MIB
 
 
 def test_smoothing_is_over_the_whole_vocabulary(world, backend):

@@ -14,8 +14,9 @@ from torch.profiler import ProfilerActivity, profile, record_function
 import vp_xent
 from tests.cases import own_rows
 from tests.harness import BF16, FP32, FP64, cannot_take, draw, each, fused, leaf
-from vp_xent import VocabShard, traffic
-from vp_xent.schedules import step
+from vp_xent import VocabShard
+from vp_xent.cli import traffic
+from vp_xent.core import head
 
 N, H = 300, 64  # 1 to 4 ranks divide N
 GATHER, REDUCE, SCATTER = "all-gather", "all-reduce", "reduce-scatter"
@@ -78,13 +79,13 @@ def observe(world, mode, function=None, *, trains=(True, True), drawn=None, **op
     hidden, weight, target, shard = sharded(world, mode, **drawn or {})
     inputs = leaf(hidden, trains[0]), leaf(weight, trains[1]), target
     function = function or vp_xent.linear_cross_entropy
-    planning = mock.patch.object(step, "make_plan", wraps=step.make_plan)
+    planning = mock.patch.object(head, "make_plan", wraps=head.make_plan)
     with planning as planner, recorded(world.group) as sent:
         result = function(*inputs, shard=shard, hidden_mode=mode, **options)
         if result.requires_grad:
             result.sum().backward()
 
-    problem, plan = planner.call_args.args[0], step.make_plan(*planner.call_args.args)
+    problem, plan = planner.call_args.args[0], head.make_plan(*planner.call_args.args)
     live = int((target >= 0).sum()) if options.get("host_sync", True) else N
     predicted = traffic.predict(problem, plan, mode, live)
     assert sent == [(message.collective, message.size) for message in predicted]

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import torch
 
-from vp_xent import arguments, traffic
-from vp_xent.kernels.interface import Form
-from vp_xent.plan import Plan, default_budget, make_plan, memory, products
+from vp_xent import arguments
+from vp_xent.cli import traffic
+from vp_xent.distributed.shard import VocabShard
+from vp_xent.kernels.api import Form
+from vp_xent.planner import Plan, default_budget, make_plan, memory, products
 from vp_xent.schedules.demands import problem_of
-from vp_xent.shard import VocabShard
 from vp_xent.sizes import ceil_div
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from vp_xent.cli.forecast import Forecast
-from vp_xent.traffic import ALL_GATHER, ALL_REDUCE, Message
+from vp_xent.cli.traffic import ALL_GATHER, ALL_REDUCE, Message
 
 
 class Link(NamedTuple):

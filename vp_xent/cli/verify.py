@@ -8,11 +8,12 @@ from importlib import metadata
 import torch
 import torch.distributed as dist
 
-from vp_xent import __version__, collectives, kernels
+from vp_xent import __version__, kernels
 from vp_xent.cli import ranks
 from vp_xent.cli.errors import CommandError
 from vp_xent.cli.trials import BF16, FP16, FP32, TRIALS, Bench, Errors
-from vp_xent.kernels.availability import running_backend
+from vp_xent.distributed import collectives
+from vp_xent.kernels.selection import running_backend
 
 _ALLOWED = {BF16: Errors(2e-5, 4.5e-3), FP16: Errors(2e-5, 8e-4), FP32: Errors(2e-5, 2e-5)}
 _ALLOWED_IN_TF32 = Errors(2e-3, 2e-3)

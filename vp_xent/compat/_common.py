@@ -5,8 +5,9 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from vp_xent import collectives, options
-from vp_xent.shard import VocabShard, process_group
+from vp_xent import options
+from vp_xent.distributed import collectives
+from vp_xent.distributed.shard import VocabShard, process_group
 
 
 def equal_shard(local: Any, dim: int, group: ProcessGroup | None) -> VocabShard | None:

@@ -5,8 +5,9 @@ import sys
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from vp_xent import agreement, checks, cross_entropy, options
+from vp_xent import cross_entropy, options, validation
 from vp_xent.compat._common import equal_shard
+from vp_xent.distributed import rank_check
 
 __all__ = ["vocab_parallel_cross_entropy"]
 
@@ -31,12 +32,12 @@ def vocab_parallel_cross_entropy(
             raise ValueError(
                 "batch_invariant_tp_shards is not served: the loss's last bits depend on the split"
             )
-        checks.logits_of(logits, -1, shard)
+        validation.logits_of(logits, -1, shard)
         classes = logits.shape[-1] if shard is None else shard.vocab_size
         others = (classes - 1) / classes  # PyTorch's smoothing gives the label a part too
         smoothing = options.number("label_smoothing", label_smoothing, 0, others)
     except (TypeError, ValueError) as error:
-        agreement.refuse(error, group, True, logits, target)
+        rank_check.refuse(error, group, True, logits, target)
     smoothing = smoothing and smoothing / others
     return cross_entropy(logits, target, shard=shard, reduction="none", label_smoothing=smoothing)
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vp_xent import checks, cross_entropy, linear_cross_entropy, lora, options
+from vp_xent import cross_entropy, linear_cross_entropy, lora, options, validation
 from vp_xent.compat._common import like_tokens, scale_of
 
 __all__ = ["compute_fused_ce_loss", "unsloth_fused_ce_loss"]
@@ -69,15 +69,15 @@ def _operands(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, module: Any
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Return the head's hidden states, weight and bias; or its logits and no weight."""
-    checks.floating("hidden_states", hidden)
+    validation.floating("hidden_states", hidden)
     if module is not None and not isinstance(module, nn.Module):
         raise TypeError(f"lm_head_module must be a module or None, got {type(module).__name__}")
     # Under quantization-aware training, Unsloth passes operands that are fake-quantized already.
     prepared = isinstance(module, nn.Linear) and hasattr(module, "weight_fake_quantizer")
     if module is None or prepared or type(module).forward is nn.Linear.forward:
-        checks.floating("lm_head_weight", weight)
+        validation.floating("lm_head_weight", weight)
         return hidden.to(weight), weight, bias
-    if isinstance(weight, Tensor) and weight.dtype in checks.FLOATS and not weight.is_meta:
+    if isinstance(weight, Tensor) and weight.dtype in validation.FLOATS and not weight.is_meta:
         hidden = hidden.to(weight.device, weight.dtype)
     if lora.is_lora(module) and not lora.is_intercepted(module) and not lora.why_unfusable(module):
         return lora.operands(module, hidden)
@@ -105,11 +105,11 @@ def _loss(
 ) -> Tensor:
     if names := [name for name, value in unserved.items() if value is not None]:
         raise TypeError(f"{', '.join(names)} is not served: see vp_xent.linear_cross_entropy")
-    checks.class_ids("labels", labels)
+    validation.class_ids("labels", labels)
     # Unsloth moves everything to the head, which in a model split by layers may be on another GPU.
     labels = labels.to(hidden.device)
     if mask is not None:
-        checks.constant("mask", mask, mask, labels.shape, "like labels")
+        validation.constant("mask", mask, mask, labels.shape, "like labels")
         ignored = options.integer("ignore_index", ignore_index)
         labels = labels.long().masked_fill(mask.to(hidden.device) == 0, ignored)
     if isinstance(n_items, Tensor) and n_items.numel():  # DataParallel passes copies of it

@@ -5,8 +5,9 @@ from typing import cast
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from vp_xent import agreement, linear_token_stats, options, tags
+from vp_xent import linear_token_stats, options
 from vp_xent.compat._common import equal_shard, like_tokens
+from vp_xent.distributed import rank_check, tags
 
 __all__ = ["linear_cross_entropy"]
 
@@ -31,7 +32,7 @@ def linear_cross_entropy(
         reduction = reduction.lower() if isinstance(reduction, str) else reduction
         options.one_of("reduction", reduction, ("none", "sum", "mean"))
     except (TypeError, ValueError) as error:
-        agreement.refuse(error, None if shard is None else shard.group, True, weight, hidden)
+        rank_check.refuse(error, None if shard is None else shard.group, True, weight, hidden)
     stats = linear_token_stats(
         hidden,
         weight,

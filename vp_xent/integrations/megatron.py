@@ -8,7 +8,8 @@ from megatron.core.models.common.language_module.language_module import Language
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from torch import Tensor, nn
 
-from vp_xent import VocabShard, collectives, linear_cross_entropy
+from vp_xent import VocabShard, linear_cross_entropy
+from vp_xent.distributed import collectives
 from vp_xent.integrations import _deferral, _patching
 from vp_xent.integrations._logits import TracedLogits
 from vp_xent.integrations._patching import redirected, undirected

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vp_xent import VocabShard, linear_cross_entropy
-from vp_xent.checks import FLOATS
-from vp_xent.dtensors import is_dtensor
+from vp_xent.distributed.dtensor import is_dtensor
 from vp_xent.integrations import _deferral, _patching
 from vp_xent.integrations._patching import redirected, undirected
+from vp_xent.validation import FLOATS
 
 __all__ = ["patch", "unpatch"]
 

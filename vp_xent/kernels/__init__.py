@@ -7,10 +7,10 @@ from importlib.util import find_spec
 import torch
 
 from vp_xent import options
-from vp_xent.kernels.interface import Backend
+from vp_xent.kernels.api import Backend
+from vp_xent.kernels.cublas import generation, has_tensor_cores
 from vp_xent.kernels.passes import Passes, PlainPasses
-from vp_xent.kernels.plain import TorchBackend
-from vp_xent.kernels.products import generation, has_tensor_cores
+from vp_xent.kernels.torch_backend import TorchBackend
 
 BACKENDS = "auto", "triton", "torch"  # that a caller may ask for
 PACKING = (
@@ -52,7 +52,7 @@ def load(backend: str, scratch: int) -> Backend:
 def _compiled_kernels(backend: str) -> Backend:
     # Triton is optional, and slow to import.
     if backend == "gluon":
-        from vp_xent.kernels.hopper import GluonBackend
+        from vp_xent.kernels.gluon import GluonBackend
 
         return GluonBackend()
     from vp_xent.kernels.triton import TritonBackend
@@ -63,7 +63,7 @@ def _compiled_kernels(backend: str) -> Backend:
 def load_passes(backend: str) -> Passes:
     if backend == "torch":
         return PlainPasses()
-    from vp_xent.kernels.triton.passes import TritonPasses
+    from vp_xent.kernels.triton.logits import TritonPasses
 
     return TritonPasses()
 

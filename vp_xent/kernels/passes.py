@@ -10,8 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from vp_xent.kernels.algebra import activate_, final, locate, put_, weighed
-from vp_xent.kernels.interface import (
+from vp_xent.kernels.api import (
     AUX_SUM,
     GATHERED,
     ROW_MAX,
@@ -22,6 +21,7 @@ from vp_xent.kernels.interface import (
     Tokens,
     acc_dtype_of,
 )
+from vp_xent.kernels.logit_math import activate_, final, locate, put_, weighed
 from vp_xent.sizes import spans
 from vp_xent.tables import Table
 

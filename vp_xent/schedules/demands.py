@@ -2,10 +2,10 @@
 
 import torch
 
-from vp_xent.call import STATS, LossConfig, Operands, Targets
+from vp_xent.config import STATS, LossConfig, Operands, Targets
 from vp_xent.kernels import PACKING
-from vp_xent.kernels.interface import GATHERED, Form, acc_dtype_of
-from vp_xent.plan import Problem
+from vp_xent.kernels.api import GATHERED, Form, acc_dtype_of
+from vp_xent.planner import Problem
 
 # Upper bounds in wide values, temporaries included, for what an option gives each token or class.
 _PER_WEIGHT, _PER_DETAIL, _PER_CANDIDATE, _PER_LEADER, _PER_CLASS = 16, 40, 28, 16, 10

@@ -17,17 +17,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vp_xent.kernels.algebra import sloped
-from vp_xent.kernels.interface import MIN_LOGPROB, OFFSET, ROW_SCALE, Rows, Tokens
-from vp_xent.schedules.objectives import (
+from vp_xent.core.batch import Scoring
+from vp_xent.core.forward import TokenResults
+from vp_xent.core.objectives import (
     StatGrads,
     is_plain,
     label_weights,
     objective,
     total_class_weight,
 )
-from vp_xent.schedules.scores import TokenResults
-from vp_xent.schedules.scoring import Scoring
+from vp_xent.kernels.api import MIN_LOGPROB, OFFSET, ROW_SCALE, Rows, Tokens
+from vp_xent.kernels.logit_math import sloped
 
 _LARGEST_ENTRY = 2.0**64  # in a row that keeps its scale
 

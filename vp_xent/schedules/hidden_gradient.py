@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vp_xent import agreement, collectives
-from vp_xent.drift import STAMP_SIZE, stamp_rows
-from vp_xent.kernels.algebra import row_peaks
-from vp_xent.kernels.interface import Tokens
+from vp_xent.core.head import Step
+from vp_xent.distributed import collectives, rank_check
+from vp_xent.kernels.api import Tokens
+from vp_xent.kernels.drift import STAMP_SIZE, stamp_rows
+from vp_xent.kernels.logit_math import row_peaks
 from vp_xent.schedules import ranging
-from vp_xent.schedules.step import Step
 
 
 class DgradReducer:
@@ -105,7 +105,7 @@ class DgradReducer:
         if self._wait is not None and step.group is not None:
             self._wait()
             verdict = step.kernels.judge_stamp(dx.view(-1)[-STAMP_SIZE:], len(step.widths))
-            agreement.report_later(verdict, step.group, step.call.host_sync)
+            rank_check.report_later(verdict, step.group, step.call.host_sync)
             dx = dx[: -self._stamp_rows]
             factor = verdict.as_strided(dx.shape[:1], (0,))  # 1, or NaN after a fault
         self._pending = self._wait = self._message = None

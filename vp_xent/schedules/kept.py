@@ -12,16 +12,17 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from vp_xent.kernels.interface import Rows, StoredOffsets, Tokens, cut
-from vp_xent.plan import MIN_BLOCK_N
+from vp_xent.core import backward as chunk
+from vp_xent.core.accumulators import BufferWgrad, Float32Wgrad
+from vp_xent.core.forward import TokenResults
+from vp_xent.core.head import Step
+from vp_xent.core.objectives import objective
+from vp_xent.kernels.api import Rows, StoredOffsets, Tokens, cut
+from vp_xent.planner import MIN_BLOCK_N
 from vp_xent.reading import may_wait
-from vp_xent.schedules import chunk, directions, ranging
+from vp_xent.schedules import directions, ranging
 from vp_xent.schedules.hidden_gradient import DgradReducer
-from vp_xent.schedules.objectives import objective
 from vp_xent.schedules.opening import open_step
-from vp_xent.schedules.scores import TokenResults
-from vp_xent.schedules.step import Step
-from vp_xent.schedules.weight_gradient import BufferWgrad, Float32Wgrad
 from vp_xent.sizes import ceil_div, pitch, spans
 
 _host_copies = WeakTensorKeyDictionary()  # of a `Saved.live` that is on the device

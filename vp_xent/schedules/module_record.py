@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vp_xent import agreement, collectives, drift
-from vp_xent.call import ModuleConfig
-from vp_xent.marks import summarise
-from vp_xent.schedules import dispatch
+from vp_xent.config import ModuleConfig
+from vp_xent.distributed import collectives, rank_check
+from vp_xent.kernels import drift
+from vp_xent.kernels.checksums import summarise
+from vp_xent.ops import library
 
 
 def check_module_call(given: Tensor, weight: Tensor, call: ModuleConfig) -> tuple[Tensor, Tensor]:
@@ -17,7 +18,7 @@ def check_module_call(given: Tensor, weight: Tensor, call: ModuleConfig) -> tupl
     Otherwise it raises on every rank; or if it may not wait, it is NaN on every rank. The second
     result is the call's number.
     """
-    run = _operator if dispatch.is_traced(given, weight) else _taint
+    run = _operator if library.is_traced(given, weight) else _taint
     results: tuple[Tensor, Tensor] = run(given.detach(), weight.detach(), *call)
     return results
 
@@ -25,10 +26,10 @@ def check_module_call(given: Tensor, weight: Tensor, call: ModuleConfig) -> tupl
 def _taint(given: Tensor, weight: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
     call, name = ModuleConfig(*fields), "hidden" if given.is_floating_point() else "ids"
     ids = given.flatten() if name == "ids" else given.new_empty(0, dtype=torch.int64)
-    with dispatch.setting(given.device):
-        record = agreement.Header(
+    with library.setting(given.device):
+        record = rank_check.Header(
             ids,
-            agreement.signature_of(call) | {f"the shape of {name}": tuple(given.shape)},
+            rank_check.signature_of(call) | {f"the shape of {name}": tuple(given.shape)},
             collectives.resolve(call.group),
             name=name,
             vocab_size=call.vocab_size,
@@ -49,9 +50,9 @@ def _taint(given: Tensor, weight: Tensor, *fields: Any) -> tuple[Tensor, Tensor]
         ), record.call_number.clone()
 
 
-_operator = dispatch.sending(
+_operator = library.sending(
     "check_module_call",
-    f"Tensor given, Tensor weight, {dispatch.schema_of(ModuleConfig)}",
+    f"Tensor given, Tensor weight, {library.schema_of(ModuleConfig)}",
     "(Tensor, Tensor)",
     _taint,
     lambda given, weight, *fields: (

@@ -6,14 +6,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vp_xent import agreement, collectives, options
-from vp_xent.agreement import Header
-from vp_xent.kernels import availability
-from vp_xent.kernels.availability import WORST_FIRST
-from vp_xent.kernels.interface import Tokens, cut
-from vp_xent.marks import Checksum
-from vp_xent.schedules.scoring import Scoring
-from vp_xent.schedules.step import Step
+from vp_xent import options
+from vp_xent.core.batch import Scoring
+from vp_xent.core.head import Step
+from vp_xent.distributed import collectives, rank_check
+from vp_xent.distributed.rank_check import Header
+from vp_xent.kernels import selection
+from vp_xent.kernels.api import Tokens, cut
+from vp_xent.kernels.checksums import Checksum
+from vp_xent.kernels.selection import WORST_FIRST
 from vp_xent.tables import as_matrix
 
 
@@ -54,21 +55,21 @@ def open_call(
     tokens = step.add_options(step.kernels.sort(flat, call.ignore_index, record.fields))
     if sketch is not None and step.group is not None:
         sketch(tokens, record)
-    if votes := availability.needs_vote(call.backend, step.group):
+    if votes := selection.needs_vote(call.backend, step.group):
         record.vote(WORST_FIRST.index(step.backend))
     record.send(_marks(step, tokens))
     if votes and record.waits and step.group is not None:
         # In a group's first call the wait comes early, so that all ranks run the same kernels.
         record.wait()
-        availability.record_vote(call.backend, step.group, [WORST_FIRST[v] for v in record.votes])
+        selection.record_vote(call.backend, step.group, [WORST_FIRST[v] for v in record.votes])
         del step.backend, step.kernels  # to be chosen again
     return tokens, record
 
 
-def _statement(step: Scoring, sources: dict[str, Tensor | None]) -> agreement.Signature:
+def _statement(step: Scoring, sources: dict[str, Tensor | None]) -> rank_check.Signature:
     targets, hidden = step.targets, sources.get("hidden")
     tensors = *sources.items(), *zip(targets._fields, targets, strict=True)
-    statement = agreement.signature_of(step.call)
+    statement = rank_check.signature_of(step.call)
     for name, each in sources.items():
         if each is not None:
             statement[f"the dtype of {name}"] = each.dtype

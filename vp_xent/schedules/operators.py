@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from vp_xent.call import LossConfig, Operands, Targets
+from vp_xent.config import LossConfig, Operands, Targets
+from vp_xent.core.forward import TokenResults
+from vp_xent.core.head import Step
+from vp_xent.core.objectives import objective
+from vp_xent.ops.library import in_memory, schema_of, sending, setting
 from vp_xent.schedules import kept, streamed
-from vp_xent.schedules.dispatch import in_memory, schema_of, sending, setting
-from vp_xent.schedules.objectives import objective
-from vp_xent.schedules.scores import TokenResults
-from vp_xent.schedules.step import Step
 
 Saved = Sequence[Tensor | None]  # the fields of a schedule's own `Saved`
 

@@ -7,9 +7,9 @@ into range later does not underflow first.
 import torch
 from torch import Tensor
 
-from vp_xent.kernels.algebra import row_peaks
-from vp_xent.kernels.interface import Tokens, fp16_shift
-from vp_xent.schedules.step import Step
+from vp_xent.core.head import Step
+from vp_xent.kernels.api import Tokens, fp16_shift
+from vp_xent.kernels.logit_math import row_peaks
 
 _FP16_SHIFT = fp16_shift(torch.float16)
 

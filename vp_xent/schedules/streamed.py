@@ -11,19 +11,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vp_xent.kernels.interface import Tokens
-from vp_xent.schedules import chunk, directions, ranging
+from vp_xent.core import backward as chunk
+from vp_xent.core.accumulators import BlockScaledWgrad, Float32Wgrad, add_sums, allocate_spill
+from vp_xent.core.forward import TokenResults
+from vp_xent.core.head import Step
+from vp_xent.core.objectives import Loss
+from vp_xent.kernels.api import Tokens
+from vp_xent.schedules import directions, ranging
 from vp_xent.schedules.hidden_gradient import DgradReducer
-from vp_xent.schedules.objectives import Loss
 from vp_xent.schedules.opening import open_step
-from vp_xent.schedules.scores import TokenResults
-from vp_xent.schedules.step import Step
-from vp_xent.schedules.weight_gradient import (
-    BlockScaledWgrad,
-    Float32Wgrad,
-    add_sums,
-    allocate_spill,
-)
 
 
 class Saved(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from vp_xent.kernels.interface import (
+from vp_xent.kernels.api import (
     Backend,
     Rows,
     TileStats,
@@ -19,16 +19,16 @@ from vp_xent.kernels.interface import (
     shifted_logits_dtype,
 )
 from vp_xent.kernels.triton import (
-    beginning,
     columns,
     drift,
-    exp_product,
+    gemm,
+    lse,
     mending,
-    packed_product,
+    prologue,
     rows,
     sorting,
-    sums,
     totals,
+    wgrad,
 )
 from vp_xent.kernels.triton.common import triton_type
 from vp_xent.kernels.triton.epilogue import EpilogueArgs
@@ -41,19 +41,19 @@ class TritonBackend(Backend):
 
     sort = staticmethod(sorting.sort)
     gather = staticmethod(rows.gather)
-    begin = staticmethod(beginning.begin)
-    merge = staticmethod(sums.merge)
-    finalize_lse = staticmethod(sums.finalize_lse)
+    begin = staticmethod(prologue.begin)
+    merge = staticmethod(lse.merge)
+    finalize_lse = staticmethod(lse.finalize_lse)
     total = staticmethod(totals.total)
     factors = staticmethod(totals.factors)
     fix_dlogits = staticmethod(mending.fix_dlogits)
-    wgrad_block_scaled = staticmethod(packed_product.wgrad_block_scaled)
+    wgrad_block_scaled = staticmethod(wgrad.wgrad_block_scaled)
     bias_grad = staticmethod(columns.bias_grad)
     scale = staticmethod(rows.scale)
     write_sketch = staticmethod(drift.write_sketch)
     write_stamp = staticmethod(drift.write_stamp)
     judge_stamp = staticmethod(drift.judge_stamp)
-    _product = staticmethod(exp_product.exp_product)
+    _product = staticmethod(gemm.exp_product)
 
     def forward_gemm(
         self,

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vp_xent.kernels.triton.common import per_program
-from vp_xent.kernels.triton.launching import launch
+from vp_xent.kernels.triton.launcher import launch
 from vp_xent.sizes import ceil_div, pitch
 
 

@@ -6,27 +6,27 @@ import torch
 import triton
 import triton.language as tl
 
-from vp_xent.kernels import interface
+from vp_xent.kernels import api
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 INF = tl.constexpr(float("inf"))
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)  # the offset of an empty sum
-LOG2E = tl.constexpr(interface.LOG2E)
-RESCALE_THRESHOLD = tl.constexpr(interface.RESCALE_THRESHOLD)
-MIN_LOGPROB = tl.constexpr(interface.MIN_LOGPROB)
+LOG2E = tl.constexpr(api.LOG2E)
+RESCALE_THRESHOLD = tl.constexpr(api.RESCALE_THRESHOLD)
+MIN_LOGPROB = tl.constexpr(api.MIN_LOGPROB)
 
-ROW_MAX = tl.constexpr(interface.ROW_MAX)
-SUM_EXP = tl.constexpr(interface.SUM_EXP)
-AUX_SUM = tl.constexpr(interface.AUX_SUM)
-GATHERED = tl.constexpr(interface.GATHERED)
+ROW_MAX = tl.constexpr(api.ROW_MAX)
+SUM_EXP = tl.constexpr(api.SUM_EXP)
+AUX_SUM = tl.constexpr(api.AUX_SUM)
+GATHERED = tl.constexpr(api.GATHERED)
 
-OFFSET = tl.constexpr(interface.OFFSET)
-LOG2_SCALE = tl.constexpr(interface.LOG2_SCALE)
-TARGET_GRAD = tl.constexpr(interface.TARGET_GRAD)
-ROW_SCALE = tl.constexpr(interface.ROW_SCALE)
-LOSS = tl.constexpr(interface.LOSS)
-NUM_ROW_STATS = tl.constexpr(interface.NUM_ROW_STATS)
+OFFSET = tl.constexpr(api.OFFSET)
+LOG2_SCALE = tl.constexpr(api.LOG2_SCALE)
+TARGET_GRAD = tl.constexpr(api.TARGET_GRAD)
+ROW_SCALE = tl.constexpr(api.ROW_SCALE)
+LOSS = tl.constexpr(api.LOSS)
+NUM_ROW_STATS = tl.constexpr(api.NUM_ROW_STATS)
 
 
 @cache

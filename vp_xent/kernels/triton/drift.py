@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vp_xent import drift
-from vp_xent.kernels.triton.launching import launch
-from vp_xent.marks import MIXERS
+from vp_xent.kernels import drift
+from vp_xent.kernels.checksums import MIXERS
+from vp_xent.kernels.triton.launcher import launch
 
 _MIX_A, _MIX_B = map(tl.constexpr, MIXERS)
 _TOKENS, _ROWS = tl.constexpr(drift.SAMPLED_TOKENS), tl.constexpr(drift.SAMPLED_ROWS)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vp_xent.kernels.interface import (
+from vp_xent.kernels.api import (
     Rows,
     StoredOffsets,
     Tokens,
@@ -26,7 +26,7 @@ from vp_xent.kernels.triton.common import (
     program_rows,
     triton_type,
 )
-from vp_xent.kernels.triton.launching import launch
+from vp_xent.kernels.triton.launcher import launch
 from vp_xent.kernels.triton.tiling import tiling_for
 from vp_xent.sizes import ceil_div, pitch
 

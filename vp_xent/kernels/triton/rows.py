@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vp_xent.kernels.interface import RowGather, Tokens
+from vp_xent.kernels.api import RowGather, Tokens
 from vp_xent.kernels.triton.common import as_operand, narrow, per_program
-from vp_xent.kernels.triton.launching import launch
+from vp_xent.kernels.triton.launcher import launch
 from vp_xent.sizes import SCALE_BLOCK, ceil_div
 
 _ROWS, _COLUMNS = tl.constexpr(per_program(16)), tl.constexpr(SCALE_BLOCK)

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vp_xent.kernels.interface import Tokens
-from vp_xent.kernels.triton.launching import launch
-from vp_xent.marks import MIXERS
+from vp_xent.kernels.api import Tokens
+from vp_xent.kernels.checksums import MIXERS
+from vp_xent.kernels.triton.launcher import launch
 
 _MIX_A, _MIX_B = map(tl.constexpr, MIXERS)
 

@@ -1,0 +1,164 @@
+"""Gradient clipping for a model of which some parameters are sharded and the others replicated."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
+from vp_xent import options, validation
+from vp_xent.config import ClipConfig
+from vp_xent.distributed import collectives, dtensor, rank_check, tags
+from vp_xent.distributed.shard import process_group
+from vp_xent.kernels.api import acc_dtype_of
+from vp_xent.ops import library
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    *,
+    sharded: Tensor | Iterable[Tensor] = (),
+    group: ProcessGroup | DeviceMesh | None = None,
+    host_sync: bool = True,
+) -> Tensor:
+    """Scale all gradients alike, in place, so that their 2-norm is at most `max_norm`.
+
+    Where anything is sharded, every rank must call this. It sends two small all-gathers.
+
+    Args:
+        parameters: one that is listed twice counts once, and one without a gradient not at all.
+        max_norm: not negative. `math.inf` only measures.
+        sharded: more of `parameters` that are split over `group`, and whose parts add up. Those
+            of a sharded module need no listing, and a DTensor, on a 1-D mesh of the group's ranks,
+            goes by its placement. Any other has the same gradient on every rank, and counts once.
+        group: a process group or a 1-D mesh. `None` is that of the sharded modules among
+            `parameters`, or else one device.
+        host_sync: with a group, wait for the device once, to raise the same error on every rank.
+
+    Returns:
+        The norm before clipping, in float32 (float64 for float64 gradients), with the same bits on
+        every rank. It is not finite on any rank if a gradient is not finite on one.
+    """
+    group = process_group(group)
+    everyone: dict[int, Tensor] = {}
+    try:
+        everyone, split = _by_identity("parameters", parameters), _by_identity("sharded", sharded)
+        owned = {key: tags.shard_of(each) for key, each in everyone.items()}
+        groups = {key: shard.group for key, shard in owned.items() if shard is not None}
+        if group is None:
+            group = next(iter(groups.values()), None)
+        if group is not None and not split and isinstance(sharded, Iterator):
+            # Every shard would pass for a replica, and all ranks agree on too small a norm.
+            raise ValueError("sharded is an empty iterator, as one that is used up is: pass a list")
+        for key, own in groups.items():
+            if own is not None and group is not None:
+                dtensor.require_same_ranks("a module is sharded over a group", own, group, "group")
+            split[key] = everyone[key]
+        _check_gradients(everyone, split)
+        placed = {key: each for key, each in everyone.items() if dtensor.is_dtensor(each)}
+        split = {key: each for key, each in split.items() if key not in placed}
+        split |= {key: each for key, each in placed.items() if _is_sharded(each, group)}
+        call = ClipConfig(
+            function="clip_grad_norm_",
+            max_norm=options.number("max_norm", max_norm, 0, math.inf),
+            replicated=len(everyone) - len(split),
+            host_sync=options.flag("host_sync", host_sync),
+            group=collectives.name_of(group),
+        )
+    except (TypeError, ValueError) as error:
+        rank_check.refuse(error, group, host_sync, *everyone.values())
+    if not everyone and isinstance(parameters, Iterator):
+        warnings.warn("parameters is a used-up iterator: nothing is clipped", stacklevel=3)
+
+    if group is None:
+        device = next((each.device for each in everyone.values()), torch.device("cpu"))
+    else:
+        device = collectives.device_for(group, *everyone.values())
+    wide = torch.float32
+    if any(each.dtype == torch.float64 for each in everyone.values()):
+        wide = torch.float64
+    replicated = [each for key, each in everyone.items() if key not in split]
+    norms = torch.stack([_norm(part, device, wide) for part in (replicated, split.values())])
+    total: Tensor = (_operator if library.is_traced(norms) else _pool)(norms, *call)
+    if max_norm < math.inf:
+        plain = [each for key, each in everyone.items() if key not in placed]
+        for alike in plain, list(placed.values()):  # one operator cannot take both kinds
+            torch.nn.utils.clip_grads_with_norm_(alike, max_norm, total)
+    return total
+
+
+def _by_identity(name: str, given: Tensor | Iterable[Tensor]) -> dict[int, Tensor]:
+    tensors = list(given) if isinstance(given, Iterable) and not torch.is_tensor(given) else [given]
+    for each in tensors:
+        if not isinstance(each, Tensor):
+            raise TypeError(f"{name} must be a tensor or tensors, got {type(each).__name__}")
+    return {id(each): each for each in tensors if isinstance(each, Tensor)}
+
+
+def _check_gradients(everyone: dict[int, Tensor], split: dict[int, Tensor]) -> None:
+    for key, each in split.items():
+        if key not in everyone:
+            raise ValueError(f"sharded holds a {list(each.shape)} tensor that parameters does not")
+    for each in everyone.values():
+        if each.grad is not None:
+            validation.floating("each gradient in parameters", dtensor.local(each.grad))
+
+
+def _is_sharded(parameter: Any, group: ProcessGroup | None) -> bool:
+    """Of a DTensor."""
+    if group is None or parameter.device_mesh.ndim != 1:
+        raise ValueError(
+            "a DTensor in parameters must be on a 1-D mesh, whose group is passed as group. "
+            "Under FSDP, use torch.nn.utils.clip_grad_norm_"
+        )
+    dtensor.require_ranks("a DTensor in parameters", parameter, group, "group")
+    (placement,) = (parameter if parameter.grad is None else parameter.grad).placements
+    if placement.is_partial():
+        raise ValueError("a gradient in parameters is placed Partial(): redistribute it first")
+    return not placement.is_replicate()
+
+
+def _norm(parameters: Iterable[Tensor], device: torch.device, wide: torch.dtype) -> Tensor:
+    gradients = [dtensor.local(each.grad) for each in parameters if each.grad is not None]
+    norms = [norm.to(device, wide) for gradient in gradients for norm in _partial_norms(gradient)]
+    norm: Tensor = torch.linalg.vector_norm(
+        torch.stack([torch.zeros((), dtype=wide, device=device), *norms])
+    )
+    return norm
+
+
+def _partial_norms(gradient: Tensor) -> list[Tensor]:
+    """Never in 16 bits. Nor in float32 on a CPU, where a large weight's would be 1e-3 off."""
+    if not gradient.is_cpu:
+        return [torch.linalg.vector_norm(gradient, dtype=acc_dtype_of(gradient.dtype))]
+    pieces = gradient.flatten().split(2**22)  # each is copied to float64
+    return [torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in pieces]
+
+
+def _pool(norms: Tensor, *fields: Any) -> Tensor:
+    """The whole norm, from each rank's of its replicated and of its sharded gradients."""
+    call = ClipConfig(*fields)
+    group, statement = collectives.resolve(call.group), rank_check.signature_of(call)
+    statement["the norm's dtype"] = norms.dtype
+    if (record := rank_check.declare(statement, group, norms.device, call.host_sync)) is not None:
+        record.wait()
+        norms = record.nan_if_invalid(norms)
+    norms = collectives.all_gather(norms, group)
+    # Replicas are equal, unless one has overflowed. Their maximum shows that to all.
+    total: Tensor = torch.linalg.vector_norm(torch.cat([norms[:, :1].amax(0), norms[:, 1]]))
+    return total
+
+
+_operator = library.sending(
+    "pool_norms",
+    f"Tensor norms, {library.schema_of(ClipConfig)}",
+    "Tensor",
+    _pool,
+    lambda norms, *_: norms.new_empty(()),
+)

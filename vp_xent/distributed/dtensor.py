@@ -1,0 +1,125 @@
+"""DTensors at the door: their placements are checked, and all that follows sees local tensors.
+
+Gradients find their way back through `to_local`, with the placements of their inputs. DTensor's own
+module is slow to import, so it is imported only where a DTensor or a mesh has been passed.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup, get_process_group_ranks
+from torch.distributed.device_mesh import DeviceMesh
+
+from vp_xent.distributed.shard import VocabShard
+from vp_xent.sizes import ceil_div
+
+_FSDP = (
+    "A weight that FSDP has cut is whole, or cut for tensor parallelism alone, only inside its "
+    "module's forward: compute the loss there"
+)
+
+
+class Hidden(NamedTuple):
+    local: Tensor
+    mode: str
+    cut: int | None = None  # the dimension of the tokens along which a DTensor is sharded
+    length: int | None = None  # and its whole size
+
+
+def is_dtensor(value: object) -> bool:
+    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+
+
+def local(value: Any) -> Any:
+    return value.to_local() if is_dtensor(value) else value
+
+
+def own_rows(name: str, value: Any, shard: VocabShard | None) -> Any:
+    """Of a weight, a bias or a gradient buffer. What is no DTensor is returned as it is."""
+    if not is_dtensor(value):
+        return value
+    if value.device_mesh.ndim != 1 or not value.placements[0].is_shard(0):
+        raise ValueError(
+            f"{name} must be placed Shard(0) on a 1-D mesh, got {value.placements}. {_FSDP}"
+        )
+    if shard is None or shard.group is None:
+        raise ValueError(
+            f"{name} is a DTensor, so shard is needed. For tensor parallelism, pass "
+            f"VocabShard.split({value.shape[0]}, mesh). {_FSDP}"
+        )
+    require_ranks(name, value, shard.group, "shard's group")
+    if value.shape[0] != shard._bounds[-1]:
+        raise ValueError(f"{name} has {value.shape[0]} rows, but shard has {shard._bounds[-1]}")
+    return value.to_local()
+
+
+def hidden_of(hidden: Any, mode: str, shard: VocabShard | None) -> Hidden:
+    """A DTensor's placement is its mode. An uneven slice is padded to the size of the first."""
+    if not is_dtensor(hidden):
+        return Hidden(hidden, mode)
+    (placement, *others), tokens = hidden.placements, hidden.dim() - 1
+    sliced = placement.is_shard() and not placement.is_shard(tokens)
+    if others or not (sliced or placement.is_replicate()):
+        raise ValueError(
+            "hidden must be placed Replicate(), or Shard(d) on a dimension of the tokens, on a "
+            f"1-D mesh, got {hidden.placements}"
+        )
+    if shard is None or shard.group is None:
+        raise ValueError("hidden is a DTensor, so shard is needed, on the ranks of its mesh")
+    require_ranks("hidden", hidden, shard.group, "shard's group")
+    if mode not in ("replicated", "sequence" if sliced else "replicated"):
+        raise ValueError(
+            f"hidden is placed {placement!r}, which is its mode: leave out hidden_mode={mode!r}"
+        )
+    if not sliced:
+        return Hidden(hidden.to_local(), mode)
+
+    own, cut = hidden.to_local(), placement.dim
+    length = hidden.shape[cut]
+    piece = ceil_div(length, len(shard._bounds) - 1)
+    return Hidden(padded(own, cut, piece, 0), "sequence", cut, length)
+
+
+def padded(values: Tensor, dim: int, length: int, fill: int) -> Tensor:
+    if values.shape[dim] == length:
+        return values
+    shape = list(values.shape)
+    shape[dim] = length - shape[dim]
+    return torch.cat([values, values.new_full(shape, fill)], dim)
+
+
+def from_rows(rows: Tensor, mesh: DeviceMesh, total: int) -> Tensor:
+    """`rows` as this rank's part of `total`, sharing its memory. Sends nothing."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    row = rows.shape[1:]
+    shape = torch.Size((total, *row))
+    return DTensor.from_local(rows, mesh, [Shard(0)], shape=shape, stride=(*row, 1))
+
+
+def first_row(parameter: Any, shard: VocabShard) -> int:
+    """Of this rank's part of a module's parameter, whose rows FSDP may have cut once more."""
+    if not is_dtensor(parameter):
+        return shard.start
+    own = shard.stop - shard.start
+    mesh, placements = parameter.device_mesh, parameter.placements
+    for dim, placement in enumerate(placements[: len(placements) - (shard.group is not None)]):
+        if not placement.is_replicate():
+            if placement.dim != 0:
+                raise ValueError(f"FSDP must cut this module by rows, got {placements}")
+            return shard.start + min(mesh.get_local_rank(dim) * ceil_div(own, mesh.size(dim)), own)
+    return shard.start
+
+
+def require_ranks(name: str, value: Any, group: ProcessGroup, called: str) -> None:
+    """The 1-D mesh of `value` has the ranks of `group`, in their order."""
+    require_same_ranks(f"{name} is on a mesh", value.device_mesh.get_group(), group, called)
+
+
+def require_same_ranks(what: str, theirs: ProcessGroup, group: ProcessGroup, called: str) -> None:
+    if theirs.group_name == group.group_name:
+        return
+    ranks, wanted = get_process_group_ranks(theirs), get_process_group_ranks(group)
+    if ranks != wanted:
+        raise ValueError(f"{what} of ranks {ranks}, but {called} has ranks {wanted}")

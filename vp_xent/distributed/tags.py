@@ -1,0 +1,120 @@
+"""Recognise a sharded parameter, and what was made from it, where no `shard` is passed.
+
+A module's parameter must stay an exact `nn.Parameter`, or optimizers would leave their `foreach`
+path. So its `VocabShard` is an attribute, the tag, on the parameter and on its storage.
+"""
+
+import re
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.compiler import is_dynamo_compiling
+
+from vp_xent.distributed.shard import VocabShard
+
+_MAX_DEPTH = 6  # operations between a parameter and a weight; `F.normalize(w).to(dtype)` has two
+_COPY_OR_VIEW = re.compile(
+    r"(ToCopy|Clone|\w*View|\w*Alias|AsStrided|Slice|Select|Split\w*|Unbind|(Uns|S)queeze"
+    r"|T|Transpose|Permute)Backward\d"
+)
+_any_tagged = False  # a program without sharded modules pays for no search
+
+
+class _Tag:
+    def __init__(self, shard: VocabShard) -> None:
+        self.shard = shard
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        # A process group means nothing in a file, and `weights_only` loading admits this class.
+        return OrderedDict, ()
+
+
+def tag(parameter: Any, shard: VocabShard) -> None:
+    """Record that `parameter` holds `shard`'s rows."""
+    global _any_tagged
+    _any_tagged = True
+    parameter._vp_xent_tag = own = _Tag(shard)
+    if type(parameter) is torch.nn.Parameter:
+        storage: Any = parameter.untyped_storage()
+        if storage.nbytes() == parameter.nbytes:  # else other parameters live there too
+            storage._vp_xent_tag = own
+
+
+def shard_of(value: object) -> VocabShard | None:
+    """Return the shard that a parameter or a storage is tagged with, if any."""
+    found = getattr(value, "_vp_xent_tag", None)
+    return found.shard if isinstance(found, _Tag) else None
+
+
+def infer_shard(weight: object) -> VocabShard | None:
+    """Return the shard of a weight that is a sharded parameter, or was made from one."""
+    if not _any_tagged or not isinstance(weight, Tensor):
+        return None
+    shard = shard_of(weight)
+    return shard if shard is not None or is_dynamo_compiling() else _source_shard(weight)
+
+
+def needs_eager(weight: object) -> bool:
+    """Return whether Dynamo is tracing a weight whose shard `infer_shard` finds only eagerly."""
+    if not (_any_tagged and is_dynamo_compiling() and isinstance(weight, Tensor)):
+        return False
+    from vp_xent.distributed import tracing  # imports Dynamo, which is slow
+
+    return tracing.ask(_has_sharded_input, weight)
+
+
+def is_computed(weight: Tensor) -> bool:
+    """Return whether the gradient of `weight` is not just that of a leaf, or of part of one."""
+    if not is_dynamo_compiling():
+        return _is_computed(weight, [])
+    from vp_xent.distributed import tracing
+
+    return tracing.ask(_is_computed, weight)
+
+
+def _source_shard(weight: Tensor) -> VocabShard | None:
+    """Look at the storage, which `detach()` and `.data` share, and then up the autograd graph."""
+    if weight.dim() != 2 or weight.layout != torch.strided:
+        return None
+    plain = type(weight) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(weight)
+    if plain and (shard := shard_of(weight.untyped_storage())) is not None:
+        return shard
+    if weight.grad_fn is None:
+        return None
+    nodes: set[Any] = {weight.grad_fn}
+    for _ in range(_MAX_DEPTH + 1):
+        nodes = {node for node in nodes if node and not _may_communicate(node)}
+        for leaf in [node.variable for node in nodes if hasattr(node, "variable")]:
+            if (shard := shard_of(leaf)) is not None and leaf.shape == weight.shape:
+                return shard
+        nodes = {parent for node in nodes for parent, _ in node.next_functions}
+    return None
+
+
+def _may_communicate(node: Any) -> bool:
+    """A custom function may be a collective, whose result is no shard."""
+    return isinstance(node, BackwardCFunction) and "CompiledFunction" not in type(node).__name__
+
+
+def _has_sharded_input(weight: Tensor, inputs: list[Tensor]) -> bool:
+    found = any((shard_of(x) or _source_shard(x)) and x.shape == weight.shape for x in inputs)
+    if found and not weight.requires_grad and weight is not inputs[0]:
+        # After a graph break, no autograd path would lead back to the parameter.
+        raise ValueError("weight is made from a sharded parameter: pass its module's shard")
+    return found
+
+
+def _is_computed(weight: Tensor, _: list[Tensor]) -> bool:
+    node: Any = weight.grad_fn
+    while node is not None and not hasattr(node, "variable"):
+        # A custom function passes if it only returns its input, as Megatron's `main_grad` needs.
+        is_alias = weight._base is not None and weight._base.is_leaf
+        if not (
+            is_alias if isinstance(node, BackwardCFunction) else _COPY_OR_VIEW.match(node.name())
+        ):
+            return True
+        node = node.next_functions[0][0]
+    return False

@@ -1,0 +1,102 @@
+"""The arithmetic that notices ranks which have drifted apart, at no cost of a collective.
+
+Forward puts a *sketch* in its header: random-sign projections of a few hidden states, which must
+agree up to rounding, and of a few rows of a module's weight, which must differ.
+
+Backward has no header, so it appends a *stamp* to each sum over the ranks. A sum of x and of x**2
+gives the variance of x over the ranks, so the summed stamp tells every rank alike whether all were
+in the same call, with the same `grad_output`.
+
+`kernels.triton.drift` has kernels for `write_sketch`, `write_stamp` and `judge_stamp`.
+"""
+
+import torch
+from torch import Tensor
+
+from vp_xent.kernels.checksums import MIXERS
+from vp_xent.sizes import ceil_div
+
+SAMPLED_TOKENS, SAMPLED_ROWS = 32, 8
+SKETCH_SIZE = 2 * SAMPLED_TOKENS + SAMPLED_ROWS  # float32: projections, norms, weight projections
+# Replicas have drifted if most sampled projections differ by more than this part of their norm.
+HIDDEN_TOLERANCE = 0.05
+
+# A stamp is 1; then x and x**2 for the call's number, sum(grad_output) and sum(abs(grad_output)).
+STAMP_SIZE = 8
+CALL_NUMBERS = 61  # They wrap round early, so that 4096 ranks' squares add up exactly in float32.
+GRAD_TOLERANCE = 0.03  # the standard deviation over the ranks, relative to sum(abs(grad_output))
+
+# What `judge_stamp` can find, and the error for it.
+SOUND, ABORTED, OUT_OF_ORDER, OTHER_SCALE = range(4)
+FAULTS = {
+    ABORTED: "its collective was aborted, as when a rank has died",
+    OUT_OF_ORDER: "the ranks ran the backward of different calls. Run them in one order on all",
+    OTHER_SCALE: "the ranks passed different grad_outputs. Scale the loss alike on all of them: "
+    "use ShardedGradScaler, since torch.amp.GradScaler changes its scale on one rank alone",
+}
+
+
+def write_sketch(
+    hidden: Tensor | None, rows: Tensor, count: Tensor, weight: Tensor | None, out: Tensor
+) -> None:
+    """Write the parts of the float32 `out`, [SKETCH_SIZE], for the matrices that are given.
+
+    The scored tokens are `hidden[rows[:count]]`, where `count` is 0-d. `weight` is [V, H].
+    """
+    samples = torch.arange(SAMPLED_TOKENS, device=out.device)
+    if hidden is not None:
+        x = hidden[rows[samples * count // SAMPLED_TOKENS]].float().masked_fill_(count == 0, 0)
+        out[SAMPLED_TOKENS : 2 * SAMPLED_TOKENS] = x.square().sum(1).sqrt_()
+        out[:SAMPLED_TOKENS] = _project(x, samples)
+    if weight is not None:
+        sampled = weight[samples[:SAMPLED_ROWS] * len(weight) // SAMPLED_ROWS]
+        out[-SAMPLED_ROWS:] = _project(sampled.float(), samples[:1])
+
+
+def _project(matrix: Tensor, seeds: Tensor) -> Tensor:
+    """Sum each row with the pseudo-random signs of its seed."""
+    columns = torch.arange(matrix.shape[1], device=matrix.device)
+    mixed = (columns * MIXERS[0] + seeds[:, None]).mul_(MIXERS[1])
+    return torch.where(mixed.bitwise_xor_(mixed >> 32).mul_(MIXERS[0]) < 0, -matrix, matrix).sum(1)
+
+
+def hidden_drift(sketches: Tensor) -> Tensor:
+    """Return how far each rank's hidden states are from rank 0's, given [ranks, SKETCH_SIZE].
+
+    That is the median over the sampled tokens, so a few that took another expert do not count.
+    A state that is not finite counts as no difference: it shows in the loss by itself.
+    """
+    projections, norms = sketches[:, : 2 * SAMPLED_TOKENS].chunk(2, 1)
+    relative = (projections - projections[0]).abs() / (norms.maximum(norms[0]) + 1e-15)
+    return relative.nan_to_num(0, 0).median(1).values
+
+
+def duplicate_shards(sketches: Tensor) -> Tensor:
+    """Return, for each rank but the first, whether it holds the same rows as the rank before it.
+
+    Rows that also equal each other, as in a head of zeros, do not count.
+    """
+    rows = sketches[:, -SAMPLED_ROWS:]
+    return (rows[1:] == rows[:-1]).all(1) & (rows[1:] != rows[1:, :1]).any(1)
+
+
+def stamp_rows(hidden_size: int) -> int:
+    """Return how many more rows of dX a message needs, to end in a stamp."""
+    return ceil_div(STAMP_SIZE, hidden_size)
+
+
+def write_stamp(call_number: Tensor, grad_output: Tensor | None, out: Tensor) -> None:
+    """Write this rank's stamp to each row of `out`, [copies, STAMP_SIZE]."""
+    grad = out.new_zeros(1) if grad_output is None else grad_output.to(out.dtype)
+    x = torch.stack([call_number.to(out.dtype), grad.sum(), grad.abs().sum()])
+    out[:, 0], out[:, 1:4], out[:, 4:7] = 1, x, x * x
+
+
+def judge_stamp(summed: Tensor, ranks: int) -> Tensor:
+    """From the sum of the ranks' stamps, return [1, SOUND], or else [NaN, the fault]."""
+    sums, squares = summed[1:4].double(), summed[4:7].double()
+    variance = squares - sums * sums / ranks
+    fault = torch.where((variance[1:] > GRAD_TOLERANCE**2 * squares[2]).any(), OTHER_SCALE, SOUND)
+    fault = torch.where(variance[0] != 0, OUT_OF_ORDER, fault)
+    fault = torch.where(summed[0] != ranks, ABORTED, fault)
+    return torch.stack([torch.where(fault == SOUND, 1, torch.nan), fault]).to(summed.dtype)
