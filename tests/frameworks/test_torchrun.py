@@ -1,4 +1,4 @@
-"""The tests in `ranks/`, on every rank."""
+"""Run the tests in `ranks/` on every rank."""
 
 from importlib.util import find_spec
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.harness import each
-from tests.test_torchrun import torchrun
+from tests.processes import pytest_on_ranks
 
 
 @each("ranks", 2, 4)
@@ -16,7 +16,5 @@ def test_on_ranks(framework, ranks):
         pytest.skip(f"{framework} is not installed")
     if framework == "torchtitan" and torch.__version__ < "2.13.0.dev0":
         pytest.skip("torchtitan cannot be imported with so early a torch")
-    tests = ["pytest", f"tests/frameworks/ranks/test_{framework}.py", "-xq", "-pno:cacheprovider"]
-    result = torchrun(ranks, *tests, "--frameworks", *["-k", "not compiled"] * (ranks == 4))
-    assert result.returncode == 0
-    assert result.stdout.count(" passed") == ranks
+    flags = ["--frameworks", *["-k", "not compiled"] * (ranks == 4)]
+    pytest_on_ranks(ranks, f"tests/frameworks/ranks/test_{framework}.py", *flags)
