@@ -8,17 +8,17 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from tests.harness import DEVICE, FP32, each, slow
-from tests.test_torchrun import torchrun
-from tests.test_train import PROSE, losses_of
-from vp_xent.cli import main, text
-from vp_xent.cli.learner import Learner
-from vp_xent.cli.model import CONTEXT, Transformer
+from tests.processes import torchrun
+from tests.test_train import PROSE, losses_of, read_losses
+from vp_xent.cli import main
+from vp_xent.cli.model import Learner, Transformer
 from vp_xent.cli.ranks import World
+from vp_xent.cli.train import draw_batch, tokenize
 
 
 @pytest.mark.slow
 def test_a_checkpoint_of_2_ranks_loads_on_1_and_on_3(tmp_path):
-    assert torchrun(2, "tests.checkpointing_rank", "save", tmp_path).returncode == 0
+    torchrun(2, "tests.checkpointing_rank", "save", tmp_path)
     for ranks in 1, 3:
         result = torchrun(ranks, "tests.checkpointing_rank", "load", tmp_path)
         assert result.stdout.count("loaded bit for bit") == ranks
@@ -38,8 +38,7 @@ def test_a_resumed_run_is_the_unbroken_one(precision, tmp_path, capsys):
 def test_a_run_of_2_ranks_goes_on_alone(tmp_path):
     """With 11 classes. Had the ranks' moments been mixed up, the later losses would differ."""
     unbroken, flag = losses_of(tmp_path), f"--checkpoints={tmp_path}/run"
-    result = torchrun(2, "vp_xent", "train", f"--text={tmp_path}/text", "--steps=2", flag)
-    assert result.returncode == 0
+    torchrun(2, "vp_xent", "train", f"--text={tmp_path}/text", "--steps=2", flag)
     assert losses_of(tmp_path, flag) == pytest.approx(unbroken, abs=2e-6, rel=0)
 
 
@@ -51,22 +50,19 @@ def test_a_run_of_one_process_goes_on_with_3_ranks(tmp_path):
     assert (
         "resume  after step 2" in torchrun(3, "vp_xent", "train", "--steps=4", flag, *files).stdout
     )
-    losses = [float(line) for line in (tmp_path / "losses").read_text().split()]
+    losses = read_losses(tmp_path / "losses")
     assert losses == pytest.approx(unbroken, abs=2e-6, rel=0)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_checkpoint_in_the_first_releases_layout_resumes(tmp_path, capsys):
     """The layout is spelled out here, so that a change to the trainer's cannot move it."""
-    unbroken, corpus = losses_of(tmp_path), text.load(tmp_path / "text", CONTEXT + 1)
+    unbroken, tokens = losses_of(tmp_path), tokenize(tmp_path / "text")
     torch.manual_seed(0)
-    model, batches = (
-        Transformer(corpus.vocab_size, None).to(DEVICE),
-        torch.Generator().manual_seed(0),
-    )
+    model, batches = Transformer(11, None).to(DEVICE), torch.Generator().manual_seed(0)
     learner = Learner(model, World(torch.device(DEVICE), None), FP32)
     for _ in range(2):
-        learner.differentiate(*(part.to(DEVICE) for part in corpus.batch(16, CONTEXT, batches)))
+        learner.forward_backward(*draw_batch(tokens, batches, DEVICE))
         learner.update(1.0)
     warm_up = {"start_factor": 0.05, "end_factor": 1.0, "total_iters": 20, "base_lrs": [0.003]}
     warm_up |= {"last_epoch": 2, "_step_count": 3, "_last_lr": [0.000435]}
@@ -79,7 +75,7 @@ def test_a_checkpoint_in_the_first_releases_layout_resumes(tmp_path, capsys):
             for name, each in model.named_parameters()
         },
         "rates": json.dumps({"warm_up": warm_up, "scaler": {}}),
-        "run": f"a run in fp32 on text {zlib.crc32(corpus.ids.numpy().tobytes()):08x}",
+        "run": f"a run in fp32 on text {zlib.crc32(tokens.numpy().tobytes()):08x}",
         "losses": json.dumps(unbroken[:2]),
         "batches": batches.get_state(),
     }

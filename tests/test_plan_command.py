@@ -5,13 +5,13 @@ import re
 import pytest
 
 from tests.harness import each
-from vp_xent.cli import links, main
-from vp_xent.cli.forecast import forecast
-from vp_xent.cli.quantities import read_bytes, show_bytes
-from vp_xent.cli.traffic import Message
+from vp_xent.cli import main
+from vp_xent.cli.forecast import Message, forecast
+from vp_xent.cli.plan import Link, ring_seconds
+from vp_xent.cli.usage import read_bytes, show_bytes
 
 LLAMA = "--tokens 16384 --hidden 4096 --vocab 128256"
-# A product is 2e12 operations on each of 4 ranks, and so 5 ms at 400 TFLOP/s. dX is 160 MB.
+# A GEMM is 2e12 FLOPs on each of 4 ranks, and so 5 ms at 400 TFLOP/s. dX is 160 MB.
 ROUND = "--tokens 10000 --hidden 4000 --vocab 100000 --budget 1TiB"
 
 
@@ -31,32 +31,34 @@ def plan(capsys):
 def test_a_shard_that_fits_whole(plan):
     rows = plan(f"{LLAMA} --ranks 8 --budget 4GiB")
     assert rows["classes"] == ["16,032"]
-    assert (rows["schedule"], rows["classes recomputed"]) == (["kept"], ["0"])
+    assert (rows["schedule"], rows["classes recomputed"]) == (["save-and-recompute"], ["0"])
+    assert rows["block-scaled accumulator"] == ["no"]
     assert (rows["budget"], rows["budget holds"]) == (["4 GiB"], ["yes"])
-    assert 16384 * 16032 * 2 < read_bytes(*rows["memory, at most"]) < 2**30  # E, and dX's sums
-    assert (rows["matrix products"], rows["their TFLOP"]) == (["3"], ["6.455"])
-    assert rows["all-gather of a record"] == ["1 x 128 B"]
-    assert rows["all-gather of sums"] == ["1 x 256 KiB"]
+    assert 16384 * 16032 * 2 < read_bytes(*rows["memory, at most"]) < 2**30  # exp_logits and dX
+    assert (rows["GEMMs"], rows["TFLOP"]) == (["3"], ["6.455"])
+    assert rows["all-gather of the header"] == ["1 x 128 B"]
+    assert rows["all-gather of partial stats"] == ["1 x 256 KiB"]
     assert rows["all-reduce of dX"] == ["1 x 256 MiB"]
     assert "model" not in rows["text"]
 
 
-def test_a_streamed_step_sends_each_chunk_and_what_is_left(plan):
+def test_gradient_in_forward_sends_each_chunk_and_what_is_left(plan):
     rows = plan("--tokens 50001 --hidden 4096 --vocab 128256 --ranks 2")
-    assert (rows["schedule"], rows["matrix products"]) == (["streamed, packed"], ["3"])
+    assert (rows["schedule"], rows["GEMMs"]) == (["gradient-in-forward"], ["3"])
+    assert rows["block-scaled accumulator"] == ["yes"]
     chunk = int(rows["tokens in a chunk"][0].replace(",", ""))
     whole, left = divmod(50001, chunk)
-    for label, each_token in ("all-gather of sums", 16), ("all-reduce of dX", 4 * 4096):
+    for label, each_token in ("all-gather of partial stats", 16), ("all-reduce of dX", 4 * 4096):
         sizes = show_bytes(chunk * each_token), show_bytes(left * each_token)
         assert rows[label] == [f"{whole} x {sizes[0]}" + f" + 1 x {sizes[1]}" * (left > 0)]
 
 
-def test_recomputed_classes_count_towards_a_fourth_product(plan):
+def test_recomputed_classes_count_towards_a_fourth_gemm(plan):
     rows = plan(f"{LLAMA} --reduction none --budget 2GiB")
     recomputed = int(rows["classes recomputed"][0].replace(",", "")) / 128256
-    assert 0.5 < recomputed <= 1  # all of E is 3.9 GiB
-    assert float(*rows["matrix products"]) == pytest.approx(3 + recomputed, abs=0.005)
-    assert float(*rows["their TFLOP"]) == pytest.approx((3 + recomputed) * 17.214, abs=0.01)
+    assert 0.5 < recomputed <= 1  # all of exp_logits is 3.9 GiB
+    assert float(*rows["GEMMs"]) == pytest.approx(3 + recomputed, abs=0.005)
+    assert float(*rows["TFLOP"]) == pytest.approx((3 + recomputed) * 17.214, abs=0.01)
 
 
 def test_a_budget_that_cannot_hold(plan):
@@ -83,10 +85,10 @@ def test_sequence_mode(plan, dtype, size):
     [("all-gather", 3 * (2 + 80)), ("reduce-scatter", 3 * (2 + 20)), ("all-reduce", 6 * (2 + 20))],
 )
 def test_ring_costs(collective, seconds):
-    assert links.ring_seconds(Message(collective, "", 800), 4, links.Link(10, 2, "")) == seconds
+    assert ring_seconds(Message(collective, "", 800), 4, Link(10, 2, "")) == seconds
 
 
-# At 10 GB/s and 100 us, in ms: the record takes 3 * 0.1, and the sums 3 * (0.1 + 0.016), which is
+# At 10 GB/s and 100 us, in ms: the header takes 3 * 0.1, and the stats 3 * (0.1 + 0.016), which is
 # 0.648 together. An all-reduce takes 6 * (0.1 + 4), a reduce-scatter half of that, and the
 # all-gather of hidden 3 * (0.1 + 2).
 @pytest.mark.parametrize(
@@ -100,7 +102,7 @@ def test_ring_costs(collective, seconds):
         ("--tflops 400 --hidden-mode partial", 15, 0.648),
     ],
 )
-def test_only_what_outlasts_dw_is_exposed(plan, options, own, exposed):
+def test_only_what_outlasts_wgrad_is_exposed(plan, options, own, exposed):
     rows = plan(f"{ROUND} --ranks 4 --bandwidth 10 --latency 100 {options}")
     assert rows["a rank's own time, ms"] == [f"{own:.2f}"]
     assert rows["exposed traffic, ms"] == [f"{exposed:.2f}"]
@@ -119,7 +121,7 @@ def test_several_numbers_of_ranks(plan, speed):
 
 
 @each("budget", 0, 2**28, 2**30)
-def test_the_sum_of_dx_has_only_the_last_block_of_dw_beside_it(budget):
+def test_the_sum_of_dx_has_only_the_last_block_of_wgrad_beside_it(budget):
     step = forecast(16384, 4096, 128256, 2, budget=budget, reduction="none")
     columns = step.plan.kept or step.plan.block
     assert columns < step.classes

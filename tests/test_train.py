@@ -1,38 +1,42 @@
 """The trainer, through the launcher that the README opens with."""
 
+import functools
 import itertools
 import math
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
 
 from tests.harness import each, slow
+from tests.processes import run
 from vp_xent import linear_cross_entropy, modules
-from vp_xent.cli import main, text
+from vp_xent.cli import main
+from vp_xent.cli.train import read_text, tokenize
 
 PROSE = "The loss falls, and the naïve model learns.\n" * 20
 
 
-@each("several", 2, slow(3))
-def test_losses_fall_and_agree_on_any_number_of_ranks(several, pytestconfig, tmp_path):
-    curves = []
-    for ranks in 1, several:
-        command = ["launch/run.sh", f"--ranks={ranks}", "--steps=20", f"--losses={tmp_path}/losses"]
-        environment = os.environ | {"PYTHON": sys.executable}
-        output = subprocess.check_output(
-            command, cwd=pytestconfig.rootpath, env=environment, text=True
-        )
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    """Return a function that gives the losses on that many ranks, and trains once for each."""
+
+    @functools.cache
+    def launch(ranks):
+        file = tmp_path_factory.mktemp("launched") / "losses"
+        output = run("launch/run.sh", f"--ranks={ranks}", "--steps=20", f"--losses={file}").stdout
         assert f"ranks   {ranks} on" in output
         assert "step 1 matches the dense float64 reference" in output
-        curves.append([float(line) for line in (tmp_path / "losses").read_text().split()])
-        print(output, max(abs(a - b) for a, b in zip(curves[0], curves[-1], strict=True)))
-    assert len(curves[0]) == 20
-    assert curves[0][-1] < curves[0][0] - 2
-    for curve in curves[1:]:
-        assert curve == pytest.approx(curves[0], abs=1e-4, rel=0)
+        return read_losses(file)
+
+    return launch
+
+
+@each("ranks", 2, slow(3))
+def test_losses_fall_and_agree_on_any_number_of_ranks(ranks, launched):
+    alone = launched(1)
+    assert len(alone) == 20
+    assert alone[-1] < alone[0] - 2
+    assert launched(ranks) == pytest.approx(alone, abs=1e-4, rel=0)
 
 
 def test_the_first_step_check_catches_a_wrong_gradient(monkeypatch, capsys):
@@ -79,16 +83,20 @@ def losses_of(folder, *flags):
     (folder / "text").write_text(PROSE)
     files = f"--text={folder}/text", f"--losses={folder}/losses"
     assert main(["train", "--steps=4", *files, *flags]) == 0
-    return [float(line) for line in (folder / "losses").read_text().split()]
+    return read_losses(folder / "losses")
+
+
+def read_losses(file):
+    return [float(line) for line in file.read_text().split()]
 
 
 @each("encoding", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
 def test_text_reads_alike_however_it_was_saved(encoding, tmp_path):
     (tmp_path / "clean").write_bytes(PROSE.encode())
     (tmp_path / "other").write_bytes(PROSE.replace("\n", "\r\n").encode(encoding))
-    clean, other = (text.load(tmp_path / name, 65) for name in ("clean", "other"))
-    assert torch.equal(clean.ids, other.ids)
-    assert (len(other.ids), other.vocab_size) == (220, 11)
+    clean, other = (tokenize(tmp_path / name) for name in ("clean", "other"))
+    assert torch.equal(clean, other)
+    assert (len(other), other.max() + 1) == (220, 11)
 
 
 @each("encoding", "utf-8", "utf-16-le", "utf-16-be")
@@ -101,7 +109,7 @@ def test_text_reads_alike_however_it_was_saved(encoding, tmp_path):
 )
 def test_any_script_needs_no_mark(line, encoding, tmp_path):
     (tmp_path / "text").write_bytes(f"{line}\n".encode(encoding) * 50)
-    assert text._read(tmp_path / "text") == f"{line}\n" * 50
+    assert read_text(tmp_path / "text") == f"{line}\n" * 50
 
 
 @pytest.mark.parametrize(
@@ -124,12 +132,10 @@ def test_an_unfit_text_gets_one_line(content, message, tmp_path, capsys):
     assert message in line
 
 
-def test_the_launcher_names_a_mistake_once_and_spares_the_text(pytestconfig, tmp_path):
+def test_the_launcher_names_a_mistake_once_and_spares_the_text(tmp_path):
     (tmp_path / "text").write_text(PROSE)
-    command = ["launch/run.sh", f"--text={tmp_path}/text", f"--losses={tmp_path}/text"]
-    environment = os.environ | {"PYTHON": sys.executable}
-    result = subprocess.run(
-        command, cwd=pytestconfig.rootpath, env=environment, text=True, capture_output=True
+    result = run(
+        "launch/run.sh", f"--text={tmp_path}/text", f"--losses={tmp_path}/text", check=False
     )
     assert result.returncode == 1
     assert result.stderr == f"vp_xent train: --losses would overwrite the text, {tmp_path}/text\n"

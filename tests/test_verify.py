@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests.harness import DEVICE, each
-from tests.test_torchrun import torchrun
+from tests.processes import torchrun
 from vp_xent.cli import main
-from vp_xent.cli.trials import TRIALS
+from vp_xent.cli.verify import TRIALS
 from vp_xent.schedules import directions, operators
 
 
@@ -30,7 +30,6 @@ def test_alone_it_names_the_machine_and_takes_every_schedule(capsys):
 
 def test_under_torchrun():
     result = torchrun(3, "vp_xent", "verify")
-    assert result.returncode == 0
     assert verdicts(result.stdout) == ["ok"] * len(TRIALS)
 
 

@@ -16,7 +16,7 @@ import torch
 from benchmarking import logits
 from benchmarking.peers import PEERS
 from benchmarking.problem import OPTIONS, SHAPES, Problem, Settings, Shape
-from vp_xent.cli.quantities import read_bytes
+from vp_xent.cli.usage import read_bytes
 
 
 class UsageError(Exception):

@@ -1,4 +1,4 @@
-"""Joining the other ranks that torchrun started."""
+"""Join the other ranks that torchrun started."""
 
 import os
 import socket
@@ -9,19 +9,33 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 
 class World(NamedTuple):
+    """Holds this process's device and its place among the ranks."""
+
     device: torch.device
     group: dist.ProcessGroup | None  # None outside torchrun
     rank: int = 0
     size: int = 1
     shares_gpus: bool = False
 
+    def describe(self) -> str:
+        where = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "the CPU"
+        over = "" if self.group is None else f" over {dist.get_backend(self.group)}"
+        return f"{self.size} on {where}{over}" + ", sharing GPUs (slow)" * self.shares_gpus
+
+    def say(self, line: str) -> None:
+        """Print on the first rank only, above any progress bar."""
+        if self.rank == 0:
+            with tqdm.external_write_mode():
+                print(line, flush=True)
+
 
 @contextmanager
 def joined(timeout: timedelta = timedelta(minutes=5)) -> Iterator[World]:
-    """This process's place: on a GPU over NCCL if there is any GPU, else on the CPU over gloo."""
+    """Join the default process group: over NCCL if there is a GPU, and otherwise over gloo."""
     gpus = torch.cuda.device_count()
     device = torch.device("cpu")
     if gpus:
@@ -44,10 +58,3 @@ def joined(timeout: timedelta = timedelta(minutes=5)) -> Iterator[World]:
     dist.init_process_group("nccl" if gpus else "gloo", timeout=timeout)
     yield World(device, dist.group.WORLD, dist.get_rank(), dist.get_world_size(), shares_gpus)
     dist.destroy_process_group()  # not after an exception: it could wait for the other ranks
-
-
-def describe(world: World) -> str:
-    on_gpu = world.device.type == "cuda"
-    where = torch.cuda.get_device_name(world.device) if on_gpu else "the CPU"
-    over = "" if world.group is None else f" over {dist.get_backend(world.group)}"
-    return f"{world.size} on {where}{over}" + ", sharing GPUs (slow)" * world.shares_gpus
