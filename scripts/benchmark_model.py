@@ -2,7 +2,7 @@
 """Time and peak memory of a whole training step of a random Hugging Face model, on one device.
 
 A step is forward, backward and fused AdamW, all in bfloat16. It runs with the stock loss, with
-Liger's fused loss alone, and patched. These take turns on one model, since a card's clock drifts.
+Liger's fused loss alone, and patched. These take turns on one model, since a GPU's clock drifts.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from vp_xent.cli.usage import positive_int
 from vp_xent.integrations.transformers import patch, unpatch
 
 _SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
@@ -92,12 +93,10 @@ def measure(name: str, flags: argparse.Namespace, device: torch.device) -> None:
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS)[:2])
-    parser.add_argument("--rows", type=int, default=4, help="default: %(default)s")
-    parser.add_argument("--length", type=int, default=2048, help="default: %(default)s")
-    parser.add_argument("--rounds", type=int, default=7, help="default: %(default)s")
+    parser.add_argument("--rows", type=positive_int, default=4, help="default: %(default)s")
+    parser.add_argument("--length", type=positive_int, default=2048, help="default: %(default)s")
+    parser.add_argument("--rounds", type=positive_int, default=7, help="default: %(default)s")
     flags = parser.parse_args(arguments)
-    if min(flags.rows, flags.length, flags.rounds) < 1:
-        parser.error("--rows, --length and --rounds must be 1 or more")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     where = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
     print(f"{where}, torch {torch.__version__}, transformers {transformers.__version__}")

@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import subprocess
 import sys
 
 import pytest
@@ -13,6 +12,7 @@ import benchmark
 from benchmarking.measure import Bench
 from benchmarking.peers import PEERS, Peer
 from tests.harness import DEVICE, each
+from tests.processes import ROOT, torchrun
 
 QUICK = "--burst=0.001", "--rounds=2"
 
@@ -118,16 +118,13 @@ sys.exit(benchmark.main(sys.argv[1:]))
 """
 
 
-def test_two_ranks_stay_in_step_when_one_fails(pytestconfig, tmp_path):
-    (tmp_path / "ranks.py").write_text(ON_RANKS)
-    torchrun = "torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+def test_two_ranks_stay_in_step_when_one_fails(tmp_path):
+    (tmp_path / "lopsided.py").write_text(ON_RANKS)
     flags = "40,16,102", "--dtype=float32", "--peers=lopsided,vp_xent,dtensor,eager", *QUICK
-    output = subprocess.check_output(
-        [sys.executable, "-m", *torchrun.split(), "ranks.py", *flags, "--json=saved.json"],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(pytestconfig.rootpath / "scripts")},
-        text=True,
-    )
+    path = os.pathsep.join([str(tmp_path), str(ROOT / "scripts"), os.getenv("PYTHONPATH", "")])
+    output = torchrun(
+        2, "lopsided", *flags, f"--json={tmp_path}/saved.json", PYTHONPATH=path
+    ).stdout
     _, lopsided, ours, dtensor, eager = saved(tmp_path)["rows"]
     assert lopsided["failure"] == "failed: AssertionError: only here"
     assert max(*ours["errors"].values(), *dtensor["errors"].values()) < 2e-5
@@ -179,7 +176,9 @@ def test_labels_a_narrow_range_with_plain_numbers(run, tmp_path):
     "--json=/no/such/folder/saved.json",
 )
 def test_a_mistake_gets_one_line(mistake, capsys):
-    assert benchmark.main(["8,8,8", *mistake.split()]) == 2
+    with pytest.raises(SystemExit) as stop:
+        benchmark.main(["8,8,8", *mistake.split()])
+    assert stop.value.code == 2
     output, errors = capsys.readouterr()
     assert (output, errors.count("\n")) == ("", 1)
     assert mistake.split()[0].split("=")[0] in errors

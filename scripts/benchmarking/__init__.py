@@ -1,1 +1,1 @@
-"""The parts of `scripts/benchmark.py`."""
+"""This package holds the parts of `scripts/benchmark.py`."""

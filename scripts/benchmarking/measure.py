@@ -1,26 +1,108 @@
-"""Time against the floor, peak memory, and error against float64."""
+"""Measure a step's time, peak memory and error, on ranks that stay in step if one fails."""
 
 import gc
 import math
 import statistics
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 
 from benchmarking.peers import Peer
 from benchmarking.problem import Problem, Results
-from benchmarking.team import Team
+from vp_xent.cli import ranks
 
+T = TypeVar("T")
 Figures = dict[str, Any]
 
-# Rounds that do not count. A card that has idled, as while a step was compiled, runs faster for
+# These rounds do not count. A GPU that has idled, as while a step was compiled, runs faster for
 # longer than one burst, which would favour whatever comes first.
 _SETTLING = 1
+
+
+class Failure(Exception):
+    """Says why there is no result. Every rank raises it together."""
+
+
+@dataclass(frozen=True)
+class Team:
+    """Keeps the ranks of a run in step, whatever fails on one of them."""
+
+    world: ranks.World
+    group: dist.ProcessGroup  # for the steps; outside torchrun, a group of one
+    control: dist.ProcessGroup | None  # for figures and failures, apart from the steps' traffic
+
+    def synchronize(self) -> None:
+        if self.world.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def gather(self, value: T) -> list[T]:
+        """Return each rank's value once its device is idle, or raise if a rank has failed."""
+        self.synchronize()
+        return self._exchange(value)
+
+    def attempt(self, work: Callable[[], T]) -> T:
+        """Do `work` on every rank, and raise a `Failure` on all of them if it raises on any.
+
+        A rank that fails tells the others at their next `gather`. If it has left them inside a
+        step's collective, they never get there: the control group times out, and the run ends.
+        """
+        try:
+            result = work()
+            self.gather(None)
+            return result
+        except Failure:
+            raise
+        except Exception as error:
+            failure = Failure(_describe(error))
+        self._exchange(failure)
+        raise failure
+
+    def _exchange(self, value: Any) -> list[Any]:
+        values = [value] * self.world.size
+        if self.control is not None:
+            dist.all_gather_object(values, value, self.control)
+        for each in values:
+            if isinstance(each, Failure):
+                # A new one, as `each` and this frame would keep each other and the groups alive.
+                raise Failure(*each.args)
+        return values
+
+
+@contextmanager
+def assembled() -> Iterator[Team]:
+    with ranks.joined() as world:
+        if world.group is not None:
+            control = dist.new_group(backend="gloo", timeout=timedelta(minutes=2))
+            yield Team(world, world.group, control)
+            return
+        backend = "nccl" if world.device.type == "cuda" else "gloo"
+        store = dist.HashStore()  # type: ignore[attr-defined]
+        dist.init_process_group(backend, store=store, rank=0, world_size=1)
+        assert dist.group.WORLD is not None
+        try:
+            yield Team(world, dist.group.WORLD, None)
+        finally:
+            dist.destroy_process_group()
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        return "out of memory"
+    message = " ".join(str(error).split())[:200]
+    if isinstance(error, ModuleNotFoundError):
+        return f"missing: {message}"
+    if isinstance(error, NotImplementedError):
+        return f"not supported: {message}"
+    return f"failed: {type(error).__name__}: {message}"
 
 
 class Bench:
@@ -64,7 +146,7 @@ class Bench:
             return self._times(step, seconds) | {"gib": gib, "errors": errors}
 
     def _times(self, step: Callable[[], object], seconds: float) -> Figures:
-        """A card's clock follows its power draw, so only neighbouring bursts are compared."""
+        """A GPU's clock follows its power draw, so only neighbouring bursts are compared."""
         steps, floors = [], []
         for _ in range(_SETTLING + self._rounds):
             seconds = self._seconds(step, math.ceil(self._burst / seconds))
@@ -86,7 +168,7 @@ class Bench:
         return self._floor_seconds
 
     def _seconds(self, run: Callable[[], object], repeats: int) -> float:
-        """For one call on the slowest rank. So all ranks derive the same counts from it."""
+        """Time one call on the slowest rank, so that all ranks derive the same counts from it."""
         self._team.gather(None)
         start = time.perf_counter()
         for _ in range(repeats):
@@ -95,7 +177,7 @@ class Bench:
         return max(self._team.gather(time.perf_counter() - start)) / repeats
 
     def _error(self, results: Results, name: str) -> float | None:
-        """Relative, in the 2-norm over all ranks. JSON has no NaN, so `None` is not finite."""
+        """Return the relative 2-norm error over all ranks, or None for NaN, which JSON lacks."""
         exact = self._exact[name]
         norms = self._team.gather([(results[name] - exact).norm().item(), exact.norm().item()])
         wrong, size = (math.hypot(*each) for each in zip(*norms, strict=True))

@@ -1,4 +1,4 @@
-"""Each library's call. All are imported late, since any may be missing."""
+"""Call each library's loss. All are imported late, since any may be missing."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -58,7 +58,7 @@ def _chunked(*_: object) -> MeanLoss:
 
 
 def _dtensor(problem: Problem, group: ProcessGroup) -> MeanLoss:
-    require_even(problem, group)
+    _require_even(problem, group)
     mesh = DeviceMesh.from_group(group, problem.hidden.device.type)
 
     def mean(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
@@ -79,16 +79,16 @@ def _liger(*_: object, **options: Any) -> MeanLoss:
 def _liger_sharded(problem: Problem, group: ProcessGroup) -> MeanLoss:
     from liger_kernel.transformers.functional import liger_fused_linear_scaled_cross_entropy_tp
 
-    require_even(problem, group)
-    return averaged(partial(liger_fused_linear_scaled_cross_entropy_tp, tp_group=group), problem)
+    _require_even(problem, group)
+    return _averaged(partial(liger_fused_linear_scaled_cross_entropy_tp, tp_group=group), problem)
 
 
 def _megatron(problem: Problem, group: ProcessGroup) -> MeanLoss:
     from megatron.core.fusions.fused_cross_entropy import fused_vocab_parallel_cross_entropy
     from megatron.core.tensor_parallel import layers
 
-    require_even(problem, group)
-    # The product of its column-parallel layer, which sums dX over the ranks while it computes dW.
+    _require_even(problem, group)
+    # This is the GEMM of its column-parallel layer, which all-reduces dX during wgrad.
     linear = layers.linear_with_grad_accumulation_and_async_allreduce
     if not problem.weight.requires_grad:
         linear = layers.linear_with_frozen_weight
@@ -106,7 +106,7 @@ def _megatron(problem: Problem, group: ProcessGroup) -> MeanLoss:
         logits, target = logits.unsqueeze(1), target.unsqueeze(1)  # [sequence, batch]
         return fused_vocab_parallel_cross_entropy(logits, target, group).squeeze(1)
 
-    return averaged(losses, problem)
+    return _averaged(losses, problem)
 
 
 def _cce(*_: object, **options: Any) -> MeanLoss:
@@ -124,12 +124,12 @@ def _quack(problem: Problem, _: object, **options: Any) -> MeanLoss:
     return partial(chunked_linear_cross_entropy, **options)
 
 
-def averaged(losses: Callable[..., Tensor], problem: Problem) -> MeanLoss:
+def _averaged(losses: Callable[..., Tensor], problem: Problem) -> MeanLoss:
     weights = problem.scored / problem.scored.sum()
     return lambda *inputs: losses(*inputs).float() @ weights
 
 
-def require_even(problem: Problem, group: ProcessGroup) -> None:
+def _require_even(problem: Problem, group: ProcessGroup) -> None:
     _require(problem.shard.vocab_size % group.size() == 0, "it needs shards of one size")
 
 
@@ -154,6 +154,38 @@ PEERS = {
     "cce": Peer(_cce, needs_gpu=True, exact=False),
     "cce-exact": Peer(partial(_cce, filter_eps=None), needs_gpu=True),
     "quack": Peer(_quack, needs_gpu=True),
-    # Unless V is a multiple of 128, its default times dozens of kernels for each product first.
+    # Unless V is a multiple of 128, its default times dozens of kernels for each GEMM first.
     "quack-untuned": Peer(partial(_quack, tuned=False), alone=False, needs_gpu=True),
+}
+
+
+def _dense_on_logits(logits: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(logits.float(), target)
+
+
+def _liger_on_logits(*_: object) -> MeanLoss:
+    from liger_kernel.transformers.functional import liger_cross_entropy
+
+    return partial(liger_cross_entropy)
+
+
+def _megatron_on_logits(problem: Problem, group: ProcessGroup) -> MeanLoss:
+    from megatron.core.fusions.fused_cross_entropy import fused_vocab_parallel_cross_entropy
+
+    _require_even(problem, group)
+
+    def losses(logits: Tensor, target: Tensor) -> Any:
+        logits, target = logits.unsqueeze(1), target.unsqueeze(1)  # [sequence, batch]
+        return fused_vocab_parallel_cross_entropy(logits, target, group).squeeze(1)
+
+    return _averaged(losses, problem)
+
+
+LOGITS_PEERS = {
+    OURS: Peer({}, shards=True),
+    f"{OURS}-inplace": Peer({"inplace_backward": True}, shards=True),
+    "eager": Peer(lambda *_: _dense_on_logits),
+    "compile": Peer(lambda *_: torch.compile(_dense_on_logits, fullgraph=True, dynamic=False)),
+    "liger": Peer(_liger_on_logits, needs_gpu=True),
+    "megatron": Peer(_megatron_on_logits, shards=True),
 }

@@ -1,4 +1,4 @@
-"""What is computed: the shapes, the data, and the answer in float64."""
+"""Define what the benchmark computes: the shapes, the data, and the answer in float64."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import vp_xent
+from vp_xent.sizes import spans
 
 Results = dict[str, Tensor]  # "loss", and those of "dX", "dW" and "dbias" that are wanted
 Loss = Callable[[], Tensor]  # a scalar, which a step differentiates
@@ -19,8 +20,8 @@ IGNORED = -100
 VALUE_OPTIONS = "softcap", "label_smoothing", "z_loss", "logit_scale", "temperature"
 MECHANICS = "memory_budget", "host_sync", "backend"
 OPTIONS = *VALUE_OPTIONS, "reduction", "top_k", *MECHANICS
-REFERENCE_TOKENS = 1024
-_FLOOR_TOKENS = 16384  # enough to fill the card, so a longer batch need not hold all its logits
+_REFERENCE_TOKENS = 1024
+_FLOOR_TOKENS = 16384  # enough to fill the GPU, so a longer batch need not hold all its logits
 
 
 class Shape(NamedTuple):
@@ -52,7 +53,7 @@ DEFAULT_SHAPES = list(SHAPES.values())[:5]
 class Settings:
     dtype: str
     ignored: float
-    products: int  # 3 to train the head, 2 with it frozen, 1 without gradients
+    products: int  # GEMMs in a step: 3 to train the head, 2 with it frozen, 1 without gradients
     logits: bool
     bias: bool
     grad_buffer: bool
@@ -68,13 +69,13 @@ class Settings:
 
     @property
     def plain(self) -> bool:
-        """Whether every peer can compute this."""
+        """Return whether every peer can compute this."""
         changes = any(name not in MECHANICS for name in self.options)
         return not (self.bias or self.grad_buffer or self.graph or self.stats or changes)
 
 
 class Problem:
-    """One shape's inputs. Every rank draws all of them alike, and keeps its rows of the head."""
+    """Holds one shape's inputs. Every rank draws the same ones, and keeps its rows of the head."""
 
     def __init__(
         self,
@@ -102,13 +103,13 @@ class Problem:
         self.inputs: tuple[Tensor, ...] = self.hidden, self.weight, self.target
         self._buffer = torch.zeros_like(weight[self._rows]) if settings.grad_buffer else None
 
-        # An upstream gradient of 1 lets some libraries skip a pass. This one is exact in 16 bits,
+        # A grad_output of 1 lets some libraries skip a pass. This one is exact in 16 bits,
         # and float16 has the loss scale that it would have in training.
         self.scale = 0.375 * (4096 if settings.dtype == "float16" else 1)
         self.scored = self.target != IGNORED
         self._count = int(self.scored.sum())
         self._per_token = settings.stats or settings.options.get("reduction") == "none"
-        self._upstream = (
+        self._grad_output = (
             self.scale / self._count * (spread if self._per_token else torch.ones_like(spread))
         )
 
@@ -121,7 +122,7 @@ class Problem:
         return self._weighed(self._call(vp_xent, *inputs, self.settings.options | others))
 
     def floor(self) -> Callable[[], None]:
-        """This rank's bare products. They get real probabilities, as power depends on the data."""
+        """Return this rank's bare GEMMs. They get real probabilities, as power depends on data."""
         blocks = self.hidden.detach().split(_FLOOR_TOKENS)
         # cuBLAS is slow unless the rows of the logits are a multiple of 16 bytes.
         weight = F.pad(self.weight.detach(), (0, 0, 0, -len(self.weight) % 8))
@@ -139,7 +140,7 @@ class Problem:
         return floor
 
     def step(self, loss: Loss) -> Results:
-        """Forward and backward. A buffer holds dW after the first step, and sums from then on."""
+        """Run forward and backward. A buffer holds dW after one step, and accumulates after it."""
         value = loss()
         trained = {name: leaf for name, leaf in self._leaves.items() if leaf.requires_grad}
         results = {"loss": value.detach()}
@@ -152,18 +153,17 @@ class Problem:
         return sum(t.nbytes for t in results.values() if t is not self._buffer)
 
     def exact(self) -> Results:
-        """What `step` should give, from float64 and a block of tokens at a time."""
+        """Compute what `step` should give, in float64 and a block of tokens at a time."""
         leaves = self._as_leaves({name: t.double() for name, t in self._whole.items()})
         options = {name: v for name, v in self.settings.options.items() if name in VALUE_OPTIONS}
         if not self.settings.stats:
             options["reduction"] = "none"
         total = leaves["dX"].new_zeros(())
-        for start in range(0, len(self.target), REFERENCE_TOKENS):
-            tokens = slice(start, start + REFERENCE_TOKENS)
+        for tokens in spans(0, len(self.target), _REFERENCE_TOKENS):
             block = leaves | {"dX": leaves["dX"][tokens]}
             labels = self.target[tokens], self._candidates[tokens]
             losses = self._call(vp_xent.reference, block, *labels, options)
-            part = losses @ self._upstream[tokens].double()
+            part = losses @ self._grad_output[tokens].double()
             if part.requires_grad:
                 part.backward()
             total += part.detach()
@@ -194,7 +194,7 @@ class Problem:
 
     def _weighed(self, loss: Tensor) -> Tensor:
         if self._per_token:
-            return loss @ self._upstream
+            return loss @ self._grad_output
         summed = self.settings.options.get("reduction") == "sum"
         return loss * (self.scale / (self._count if summed else 1))
 
@@ -209,7 +209,7 @@ class Problem:
 
 
 def _trained_like(shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
-    """Hidden states, a head and labels, like those of a model that has learnt something.
+    """Draw hidden states, a head and labels like those of a model that has learnt something.
 
     Logits spread by 3 about a mean of 8, labels follow Zipf's law, and two tokens in three are
     predicted well. Flat logits would hide both rounding errors and what a filter drops.
@@ -220,3 +220,64 @@ def _trained_like(shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
     hidden = 3 * torch.randn(shape.tokens, shape.width) + margin * weight[target]
     offset = F.normalize(torch.randn(shape.width), dim=0)
     return hidden + 16 * offset, weight + offset / 2, target
+
+
+class LogitsProblem(Problem):
+    """Holds the head's logits, rounded to its dtype. A step's memory includes their gradient."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._blocks = spans(0, len(self.target), _REFERENCE_TOKENS)
+        self._logits = self.hidden.new_empty(len(self.target), len(self.weight))
+        self._leaves = {"dlogits": self._logits.requires_grad_(self.settings.products > 1)}
+        self.inputs = self._logits, self.target
+        self.reset()
+
+    @torch.no_grad()
+    def reset(self) -> None:
+        for tokens in self._blocks:
+            self._logits[tokens] = self._of_all_classes(tokens)[:, self._rows]
+
+    def ours(self, **others: Any) -> Tensor:
+        options = self.settings.options | others
+        return self._weighed(
+            vp_xent.cross_entropy(self._logits, self.target, shard=self.shard, **options)
+        )
+
+    def floor(self) -> Callable[[], None]:
+        """Return a step that reads the logits once, and with gradients also copies them once."""
+        logits, trains = self._logits.detach(), self._logits.requires_grad
+        copy = torch.empty_like(logits) if trains else None
+
+        def floor() -> None:
+            logits.sum()
+            if copy is not None:
+                copy.copy_(logits)
+
+        return floor
+
+    def returned_bytes(self, results: Results) -> int:
+        return 0
+
+    def exact(self) -> Results:
+        """The gradient is held in float32, or it would leave the peers no room."""
+        options = {name: v for name, v in self.settings.options.items() if name in VALUE_OPTIONS}
+        results = {"loss": self._grad_output.new_zeros((), dtype=torch.float64)}
+        if self._logits.requires_grad:
+            results["dlogits"] = torch.empty_like(self._logits, dtype=torch.float32)
+        for tokens in self._blocks:
+            logits = self._of_all_classes(tokens).double().requires_grad_()
+            labels = self.target[tokens]
+            # To the reference they are a bias for each scored token, on a head of zeros.
+            nothing = logits.new_zeros(len(logits), 1), logits.new_zeros(logits.shape[1], 1)
+            losses = vp_xent.reference.linear_cross_entropy(
+                *nothing, labels, bias=logits[self.scored[tokens]], reduction="none", **options
+            )
+            part = losses @ self._grad_output[tokens].double()
+            results["loss"] += part.detach()
+            if "dlogits" in results:
+                results["dlogits"][tokens] = torch.autograd.grad(part, logits)[0][:, self._rows]
+        return results
+
+    def _of_all_classes(self, tokens: slice) -> Tensor:
+        return F.linear(self._whole["dX"][tokens], self._whole["dW"])
