@@ -1,24 +1,23 @@
 #!/usr/bin/env bash
+# Usage: launch/run.sh [--ranks N] [OPTION...]
+#
+# Train a small transformer with a vocabulary-sharded embedding and head, under torchrun.
+#
+#   --ranks N  the number of processes (default: one for each GPU, or 2 on the CPU)
+#
+# Every other option goes to `python -m vp_xent train`, whose help follows once its requirements
+# are installed.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/../scripts/environment.sh"
-
-usage="Usage: launch/run.sh [OPTION...]
-
-Train a small transformer with a vocabulary-sharded embedding and head, under torchrun.
-
-  --ranks N          processes (default: one for each GPU, or 2 on the CPU)
-  --text FILE        what to learn (default: Python's documentation)
-  --steps N          in all (default: 100)
-  --precision P      fp32 (the default), bf16, or fp16 with a loss scale
-  --max-norm X       clip the gradients to this 2-norm (default: 1), or with inf not at all
-  --losses FILE      write each step's loss there, one to a line
-  --checkpoints DIR  resume from the latest one there, and save one at the end
-  --save-every N     also save one after every N steps"
 
 arguments=()
 while (($#)); do
     case $1 in
-    -h | --help) echo "$usage" && exit ;;
+    -h | --help)
+        (offer_help --help)
+        find_environment && echo && "$python" -m vp_xent train --help
+        exit 0
+        ;;
     --ranks) ranks=${2-} && shift $(($# > 1)) ;;
     --ranks=*) ranks=${1#*=} ;;
     *) arguments+=("$1") ;;

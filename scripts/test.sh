@@ -4,7 +4,7 @@
 # Run the tests: on the GPU if there is one, else on the CPU. Other options go to pytest.
 #
 #   --quick           only the GPU gate, which launches every kernel and two ranks
-#   --slow            on a CPU, also more ranks, cards, draws, options, and large or compiled cases
+#   --slow            on a CPU, also more ranks, GPUs, draws, options, and large or compiled cases
 #   --frameworks      also Transformers, PEFT, torchtitan and Megatron-core, which it installs
 #   --random-calls N  also N numbered draws against float64
 #   --with SPECS      as the first option: put these releases, such as 'triton==3.9.*', in front of

@@ -140,3 +140,8 @@ def test_the_launcher_names_a_mistake_once_and_spares_the_text(tmp_path):
     assert result.returncode == 1
     assert result.stderr == f"vp_xent train: --losses would overwrite the text, {tmp_path}/text\n"
     assert (tmp_path / "text").read_text() == PROSE
+
+
+def test_the_launchers_help_includes_the_trainers():
+    output = run("launch/run.sh", "--help").stdout
+    assert "--ranks N" in output and "--save-every N" in output
