@@ -36,9 +36,9 @@ def test_a_shard_that_fits_whole(plan):
     assert (rows["budget"], rows["budget holds"]) == (["4 GiB"], ["yes"])
     assert 16384 * 16032 * 2 < read_bytes(*rows["memory, at most"]) < 2**30  # exp_logits and dX
     assert (rows["GEMMs"], rows["TFLOP"]) == (["3"], ["6.455"])
-    assert rows["all-gather of the header"] == ["1 x 128 B"]
+    assert rows["all-gather of the header"] == ["1 x 424 B"]
     assert rows["all-gather of partial stats"] == ["1 x 256 KiB"]
-    assert rows["all-reduce of dX"] == ["1 x 256 MiB"]
+    assert rows["all-reduce of dX"] == ["1 x 256.02 MiB"]  # with one more row, for the stamp
     assert "model" not in rows["text"]
 
 
@@ -48,8 +48,9 @@ def test_gradient_in_forward_sends_each_chunk_and_what_is_left(plan):
     assert rows["block-scaled accumulator"] == ["yes"]
     chunk = int(rows["tokens in a chunk"][0].replace(",", ""))
     whole, left = divmod(50001, chunk)
-    for label, each_token in ("all-gather of partial stats", 16), ("all-reduce of dX", 4 * 4096):
-        sizes = show_bytes(chunk * each_token), show_bytes(left * each_token)
+    messages = ("all-gather of partial stats", 16, 0), ("all-reduce of dX", 4 * 4096, 1)
+    for label, row_bytes, stamp_rows in messages:
+        sizes = [show_bytes((tokens + stamp_rows) * row_bytes) for tokens in (chunk, left)]
         assert rows[label] == [f"{whole} x {sizes[0]}" + f" + 1 x {sizes[1]}" * (left > 0)]
 
 
@@ -69,14 +70,14 @@ def test_a_budget_that_cannot_hold(plan):
 def test_one_rank_sends_nothing_and_an_uneven_cut_shows_its_widest_shard(plan):
     rows = plan("--tokens 64 --hidden 8 --vocab 9 --ranks 1 4")
     assert rows["classes"] == ["9", "3"]
-    assert rows["all-reduce of dX"] == ["-", "1 x 2 KiB"]
+    assert rows["all-reduce of dX"] == ["-", "1 x 2.03 KiB"]  # 65 rows of 32 bytes
 
 
 @pytest.mark.parametrize(("dtype", "size"), [("float16", "16 MiB"), ("float32", "32 MiB")])
 def test_sequence_mode(plan, dtype, size):
     rows = plan(f"{LLAMA} --ranks 8 --hidden-mode sequence --dtype {dtype}")
     assert rows["all-gather of hidden"] == [f"1 x {size}"]
-    assert rows["reduce-scatter of dX"] == ["1 x 256 MiB"]
+    assert rows["reduce-scatter of dX"] == ["1 x 256.12 MiB"]  # with a stamp row for each rank
     assert "all-reduce of dX" not in rows
 
 
