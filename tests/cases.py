@@ -94,7 +94,7 @@ def draw_case(rng, backend, ranks=1, sizes=None):
     )
     cuts = sorted(sizes.choice([0, sizes.randint(0, classes), classes]) for _ in range(ranks - 1))
     cuts = [0, *cuts, classes + rng.choice([0, 7])]
-    schedule = sizes.choice([None, "kept", "recomputed", "chunked", "streamed", "streamed"])
+    schedule = sizes.choice([None, "saved", "recomputed", "chunked", "in_forward", "in_forward"])
     if schedule is None:
         options["memory_budget"] = sizes.choice([0, 1.5 * MIB, 2 * MIB])
     return Case(

@@ -22,10 +22,10 @@ from triton.runtime.jit import JITFunction
 import vp_xent
 from tests import harness
 from tests.harness import BF16, FP16, FP32
-from vp_xent import kernels
 from vp_xent.kernels import selection
+from vp_xent.kernels.api import IndexedRows
 from vp_xent.kernels.torch_backend import TorchBackend
-from vp_xent.kernels.triton import TritonBackend, sorting
+from vp_xent.kernels.triton import TritonBackend, prologue
 
 UNFENCED = r"cp\.async\.wait_group(?:(?!fence\.proxy\.async).)*?(?:wgmma\.mma_async|tcgen05\.mma)"
 
@@ -78,20 +78,20 @@ def main(capability, chosen):
             seen.add(kernel.hash)
             print(json.dumps({"case": case, **describe(kernel)}), flush=True)
 
-    def sort(self, *args):
-        sorting.sort(*args)
-        return TorchBackend(0).sort(*args)  # the schedules index with the result
+    def compact_tokens(*args):
+        prologue.compact_tokens(*args)
+        return TorchBackend(0).compact_tokens(*args)  # The schedules index with the result.
 
-    TritonBackend.sort = sort
+    TritonBackend.compact_tokens = staticmethod(compact_tokens)
     triton.runtime.driver.set_active(NoDriver(capability))
     JITFunction.run = compile_only
     torch.cuda.get_device_properties = lambda _: SimpleNamespace(
         major=capability // 10, multi_processor_count=132
     )
-    kernels.generation = lambda _: capability // 10
-    harness.HOPPER = kernels._suits_gluon(torch.device("cpu"))
+    torch._C._cuda_getDevice = lambda: 0
+    harness.HOPPER = capability // 10 == 9
     selection._gluon_runs = lambda _: True  # on an untested release too
-    kernels.choose = lambda *_: "gluon" if harness.HOPPER else "triton"
+    selection.choose_backend = lambda *_: "gluon" if harness.HOPPER else "triton"
 
     def step(tokens, dtype, schedule, width=64, candidates=0, transposed=False, **options):
         hidden, weight, target = harness.draw(tokens, width, 1301, dtype, device="cpu")
@@ -114,7 +114,7 @@ def main(capability, chosen):
     def drift_kernels(tokens):
         hidden, weight, target = harness.draw(tokens, 64, 1301, BF16, device="cpu")
         backend, out = TritonBackend(), torch.zeros(1, 80)
-        backend.write_sketch(hidden, target, target[0], weight, out[0])
+        backend.write_sketch(IndexedRows(hidden, target), target, weight, out[0])
         backend.write_stamp(target[0], torch.zeros(tokens), out)
         backend.judge_stamp(out[0], tokens)
 
@@ -134,13 +134,13 @@ def main(capability, chosen):
     options = on_tokens | {"bias": bias}
     cases = {
         "recomputed": partial(step, dtype=BF16, schedule="recomputed"),
-        "streamed": partial(step, dtype=BF16, schedule="streamed"),
-        "without Gluon": partial(portably, dtype=BF16, schedule="streamed"),
+        "in_forward": partial(step, dtype=BF16, schedule="in_forward"),
+        "without Gluon": partial(portably, dtype=BF16, schedule="in_forward"),
         "drift": drift_kernels,
-        "float16": partial(step, dtype=FP16, schedule="kept"),
-        "float32": partial(step, dtype=FP32, schedule="kept"),
-        "odd width": partial(step, dtype=BF16, schedule="kept", width=77),
-        "transposed": partial(step, dtype=BF16, schedule="kept", transposed=True),
+        "float16": partial(step, dtype=FP16, schedule="saved"),
+        "float32": partial(step, dtype=FP32, schedule="saved"),
+        "odd width": partial(step, dtype=BF16, schedule="saved", width=77),
+        "transposed": partial(step, dtype=BF16, schedule="saved", transposed=True),
         "every option": partial(step, dtype=BF16, schedule="recomputed", **options),
         "every statistic": partial(step, dtype=BF16, schedule="recomputed", top_k=5, candidates=3),
         "logits": partial(on_logits, dtype=BF16, classes=16032, functions=[vp_xent.softmax]),

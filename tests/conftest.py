@@ -65,8 +65,7 @@ def settle_cache_keys():
 
     Workers meet the kernels in different orders, and so would not share what they compile.
     """
-    import vp_xent.kernels.gluon
-    import vp_xent.kernels.triton.logits  # noqa: F401
+    import vp_xent.kernels.gluon  # noqa: F401
 
     for name in sorted(name for name in sys.modules if name.startswith("vp_xent.kernels.")):
         for value in vars(sys.modules[name]).values():
@@ -100,14 +99,14 @@ def pytest_collection_modifyitems(items):
     items[:] = filter(is_wanted, items)
     if torch.cuda.is_available():
         return
-    # The interpreter is slow, and "recomputed" runs the kernels of "kept" and "chunked" too.
+    # The interpreter is slow, and "recomputed" runs the kernels of "saved" and "chunked" too.
     for item in items:
         given = parameters_of(item)
         triton = given.get("backend") == "triton" or item.path.name == "test_kernels.py"
         if triton and item.originalname != "test_matches_float64":
             if given.get("schedule") == "chunked":
                 item.add_marker(pytest.mark.skip("slow in the interpreter; runs on a GPU"))
-            elif given.get("schedule") == "kept":
+            elif given.get("schedule") == "saved":
                 item.add_marker(pytest.mark.slow)
 
 
@@ -143,7 +142,7 @@ def backend(request):
     return request.param
 
 
-@pytest.fixture(params=["kept", "recomputed", "chunked", "streamed"])
+@pytest.fixture(params=["saved", "recomputed", "chunked", "in_forward"])
 def schedule(request):
     from tests.harness import scheduled
 

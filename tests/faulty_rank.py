@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from tests.subjects import Subject
 from vp_xent.cli.ranks import joined
-from vp_xent.core import backward
+from vp_xent.core import forward, schedules
 
 TIMEOUT = 3
 
@@ -28,9 +28,11 @@ def main(fault, phase):
         subject.step(*subject.batch())  # which compiles, without haste
         subject = Subject("loss", dist.new_group(timeout=timedelta(seconds=TIMEOUT)))
         if world.rank == world.size - 1:
-            mock.patch.object(
-                backward, "pool" if phase == "forward" else "differentiate", fail
-            ).start()
+            steps = {
+                "forward": (forward, "all_gather_stats"),
+                "backward": (schedules, "backward_chunk"),
+            }
+            mock.patch.object(*steps[phase], fail).start()
         else:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it must fail without torchrun's help
         print("finished with", [each.sum().item() for each in subject.step(*subject.batch())])

@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 
 import vp_xent
-from vp_xent import kernels
-from vp_xent.core import head
+from vp_xent import planner
 from vp_xent.distributed.dtensor import is_dtensor
+from vp_xent.kernels import selection
 from vp_xent.planner import MAX_BLOCK_SCALED_CHUNKS, MIB, Plan
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
-HOPPER = kernels.choose("auto", torch.device(DEVICE), BF16) == "gluon"
-BACK_PRODUCT = "vp_xent.kernels.gluon.dgrad"
+HOPPER = selection.choose_backend("auto", torch.device(DEVICE), BF16) == "gluon"
+GLUON_DGRAD = "vp_xent.kernels.gluon.dgrad"
 
 # Relative, in the 2-norm. One rounding to bfloat16 is 1.7e-3, and a gradient sees three at most.
 LOSS_ERROR = {BF16: 2e-5, FP16: 2e-5, FP32: 2e-5, FP64: 1e-12}
@@ -46,10 +46,10 @@ def scheduled(name, chunk=128, must_run=True):
     """Force a plan that the planner would pick only for inputs too large to test with.
 
     | name       | forward saves      | chunks  |
-    | kept       | all of E           | one     |
-    | recomputed | some of E, or none | one     |
-    | chunked    | some of E, or none | several |
-    | streamed   | the gradients      | several |
+    | saved      | all exp_logits     | one     |
+    | recomputed | some, or none      | one     |
+    | chunked    | some, or none      | several |
+    | in_forward | the gradients      | several |
 
     A call that cannot take the named plan gets the nearest one. But at least one call must have
     taken it, or the test would only repeat another.
@@ -58,26 +58,26 @@ def scheduled(name, chunk=128, must_run=True):
 
     def plan(problem, budget):
         tokens, classes = max(problem.tokens, 1), problem.classes
-        stores = problem.trains and problem.can_store
+        stores = problem.needs_grad and problem.can_save
         some = 512 * (classes > 512 and stores)
         part = min(chunk, 1 << max((tokens - 1).bit_length() - 1, 0))  # fewer than all, if it can
-        if name == "streamed" and stores and problem.can_stream:
-            packed = problem.can_pack and tokens <= MAX_BLOCK_SCALED_CHUNKS * part
+        if name == "in_forward" and stores and problem.can_grad_in_forward:
+            packed = problem.can_block_scale and tokens <= MAX_BLOCK_SCALED_CHUNKS * part
             taken.append(name)
-            return Plan(True, part, classes, 512, MIB, packed=packed)
-        if name == "kept" and stores:
+            return Plan(True, part, classes, 512, MIB, block_scaled=packed)
+        if name == "saved" and stores:
             taken.append(name)
             return Plan(False, tokens, classes, 1024, MIB)
-        if name in ("kept", "recomputed") or tokens == 1:
+        if name in ("saved", "recomputed") or tokens == 1:
             taken.append("recomputed")
             return Plan(False, tokens, some, 512, MIB)
         taken.append("chunked")
         return Plan(False, part, some, 512, MIB)
 
-    with mock.patch.object(head, "make_plan", plan), ExitStack() as stack:
+    with mock.patch.object(planner, "make_plan", plan), ExitStack() as stack:
         if HOPPER:  # likewise the fused dX, for all but a short last chunk
-            stack.enter_context(mock.patch(f"{BACK_PRODUCT}.WIDTHS", range(1, 2**31)))
-            stack.enter_context(mock.patch(f"{BACK_PRODUCT}._fills_its_waves", _is_not_short))
+            stack.enter_context(mock.patch(f"{GLUON_DGRAD}.WIDTHS", range(1, 2**31)))
+            stack.enter_context(mock.patch(f"{GLUON_DGRAD}._fills_its_waves", _is_not_short))
         yield taken
     assert name in taken or not must_run, f"no call took the {name} plan: {set(taken)}"
 

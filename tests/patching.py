@@ -4,9 +4,9 @@ import warnings
 from contextlib import contextmanager
 from unittest import mock
 
+from vp_xent import functional
 from vp_xent.integrations._deferral import HeadCall
 from vp_xent.integrations._logits import LazyLogits
-from vp_xent.ops import linear_ce
 
 
 @contextmanager
@@ -14,7 +14,7 @@ def fused():
     """The fused loss runs, no logits are computed, and nothing warns."""
     with (
         warnings.catch_warnings(),
-        mock.patch.object(linear_ce, "run", wraps=linear_ce.run) as run,
+        mock.patch.object(functional, "linear_ce", wraps=functional.linear_ce) as run,
         mock.patch.object(HeadCall, "_replay", side_effect=AssertionError("logits were made")),
     ):
         warnings.filterwarnings("error", "vp_xent")

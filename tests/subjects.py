@@ -14,9 +14,9 @@ every_function = each("name", *NAMES)
 
 def plans_of_each_function(test):
     """Leave out the plans that a `Subject` in 16 bits cannot take. Some make no plan at all."""
-    test = cannot_take("kept", "chunked", "streamed", name=UNPLANNED)(test)
-    test = cannot_take("kept", "streamed", name=["options"])(test)
-    return cannot_take("streamed", name=["stats"])(test)
+    test = cannot_take("saved", "chunked", "in_forward", name=UNPLANNED)(test)
+    test = cannot_take("saved", "in_forward", name=["options"])(test)
+    return cannot_take("in_forward", name=["stats"])(test)
 
 
 class Subject:

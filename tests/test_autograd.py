@@ -109,7 +109,7 @@ def test_logits_and_upstreams_that_are_lazy(backend, name):
 
 
 @each("reduction", "mean", "none")
-@cannot_take("streamed", reduction=["none"])
+@cannot_take("in_forward", reduction=["none"])
 def test_an_upstream_of_zeros_that_has_no_memory(backend, schedule, reduction):
     hidden, weight, target = draw(20, 64, 600, BF16)
     loss = vp_xent.linear_cross_entropy(

@@ -12,7 +12,6 @@ from torch._subclasses import fake_tensor
 
 from tests.harness import BF16, DEVICE, HOPPER, check, draw, each, scheduled
 from tests.subjects import Subject, every_function
-from vp_xent import kernels
 from vp_xent.kernels import selection
 
 pytest.importorskip("triton")
@@ -31,8 +30,8 @@ def backends_of_two_steps():
     """The backends that ran, and the library's warnings."""
     with (
         warnings.catch_warnings(record=True) as caught,
-        mock.patch.object(kernels, "load", wraps=kernels.load) as load,
-        scheduled("streamed"),
+        mock.patch.object(selection, "load_backend", wraps=selection.load_backend) as load,
+        scheduled("in_forward"),
     ):
         warnings.simplefilter("always")
         for _ in range(2):
@@ -43,14 +42,14 @@ def backends_of_two_steps():
 
 @pytest.fixture
 def untested_release(monkeypatch):
-    monkeypatch.setattr(kernels, "choose", lambda *_: "gluon")
+    monkeypatch.setattr(selection, "choose_backend", lambda *_: "gluon")
     monkeypatch.setattr("vp_xent.kernels.triton.releases.IS_TESTED", False)
 
 
 def test_auto_takes_the_torch_backend_where_no_kernel_launches(monkeypatch):
     fail = mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))
     monkeypatch.setattr("vp_xent.kernels.triton.launcher.launch_empty_kernel", fail)
-    monkeypatch.setattr(kernels, "choose", lambda *_: "gluon" if HOPPER else "triton")
+    monkeypatch.setattr(selection, "choose_backend", lambda *_: "gluon" if HOPPER else "triton")
     backends, (message,) = backends_of_two_steps()
     assert backends == {"torch"}
     assert "Failed to find C compiler" in message and "set CC" in message
@@ -86,10 +85,10 @@ def test_an_untested_release_on_which_gluon_does_not_import(untested_release, mo
 def test_an_untested_release_gets_gluon_if_it_is_right(untested_release, factor, monkeypatch):
     from vp_xent.kernels.gluon import dgrad
 
-    def off(e, weight, row_scale, *others, original=dgrad.fused):
+    def off(e, weight, row_scale, *others, original=dgrad.with_gluon):
         original(e, weight, factor * row_scale, *others)
 
-    monkeypatch.setattr(dgrad, "fused", off)
+    monkeypatch.setattr(dgrad, "with_gluon", off)
     backends, messages = backends_of_two_steps()
     assert backends == {"gluon" if factor == 1 else "triton"}
     assert ["dX is off" in message for message in messages] == [True] * (factor != 1)
@@ -100,14 +99,12 @@ def test_an_untested_release_gets_gluon_if_it_is_right(untested_release, factor,
 def test_no_kernel_is_launched_on_fake_tensors(mode, name, monkeypatch):
     if not hasattr(fake_tensor, mode):
         pytest.skip("needs torch 2.16")
-    for function in "load", "load_passes":
-        original = getattr(kernels, function)
 
-        def torch_only(backend, *others, original=original):
-            assert backend == "torch"
-            return original(backend, *others)
+    def torch_only(name, *others, load_backend=selection.load_backend):
+        assert name == "torch"
+        return load_backend(name, *others)
 
-        monkeypatch.setattr(kernels, function, torch_only)
+    monkeypatch.setattr(selection, "load_backend", torch_only)
     subject = Subject(name, backend="triton")
     with getattr(fake_tensor, mode)(allow_non_fake_inputs=True):
         hidden = torch.empty(20, 64, dtype=BF16, device=DEVICE)

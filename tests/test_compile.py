@@ -31,8 +31,8 @@ from tests.harness import (
 from tests.subjects import NAMES, UNPLANNED, Subject, every_function, plans_of_each_function
 from tests.test_memory import measure
 from vp_xent.compat import apex, liger, popxl, unsloth
+from vp_xent.core import schedules
 from vp_xent.planner import MIB
-from vp_xent.schedules import kept
 
 
 @pytest.fixture(autouse=True)
@@ -186,7 +186,7 @@ def test_what_a_compiled_forward_saves_is_on_its_device(schedule):
     hidden, weight, target = draw(150, 64, 600, BF16, device="meta")
     with Recording() as recording, mock.patch("torch.compiler.is_compiling", return_value=True):
         vp_xent.linear_cross_entropy(hidden, weight, target)
-    ((_, outputs),) = recording.calls[torch.ops.vp_xent.forward_after.default]
+    ((_, outputs),) = recording.calls[torch.ops.vp_xent.linear_ce_forward_after.default]
     assert all(each.is_meta for each in outputs)
 
 
@@ -199,7 +199,9 @@ def test_a_compiled_backward_learns_how_many_tokens_forward_scored(monkeypatch):
         assert_same_bits(subject.step(hidden, target, compiled), want)
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
         assert_same_bits(subject.step(hidden, target, compiled), want)
-    monkeypatch.setattr(kept, "may_wait", lambda *_: False)  # as if backward alone were captured
+    monkeypatch.setattr(
+        schedules, "may_wait", lambda *_: False
+    )  # as if backward alone were captured
     assert all(each.isnan().any() for each in subject.step(hidden, target, compiled)[1:])
 
 
@@ -251,15 +253,15 @@ def test_every_operator_passes_opcheck(group, monkeypatch):
             assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
             checked.add(operator.name())
 
-    plans = {"loss": "streamed", "options": "chunked"}
+    plans = {"loss": "in_forward", "options": "chunked"}
     for name in NAMES:
-        subject, plan = Subject(name, group, FP32), plans.get(name, "kept")
+        subject, plan = Subject(name, group, FP32), plans.get(name, "saved")
         ignored = 0 if name == "logits" else 0.3  # what is saved for such a token may be NaN
         with scheduled(plan, must_run=name not in UNPLANNED):
             check(subject.function, *subject.batch((3, 50), ignored=ignored))
     check(lambda: vp_xent.clip_grad_norm_(subject.weight, 1.0))
     names = torch._C._dispatch_get_all_op_names()
-    assert checked == {name for name in names if name.startswith("vp_xent::")}
+    assert checked == {name for name in names if name.startswith("vp_xent::")} - {"vp_xent::probe"}
 
 
 def test_the_adapters_compile():

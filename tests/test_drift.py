@@ -5,13 +5,15 @@ import torch
 import torch.nn.functional as F
 
 from tests.harness import BF16, DEVICE, FP16, FP32, draw, each, error
-from vp_xent.kernels import drift, load
+from vp_xent.kernels import drift
+from vp_xent.kernels.api import IndexedRows
+from vp_xent.kernels.selection import load_backend
 
 
 def sketch(hidden, weight=None, backend="torch", scored=None):
     rows, out = torch.arange(len(hidden), device=DEVICE), torch.zeros(drift.SKETCH_SIZE).to(DEVICE)
-    count = rows.new_tensor(len(hidden) if scored is None else scored)
-    load(backend, 0).write_sketch(hidden.detach(), rows, count, weight, out)
+    count = rows.new_tensor([len(hidden) if scored is None else scored])
+    load_backend(backend, 0).write_sketch(IndexedRows(hidden.detach(), rows), count, weight, out)
     return out
 
 
@@ -74,20 +76,28 @@ def test_only_equal_rows_that_are_not_constant_are_duplicates():
         ({"grad": torch.inf}, drift.SOUND),  # It shows in the gradients by itself.
         ({"grad": 0.5}, drift.OTHER_SCALE),
         ({"grad": -1}, drift.OTHER_SCALE),
+        ({"roll": 1}, drift.OTHER_SCALE),  # The sums and the norms are equal.
         ({"call": 59}, drift.OUT_OF_ORDER),
         ({"weight": 0}, drift.ABORTED),
         ({"weight": torch.nan}, drift.ABORTED),
     ],
 )
 def test_a_stamp(backend, ranks, last, fault):
-    kernels = load(backend, 0)
+    kernels = load_backend(backend, 0)
 
-    def stamp(call=60, grad=1, weight=1):
+    def stamp(call=60, grad=1, weight=1, roll=0):
         out = torch.zeros(2, drift.STAMP_SIZE, device=DEVICE)
-        grad_output = 65536 * grad * torch.linspace(-1, 2, 1500, device=DEVICE)
+        grad_output = 65536 * grad * torch.arange(1500, device=DEVICE).sin().roll(roll)
         kernels.write_stamp(torch.tensor(call, device=DEVICE), grad_output, out)
         return weight * out[1]
 
     factor, found = kernels.judge_stamp((ranks - 1) * stamp() + stamp(**last), ranks)
     assert found == fault
     assert factor == 1 if fault == drift.SOUND else factor.isnan()
+
+
+def test_equal_gradients_whose_squares_are_subnormal_are_sound(backend):
+    kernels, out = load_backend(backend, 0), torch.zeros(1, drift.STAMP_SIZE, device=DEVICE)
+    for size in torch.logspace(-24, -17, 30, device=DEVICE):
+        kernels.write_stamp(torch.tensor(5, device=DEVICE), size, out)
+        assert kernels.judge_stamp(3 * out[0], 3)[1] == drift.SOUND

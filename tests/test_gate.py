@@ -14,10 +14,7 @@ from vp_xent.kernels import drift, selection
 pytestmark = pytest.mark.quick
 
 ONLY_ON_HOPPER = {
-    "_gluon_forward_gemm_kernel",
-    "_gluon_dgrad_kernel",
-    "_gluon_wgrad_kernel",
-    "_wgrad_kernel",
+    f"_{x}_kernel" for x in ("gluon_forward_gemm", "gluon_dgrad", "gluon_wgrad", "wgrad")
 }
 
 
@@ -52,35 +49,28 @@ def drift_kernels(monkeypatch):
 
 
 # Each case, and kernels that it must launch.
+STATS = {"entropy": True, "top_k": 4, "candidates": 3}
 CASES = {
-    "kept": (
-        fused("kept"),
-        "_compact_tokens_kernel _prologue_kernel _gluon_forward_gemm_kernel _reduce_tiles_kernel _finalize_lse_kernel _gluon_dgrad_kernel",
-    ),
-    "streamed": (
-        fused("streamed"),
-        "_gluon_wgrad_kernel _row_scales_kernel _sum_losses_kernel _fix_dlogits_kernel _scale",
-    ),
-    "recomputed": (fused("recomputed"), "_gather"),
-    "without Gluon": (fused("streamed", gluon=False), "_forward_gemm_kernel _wgrad_kernel"),
-    "float16": (fused("streamed", FP16), "_fix_dlogits_kernel"),
-    "float32": (fused("chunked", FP32), "_forward_gemm_kernel"),
-    "options": (fused("kept", bias=RANDOM, softcap=30.0, z_loss=0.01), "_bias_grad_kernel"),
-    "smoothing": (
-        fused("streamed", label_smoothing=0.1, weight_grad_buffer=RANDOM),
-        "_fix_dlogits_kernel",
-    ),
-    "statistics": (
-        fused("kept", BF16, DIFFERENTIABLE, entropy=True, top_k=4, candidates=3),
-        "_fix_dlogits_kernel",
-    ),
-    "drift": (drift_kernels, "_sketch _stamp _judge"),
-    "logits": (on_logits, "_empty _read _differentiate _weigh _normalise"),
+    "saved": (fused("saved"), "compact_tokens prologue gluon_forward_gemm gluon_dgrad"),
+    "in_forward": (fused("in_forward"), "gluon_wgrad row_scales sum_losses scale_rows"),
+    "recomputed": (fused("recomputed"), "gather_rows reduce_tiles finalize_lse"),
+    "without Gluon": (fused("in_forward", gluon=False), "forward_gemm wgrad"),
+    "float16": (fused("in_forward", FP16), ""),
+    "float32": (fused("chunked", FP32), "forward_gemm fix_dlogits"),
+    "options": (fused("saved", bias=RANDOM, softcap=30.0, z_loss=0.01), "bias_grad"),
+    "smoothing": (fused("in_forward", label_smoothing=0.1, weight_grad_buffer=RANDOM), ""),
+    "statistics": (fused("saved", BF16, DIFFERENTIABLE, **STATS), ""),
+    "drift": (drift_kernels, "sketch stamp judge"),
+    "logits": (on_logits, "empty logits_stats logits_grad softmax_grad_sum softmax"),
 }
 
 
+def kernels_of(case):
+    return {f"_{name}_kernel" for name in CASES[case][1].split()}
+
+
 def test_the_cases_reach_every_kernel():
-    assert {name for _, names in CASES.values() for name in names.split()} == every_kernel()
+    assert set().union(*map(kernels_of, CASES)) == every_kernel()
 
 
 @pytest.mark.gpu
@@ -88,9 +78,9 @@ def test_the_cases_reach_every_kernel():
 def test_case(name, monkeypatch):
     from vp_xent.kernels.triton import launcher, releases
 
-    (check, names), launched = CASES[name], {}
+    (check, _), launched = CASES[name], {}
     monkeypatch.setattr(launcher, "_compiled", launched)
     check(monkeypatch)
     check(monkeypatch)  # This time the launches skip Triton's dispatch.
-    wanted = set(names.split()) - (set() if HOPPER else ONLY_ON_HOPPER)
+    wanted = kernels_of(name) - (set() if HOPPER else ONLY_ON_HOPPER)
     assert wanted <= {key[0].__name__ for key in launched} or not releases.IS_TESTED

@@ -26,7 +26,7 @@ from tests.harness import (
     scheduled,
 )
 from tests.subjects import Subject, every_function, plans_of_each_function
-from vp_xent import kernels
+from vp_xent.kernels import selection
 from vp_xent.planner import GIB
 
 pytestmark = pytest.mark.gpu
@@ -39,7 +39,7 @@ def needs(gib):
 
 @each("dtype", BF16, FP16, FP32, FP64)
 def test_auto_is_triton_but_for_float64(dtype):
-    with mock.patch.object(kernels, "load", wraps=kernels.load) as load:
+    with mock.patch.object(selection, "load_backend", wraps=selection.load_backend) as load:
         check(*draw(300, 64, 1101, dtype), 100.0)
     (backend,) = {call.args[0] for call in load.call_args_list}
     assert (backend == "torch") == (dtype == FP64)
@@ -47,7 +47,7 @@ def test_auto_is_triton_but_for_float64(dtype):
 
 @each("dtype", BF16, FP16, FP32)
 @each("width", 1024, 1001)
-@each("name", "kept", "recomputed", "chunked", "streamed")
+@each("name", "saved", "recomputed", "chunked", "in_forward")
 def test_programs_that_walk_many_tiles(name, width, dtype):
     with scheduled(name, chunk=1152):
         check(*draw(3001, width, 9001, dtype), 1000.0)
@@ -65,16 +65,16 @@ MIXES = {
 @each("in_chunks", False, True)
 def test_options_in_programs_that_walk_many_tiles(in_chunks, mix):
     stats = DIFFERENTIABLE if "top_k" in MIXES[mix] else None
-    name = ("chunked" if stats else "streamed") if in_chunks else "recomputed"
+    name = ("chunked" if stats else "in_forward") if in_chunks else "recomputed"
     with scheduled(name, chunk=1152):
         check_case(Case((3001,), 512, [9001], 9001, BF16, MIXES[mix], stats))
 
 
 @each("mix", "cap", "stats")
 def test_the_portable_kernel_on_hopper(mix, monkeypatch):
-    monkeypatch.setattr(kernels, "_suits_gluon", lambda device: False)
+    monkeypatch.setattr(selection, "_gluon_runs", lambda device: False)
     stats = DIFFERENTIABLE if "top_k" in MIXES[mix] else None
-    with scheduled("chunked" if stats else "streamed", chunk=1152):
+    with scheduled("chunked" if stats else "in_forward", chunk=1152):
         check_case(Case((3001,), 512, [9001], 9001, BF16, MIXES[mix], stats))
 
 
@@ -113,16 +113,16 @@ def test_a_profilers_hook_sees_every_launch():
         "_finalize_lse_kernel",
         "_sum_losses_kernel",
         "_row_scales_kernel",
-        "_scale",
+        "_scale_rows_kernel",
     } <= set(names)
 
 
 def test_the_tiles_and_loads_of_a_card_without_tma(schedule, monkeypatch):
-    from vp_xent.kernels.triton import tiling
+    from vp_xent.kernels.triton import gemm, launcher, prologue, rows
 
-    monkeypatch.setattr(kernels, "_suits_gluon", lambda device: False)
-    for module in gemm, tiling:
-        monkeypatch.setattr(module, "gpu_of", lambda device: tiling.Gpu(8, 20))
+    monkeypatch.setattr(selection, "_gluon_runs", lambda device: False)
+    for module in gemm, prologue, rows:
+        monkeypatch.setattr(module, "gpu_of", lambda device: launcher.Gpu(8, 20))
     check(*draw(700, 256, 3001, BF16, spread=15))
 
 
@@ -200,14 +200,15 @@ def test_the_wait_ends_while_the_first_product_runs():
     inputs = draw(8192, 1024, 65536, BF16)
     fused(*inputs)
     torch.cuda.synchronize()
-    from vp_xent.kernels.triton import TritonBackend
 
-    def slow(*arguments, original=TritonBackend.forward_gemm):
+    backend = type(selection.load_backend(selection.choose_backend("auto", inputs[0].device, BF16)))
+
+    def slow(*arguments, original=backend.forward_gemm):
         torch.cuda._sleep(10**9)
         return original(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TritonBackend, "forward_gemm", slow)
+        patch.setattr(backend, "forward_gemm", staticmethod(slow))
         vp_xent.linear_cross_entropy(*inputs).backward()
     assert not torch.cuda.current_stream().query()
 
@@ -294,7 +295,7 @@ def test_a_call_works_after_the_card_has_run_out_of_memory():
     assert_same_bits(fused(hidden, weight, target), want)
 
 
-@each("name", "kept", "streamed")
+@each("name", "saved", "in_forward")
 @pytest.mark.usefixtures("uncached")
 def test_inductor_adds_to_the_buffer(name):
     torch.compiler.reset()
@@ -307,7 +308,7 @@ def test_inductor_adds_to_the_buffer(name):
     assert error(buffer / 2, exact(*inputs, z_loss=0.01)[2]) < 3.5e-3
 
 
-@each("name", "kept", "streamed")
+@each("name", "saved", "in_forward")
 @pytest.mark.usefixtures("uncached")
 def test_inductor_gives_the_same_bits(name):
     torch.compiler.reset()

@@ -104,7 +104,7 @@ def test_a_logit_that_is_nan_or_infinite_shows(backend, schedule, given, value, 
 @each("host_sync", True, False)
 @each("reduction", "mean", "sum", "none")
 @each("tokens", 0, 5)
-@cannot_take("streamed", reduction=["none"])
+@cannot_take("in_forward", reduction=["none"])
 @cannot_take("chunked", tokens=[0])
 def test_nothing_to_score(backend, schedule, tokens, reduction, host_sync):
     hidden, weight, target = draw(tokens, 64, 600, FP16, ignored=1.1)
@@ -115,14 +115,14 @@ def test_nothing_to_score(backend, schedule, tokens, reduction, host_sync):
     assert not (loss.any() or grad_hidden.any() or grad_weight.any())
 
 
-@each("name", "chunked", "streamed")
+@each("name", "chunked", "in_forward")
 def test_running_sums_are_not_16_bit(backend, name):
     if interpreted(backend) and name == "chunked":
         pytest.skip("slow in the interpreter; runs on a GPU")
     tokens = 8192 if interpreted(backend) else 32768
     inputs = draw(tokens, 16, 256, BF16, ignored=0)
     bias = leaf(inputs[1][:, 0])
-    with scheduled("kept"):
+    with scheduled("saved"):
         at_once = fused(*inputs, bias=bias, backend="torch")
     with scheduled(name, chunk=tokens // 64):
         in_64_chunks = fused(*inputs, bias=bias, backend=backend)
@@ -132,7 +132,7 @@ def test_running_sums_are_not_16_bit(backend, name):
         assert error(got, want) < min(1.05 * error(best, want), 3.5e-3)
 
 
-@each("schedule", slow("kept"), slow("recomputed"), slow("chunked"), "streamed")
+@each("schedule", slow("saved"), slow("recomputed"), slow("chunked"), "in_forward")
 def test_float16_does_not_underflow_before_the_loss_scale(backend, schedule):
     tokens, classes = (512, 2048) if interpreted(backend) else (4096, 32768)
     hidden, weight, target = draw(tokens, 16, classes, FP16, spread=1, ignored=0)
@@ -154,7 +154,7 @@ def test_float16_follows_the_size_of_its_inputs(backend, schedule, grad_output):
 
 
 @each("labels", [0, 1], [-100, 1])
-@cannot_take("streamed")
+@cannot_take("in_forward")
 def test_upstream_gradient_for_each_token(backend, schedule, given, labels):
     inputs = given([1.0, 0.0, 2.0], labels)
     check(*inputs, torch.tensor([1.0, 3.0]), backend=backend, reduction="none", slack=3)
@@ -184,7 +184,7 @@ def test_chunks_whose_signed_weights_cancel_lose_nothing_to_streaming(backend):
     inputs = leaf(hidden.repeat(2, 1)), weight, target.repeat(2)
     signs = torch.tensor([1, -1 + 2**-8], device=target.device).repeat_interleave(256)
     options, gradients = {"token_weight": signs, "reduction": "sum"}, []
-    for name in "kept", "streamed":
+    for name in "saved", "in_forward":
         with scheduled(name):
             gradients.append(fused(*inputs, 1.0, backend=backend, **options)[2].double())
     assert error(*gradients) < 1e-3

@@ -12,16 +12,16 @@ from tests import cases, logit_cases
 from tests.cases import DIFFERENTIABLE, RANDOM, Case, check_case
 from tests.harness import BF16, DEVICE, FP16, FP32, cannot_take, draw, each, error, leaf, slow
 from tests.test_gate import ONLY_ON_HOPPER, every_kernel
-from vp_xent.kernels import load
 from vp_xent.kernels.api import LOSS, NUM_ROW_STATS, ROW_SCALE
+from vp_xent.kernels.selection import load_backend
 
 pytest.importorskip("triton")
 
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}  # sm_86 uses sm_80's tiles
-PASSES = {"_read", "_differentiate", "_weigh", "_normalise"}
+PASSES = {f"_{x}_kernel" for x in ("logits_stats", "logits_grad", "softmax_grad_sum", "softmax")}
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
 WITHOUT_TMA = "odd width", "transposed"
-REACH_EVERY_KERNEL = "streamed", "without Gluon", "transposed", "every option", "drift", "logits"
+REACH_EVERY_KERNEL = "in_forward", "without Gluon", "transposed", "every option", "drift", "logits"
 
 
 @each("capability", slow(80), 90, slow(100))
@@ -48,21 +48,21 @@ def test_kernels_compile_without_a_gpu(capability, pytestconfig):
             assert not kernel["spilled"]
             assert kernel["vector loads"] or kernel["case"] == "odd logits"
             assert kernel["short loads"] <= 1  # the label's
-        if kernel["name"].endswith("_product"):
+        if kernel["name"].endswith(("gemm_kernel", "dgrad_kernel", "wgrad_kernel")):
             assert not kernel["serialised"]
-            assert not kernel["spilled"] or kernel["case"] != "streamed"
+            assert not kernel["spilled"] or kernel["case"] != "in_forward"
             assert kernel["mma"] == TENSOR_CORES[capability]
             assert kernel["tma"] == (capability >= 90 and kernel["case"] not in WITHOUT_TMA)
 
 
 @each("tokens", 0, 1, 2048, 4100)
-def test_both_backends_sort_alike(tokens):
+def test_both_backends_compact_alike(tokens):
     target = draw(tokens, 1, 1000, ignored=0.4)[2]
     plain_summary, summary = target.new_zeros(2, 4)
-    plain = load("torch", 2**20).sort(target, -100, plain_summary)
-    ours = load("triton", 2**20).sort(target, -100, summary)
+    plain = load_backend("torch", 2**20).compact_tokens(target, -100, plain_summary)
+    ours = load_backend("triton", 2**20).compact_tokens(target, -100, summary)
     assert torch.equal(summary, plain_summary)
-    assert ours.at_least_one == plain.at_least_one == max((target >= 0).sum(), 1)
+    assert ours.mean_divisor == plain.mean_divisor == max((target >= 0).sum(), 1)
     assert torch.equal(ours.labels, plain.labels)
     assert torch.equal(target[ours.positions].clamp(min=-1), ours.labels)
     assert torch.equal(ours.positions.sort().values, torch.arange(tokens, device=DEVICE))
@@ -72,9 +72,11 @@ def test_both_backends_sort_alike(tokens):
 def test_the_two_ends_of_a_plain_loss(backend, tokens):
     scales = torch.rand(tokens, NUM_ROW_STATS, device=DEVICE)
     grad_output, divisor = torch.tensor([0, -0.37], device=DEVICE)[1], scales.new_tensor(77)
-    kernels, exact = load(backend, 2**20), scales.double() / 77
-    assert error(kernels.total(scales, divisor), exact[:, LOSS].sum()) < 3e-7
-    assert error(kernels.factors(scales, grad_output, divisor), -0.37 * exact[:, ROW_SCALE]) < 2e-7
+    kernels, exact = load_backend(backend, 2**20), scales.double() / 77
+    assert error(kernels.sum_losses(scales, divisor), exact[:, LOSS].sum()) < 3e-7
+    assert (
+        error(kernels.row_scales(scales, grad_output, divisor), -0.37 * exact[:, ROW_SCALE]) < 2e-7
+    )
 
 
 MIXES = {
@@ -112,7 +114,7 @@ def guarded(monkeypatch):
 
 @each("mix", *MIXES)
 @pytest.mark.parametrize(("width", "dtype"), [(72, BF16), (77, FP16), slow(72, FP32)])
-@cannot_take("streamed", mix=["stats"])
+@cannot_take("in_forward", mix=["stats"])
 def test_nothing_outside_a_buffer_is_written_or_believed(schedule, width, dtype, mix, guarded):
     options, stats = MIXES[mix] | {"backend": "triton"}, DIFFERENTIABLE if mix == "stats" else None
     check_case(Case((141,), width, [777], 777, dtype, options, stats, spread=15, ignored=0.05))
@@ -123,8 +125,8 @@ def test_nothing_outside_a_buffer_is_written_or_believed(schedule, width, dtype,
 def test_the_passes_with_a_gpus_tiles_keep_to_their_buffers(mix, classes, guarded, monkeypatch):
     from vp_xent.kernels.triton import logits
 
-    monkeypatch.setattr(logits, "HEIGHT", 1)
-    monkeypatch.setattr(logits, "WIDEST", 8192)
+    monkeypatch.setattr(logits, "TILE_ROWS", 1)
+    monkeypatch.setattr(logits, "MAX_TILE_COLS", 8192)
     options = MIXES[mix] | {"backend": "triton", "inplace_backward": True}
     logit_cases.check_loss(Case((7,), 8, [classes + 5], classes, BF16, options))
     logit_cases.check_softmax(mix == "loss", (3, classes), -1, BF16, [classes + 5], "triton")
@@ -134,7 +136,7 @@ def test_a_launch_is_reused_only_where_triton_would_reuse_the_kernel():
     from triton._C.libtriton import native_specialize_impl
     from triton.backends.nvidia.compiler import CUDABackend
 
-    from vp_xent.kernels.triton.launcher import kind_of
+    from vp_xent.kernels.triton.launcher import specialization_of
 
     numbers = [
         sign * (2**bits + step) for sign in (1, -1) for bits in range(63) for step in (-1, 0, 1)
@@ -145,4 +147,4 @@ def test_a_launch_is_reused_only_where_triton_would_reuse_the_kernel():
     theirs = {}
     for value in *numbers, *tensors, None, 1.0, 16.0, 0.5:
         specialised = native_specialize_impl(CUDABackend, value, False, True, True)
-        assert theirs.setdefault(kind_of(value), specialised) == specialised, value
+        assert theirs.setdefault(specialization_of(value), specialised) == specialised, value

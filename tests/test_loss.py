@@ -1,5 +1,7 @@
 """The loss and its gradients on one device, against float64."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,11 +25,9 @@ from tests.harness import (
     fused,
     interpreted,
     leaf,
-    scheduled,
 )
-from vp_xent import kernels
-from vp_xent.core import accumulators, backward
-from vp_xent.kernels.torch_backend import TorchBackend
+from vp_xent.core import accumulators
+from vp_xent.kernels import cublas
 
 
 @each("reduction", "mean", "sum", "none")
@@ -40,7 +40,7 @@ def test_reference_is_pytorchs_cross_entropy(reduction):
 
 @each("dtype", BF16, FP16, FP32)
 @each("reduction", "mean", "sum", "none")
-@cannot_take("streamed", reduction=["none"])
+@cannot_take("in_forward", reduction=["none"])
 def test_matches_float64(backend, schedule, dtype, reduction):
     if interpreted(backend) and reduction == "sum":
         pytest.skip("the kernels see no difference from the mean")
@@ -50,13 +50,13 @@ def test_matches_float64(backend, schedule, dtype, reduction):
 
 
 @each("reduction", "mean", "none")
-@cannot_take("streamed", reduction=["none"])
+@cannot_take("in_forward", reduction=["none"])
 def test_float64(schedule, reduction):
     check(*draw(201, 33, 1101, FP64), reduction=reduction)
 
 
 @each("reduction", "mean", "none")
-@cannot_take("streamed", reduction=["none"])
+@cannot_take("in_forward", reduction=["none"])
 def test_gradcheck(schedule, reduction):
     hidden, weight, target = draw(6, 3, 5, FP64)
     assert torch.autograd.gradcheck(
@@ -143,7 +143,7 @@ def test_another_ignore_index(backend, ignore_index):
 @each("host_sync", True, False)
 @each("dtype", BF16, FP16)
 @each("reduction", "mean", "none")
-@cannot_take("streamed", reduction=["none"])
+@cannot_take("in_forward", reduction=["none"])
 def test_ignored_tokens_may_hold_nan(backend, schedule, reduction, dtype, host_sync):
     hidden, weight, target = draw(300, 64, 600, dtype, ignored=0.6)
     ignored = target == -100
@@ -168,20 +168,21 @@ def products(monkeypatch):
 
         monkeypatch.setattr(owner, name, counted)
 
-    count(backward, "gemm_over_classes", "dx")
+    count(cublas, "dgrad", "dx")
     if HOPPER:
-        count(hopper := kernels.load("gluon", 0), "fused_dgrad", "dx")
-        monkeypatch.setattr(type(hopper), "fused_dgrad", staticmethod(hopper.fused_dgrad))
-    count(accumulators, "multiply", "dw")
-    count(accumulators, "gemm_and_downcast", "dw")
-    count(accumulators.BlockScaledWgrad, "add", "dw", first=2)
+        from vp_xent.kernels.gluon import dgrad
+
+        monkeypatch.setattr(dgrad, "_warmed_up", mock.MagicMock(__contains__=lambda *_: True))
+        count(dgrad, "with_gluon", "dx")
+    for kind in accumulators.WgradAccumulator.__subclasses__():
+        count(kind, "add", "dw", first=2)
     return counts
 
 
 @each("trains", (True, True), (True, False), (False, True), (False, False))
 @each("reduction", "mean", "none")
-@cannot_take("kept", "streamed", trains=[(False, False)])
-@cannot_take("streamed", reduction=["none"], trains=[(True, True), (False, True)])
+@cannot_take("saved", "in_forward", trains=[(False, False)])
+@cannot_take("in_forward", reduction=["none"], trains=[(True, True), (False, True)])
 def test_products_are_for_scored_tokens_and_trained_inputs_only(
     backend, schedule, reduction, trains, products
 ):
@@ -194,7 +195,7 @@ def test_products_are_for_scored_tokens_and_trained_inputs_only(
 
 
 @each("mode", torch.no_grad, torch.inference_mode)
-@cannot_take("kept", "streamed")
+@cannot_take("saved", "in_forward")
 def test_no_gradients_means_one_product(backend, schedule, mode, products):
     inputs = draw(150, 64, 600, BF16)
     with mode():
@@ -224,20 +225,3 @@ def test_same_bits_twice_and_inputs_untouched(backend, schedule):
     before = [tensor.clone() for tensor in inputs]
     assert_same_bits(fused(*inputs, backend=backend), fused(*inputs, backend=backend))
     assert_same_bits(inputs, before)
-
-
-@each("name", "kept", "streamed")
-@each("dtype", BF16, FP16)
-def test_a_backend_that_writes_dx_straight_to_its_place(name, dtype, monkeypatch):
-    """Hopper's does. This stand-in lets the schedule's side of that run without one."""
-    calls = []
-
-    def fused_dgrad(self, e, weight, factor, meanwhile, out, tokens):
-        calls.append(self.scale(e.float() @ weight.float(), factor, out, tokens))
-        self.gather(meanwhile)
-
-    monkeypatch.setattr(TorchBackend, "has_fused_dgrad", lambda *_: True)
-    monkeypatch.setattr(TorchBackend, "fused_dgrad", fused_dgrad)
-    with scheduled(name):
-        check(*draw(300, 64, 600, dtype), 100.0, backend="torch")
-    assert calls

@@ -22,7 +22,7 @@ from tests.harness import (
     leaf,
     slow,
 )
-from vp_xent.core import head as steps
+from vp_xent import planner
 from vp_xent.planner import MIB, Plan, memory
 
 
@@ -184,9 +184,9 @@ def test_a_recomputed_block_borrows_the_weights_gradient(backend, variant):
     enough, peaks = 2048 * size // weight.itemsize, []  # rows of dW, to hold the block
     for kept in enough - 512, enough:
         plan = Plan(False, 512, kept, 2048, MIB)
-        with mock.patch.object(steps, "make_plan", return_value=plan) as planner:
+        with mock.patch.object(planner, "make_plan", return_value=plan) as spy:
             got, peak = measure(*inputs, reduction="none", backend=backend, **options)
-        assert peak <= memory(planner.call_args.args[0], plan)
+        assert peak <= memory(spy.call_args.args[0], plan)
         assert_matches(
             got, exact(*inputs, 100, reduction="none"), options.get("autocast", hidden.dtype)
         )

@@ -61,7 +61,7 @@ def shown_by_the_reference(*inputs, **options):
 
 
 @each("mix", "plain", "cap", *map(slow, list(MIXES)[2:]))
-@cannot_take("streamed", mix=["cap", "entropy"])
+@cannot_take("in_forward", mix=["cap", "entropy"])
 def test_it_shows_in_each_element_where_the_reference_has_it(backend, schedule, mix):
     for index, place in enumerate(PLACES):
         for value in [math.nan, math.inf][index % 2 if interpreted(backend) else 0 :]:
@@ -74,7 +74,7 @@ def test_it_shows_in_each_element_where_the_reference_has_it(backend, schedule, 
 
 
 @each("value", math.nan, math.inf)
-@cannot_take("streamed")
+@cannot_take("in_forward")
 def test_an_ignored_token_reaches_nothing(backend, schedule, value):
     hidden, weight, target = draw(40, 64, 600, FP16)
     grad_output, unscored = torch.ones(40, device=DEVICE), target == -100

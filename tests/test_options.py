@@ -106,7 +106,7 @@ def test_a_masked_label_or_smoothed_class_has_an_infinite_loss(backend, schedule
 
 @each("smoothing", 0.0, 0.5)
 @cannot_take("chunked")
-@cannot_take("kept", "streamed", given=["wide-bfloat16"], smoothing=[0.5])
+@cannot_take("saved", "in_forward", given=["wide-bfloat16"], smoothing=[0.5])
 def test_under_a_cap_a_masked_class_has_the_lowest_logit(backend, schedule, given, smoothing):
     inputs = given([0.0, 0.5, 0.0], [2])
     bias = leaf(tensor([0, 0, -math.inf], inputs[0].dtype))
@@ -115,7 +115,7 @@ def test_under_a_cap_a_masked_class_has_the_lowest_logit(backend, schedule, give
     assert grad_bias[2] == 0
 
 
-@cannot_take("kept", "streamed")
+@cannot_take("saved", "in_forward")
 def test_smoothing_over_logits_that_are_mostly_at_the_cap(backend, schedule):
     inputs = draw(64, 64, 600, FP16, spread=30)
     check(*inputs, 1e4, backend=backend, softcap=2, label_smoothing=1.0)
@@ -219,7 +219,7 @@ def test_autocast_casts_the_bias_too(backend, schedule, cast):
 
 
 @each("reduction", "mean", "none")
-@cannot_take("streamed", reduction=["none"])
+@cannot_take("in_forward", reduction=["none"])
 def test_only_the_bias_trains(backend, schedule, reduction):
     hidden, weight, target = draw(150, 64, 600, BF16)
     inputs = (
@@ -290,7 +290,7 @@ def test_same_bits_twice_and_inputs_untouched(backend, schedule):
 )
 def test_which_mix_costs_a_fourth_product(dtype, options, recomputes):
     with mock.patch.object(
-        TorchBackend, "recompute", autospec=True, side_effect=TorchBackend.recompute
+        TorchBackend, "recompute_dlogits", autospec=True, side_effect=TorchBackend.recompute_dlogits
     ) as spy:
         check(*draw(100, 64, 600, dtype), backend="torch", **options)
     assert spy.called == recomputes

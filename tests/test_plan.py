@@ -8,12 +8,12 @@ import torch
 
 import vp_xent
 from tests.harness import BF16, each
-from vp_xent.core import head
+from vp_xent import planner
 from vp_xent.planner import GIB, MIB, Plan, Problem, cost, default_budget, make_plan, memory
 
 LARGE = Problem(
     tokens=16384,
-    own_tokens=16384,
+    local_tokens=16384,
     hidden_size=4096,
     classes=128256,
     ranks=1,
@@ -21,18 +21,18 @@ LARGE = Problem(
     hidden_bytes=2,
     weight_bytes=2,
     casts_weight=False,
-    hidden_requires_grad=True,
-    weight_requires_grad=True,
-    bias_requires_grad=False,
-    buffered=False,
-    can_store=True,
-    can_stream=True,
-    can_pack=True,
-    mends_late=False,
+    needs_dx=True,
+    needs_dw=True,
+    needs_dbias=False,
+    has_grad_buffer=False,
+    can_save=True,
+    can_grad_in_forward=True,
+    can_block_scale=True,
+    fixes_in_backward=False,
     copies_saved=False,
-    tile_values=2,
-    share_values=4,
-    besides=0,
+    values_per_tile=2,
+    values_sent=4,
+    option_bytes=0,
 )
 
 
@@ -41,34 +41,34 @@ def problems(count):
     for _ in range(count):
         operand, passed = rng.choice([(2, 2), (2, 4), (4, 4), (8, 8)])
         tokens, *sizes = (int(2 ** rng.uniform(0, bits)) for bits in (18, 14, 19, 6))
-        hidden, weight, bias, buffered, *flags = (rng.random() < 0.7 for _ in range(9))
+        hidden, weight, bias, has_grad_buffer, *flags = (rng.random() < 0.7 for _ in range(9))
         yield Problem(
             *(tokens, tokens, *sizes, operand, passed, passed, operand != passed),
-            *(hidden, weight, bias, buffered and weight, *flags),
+            *(hidden, weight, bias, has_grad_buffer and weight, *flags),
             *(rng.randint(2, 67), rng.randint(4, 100), rng.choice([0, 3 * MIB])),
         )
 
 
 def test_a_shard_that_fits_is_kept_whole():
     plan = make_plan(LARGE._replace(classes=16032, ranks=8), None)
-    assert (plan.streamed, plan.chunk, plan.kept) == (False, 16384, 16032)
+    assert (plan.grad_in_forward, plan.chunk_size, plan.saved_cols) == (False, 16384, 16032)
 
 
 def test_a_whole_vocabulary_streams_at_any_length():
     for tokens in 16384, 163840, 1638400:
-        problem = LARGE._replace(tokens=tokens, own_tokens=tokens)
+        problem = LARGE._replace(tokens=tokens, local_tokens=tokens)
         plan = make_plan(problem, None)
-        assert plan.streamed
+        assert plan.grad_in_forward
         assert memory(problem, plan) <= 2.5 * GIB
 
 
 def test_only_a_few_chunks_are_summed_in_16_bits():
     for tokens, budget in itertools.product((16384, 131072, 131073, 10**6), (GIB // 2, None)):
-        problem = LARGE._replace(tokens=tokens, own_tokens=tokens)
+        problem = LARGE._replace(tokens=tokens, local_tokens=tokens)
         plan = make_plan(problem, budget)
-        assert plan.packed == (tokens <= (16384 if budget else 131072))
-        assert tokens <= 16 * plan.chunk or not plan.packed
-        assert not make_plan(problem._replace(can_pack=False), budget).packed
+        assert plan.block_scaled == (tokens <= (16384 if budget else 131072))
+        assert tokens <= 16 * plan.chunk_size or not plan.block_scaled
+        assert not make_plan(problem._replace(can_block_scale=False), budget).block_scaled
 
 
 def test_a_budget_that_only_packed_sums_can_meet_is_met():
@@ -80,7 +80,7 @@ def test_a_budget_that_only_packed_sums_can_meet_is_met():
 def test_a_large_weight_streams_in_half_again_its_size():
     problem = LARGE._replace(hidden_size=8192)
     assert default_budget(problem) == 1.5 * 128256 * 8192 * 2
-    assert make_plan(problem, None).streamed
+    assert make_plan(problem, None).grad_in_forward
 
 
 @each("trains", "nothing", "weight", "bias")
@@ -90,15 +90,15 @@ def test_an_upstream_for_each_token_streams_only_past_a_frozen_head(trains):
         for name, shape in (("hidden", (16384, 4096)), ("weight", (128256, 4096)), ("bias", 128256))
     )
     target = torch.empty(16384, dtype=torch.int64, device="meta")
-    with mock.patch.object(head, "make_plan", wraps=make_plan) as planner:
+    with mock.patch.object(planner, "make_plan", wraps=make_plan) as spy:
         vp_xent.linear_cross_entropy(hidden, weight, target, bias=bias, reduction="none")
-    assert make_plan(*planner.call_args.args).streamed == (trains == "nothing")
+    assert make_plan(*spy.call_args.args).grad_in_forward == (trains == "nothing")
 
 
 def test_without_gradients_nothing_is_stored():
-    problem = LARGE._replace(hidden_requires_grad=False, weight_requires_grad=False)
+    problem = LARGE._replace(needs_dx=False, needs_dw=False)
     plan = make_plan(problem, None)
-    assert (plan.streamed, plan.kept) == (False, 0)
+    assert (plan.grad_in_forward, plan.saved_cols) == (False, 0)
     assert memory(problem, plan) < 0.25 * GIB
 
 
@@ -108,10 +108,10 @@ def test_a_plan_fits_whenever_a_small_one_would():
         chunks = problem.tokens, min(problem.tokens, 128)
         least = min(memory(problem, Plan(False, n, 0, 512, plan.scratch)) for n in chunks)
         assert memory(problem, plan) <= (budget if least <= budget else 1.125 * least)
-        assert 1 <= plan.chunk <= problem.tokens
-        assert plan.chunk == problem.tokens or plan.chunk % 128 == 0
-        assert plan.kept == problem.classes or plan.kept % 512 == 0
-        assert plan.kept == problem.classes or not plan.streamed
+        assert 1 <= plan.chunk_size <= problem.tokens
+        assert plan.chunk_size == problem.tokens or plan.chunk_size % 128 == 0
+        assert plan.saved_cols == problem.classes or plan.saved_cols % 512 == 0
+        assert plan.saved_cols == problem.classes or not plan.grad_in_forward
 
 
 def test_more_memory_is_never_slower():

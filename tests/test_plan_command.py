@@ -36,7 +36,7 @@ def test_a_shard_that_fits_whole(plan):
     assert (rows["budget"], rows["budget holds"]) == (["4 GiB"], ["yes"])
     assert 16384 * 16032 * 2 < read_bytes(*rows["memory, at most"]) < 2**30  # exp_logits and dX
     assert (rows["GEMMs"], rows["TFLOP"]) == (["3"], ["6.455"])
-    assert rows["all-gather of the header"] == ["1 x 424 B"]
+    assert rows["all-gather of the header"] == ["1 x 416 B"]
     assert rows["all-gather of partial stats"] == ["1 x 256 KiB"]
     assert rows["all-reduce of dX"] == ["1 x 256.02 MiB"]  # with one more row, for the stamp
     assert "model" not in rows["text"]
@@ -124,7 +124,7 @@ def test_several_numbers_of_ranks(plan, speed):
 @each("budget", 0, 2**28, 2**30)
 def test_the_sum_of_dx_has_only_the_last_block_of_wgrad_beside_it(budget):
     step = forecast(16384, 4096, 128256, 2, budget=budget, reduction="none")
-    columns = step.plan.kept or step.plan.block
+    columns = step.plan.saved_cols or step.plan.block_cols
     assert columns < step.classes
     assert sum(message.beside for message in step.messages) == 2 * 16384 * 4096 * columns
 

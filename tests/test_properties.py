@@ -62,7 +62,7 @@ MIXES = {
 
 @each("softcap", None, 2.0)
 @each("mix", *MIXES)
-@cannot_take("streamed", mix=["none", "stats"])
+@cannot_take("in_forward", mix=["none", "stats"])
 def test_gradcheck(schedule, mix, softcap):
     case = Case((2, 4), 3, [5], 5, FP64, MIXES[mix] | {"softcap": softcap}, spread=1.0)
     hidden, weight, target, options = inputs_of(case)

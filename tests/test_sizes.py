@@ -48,7 +48,7 @@ def test_too_many_ranks_are_refused(monkeypatch):
 
 
 def test_the_planner_serves_the_limits_themselves():
-    assert forecast(2**30, 2**20, 2**30, 2**12).products == 3
+    assert forecast(2**30, 2**20, 2**30, 2**12).gemms == 3
 
 
 def test_ids_that_float32_cannot_tell_apart():

@@ -22,7 +22,7 @@ from tests.harness import (
 )
 from tests.test_loss import products  # noqa: F401
 from vp_xent import reference
-from vp_xent.schedules import operators
+from vp_xent.ops import linear_ce
 
 OPTIONS = {"plain": {}, "z_loss": {"z_loss": 0.1}, "smoothing": {"label_smoothing": 0.1}}
 
@@ -41,11 +41,11 @@ def exact_gradients(name, hidden, weight, target, bias):
 
 @each("buffered", False, True)
 @each("name", *OPTIONS, "stats")
-@cannot_take("streamed", name=["stats"])
+@cannot_take("in_forward", name=["stats"])
 def test_each_gradient_in_a_pass_of_its_own(schedule, name, buffered, products):  # noqa: F811
     hidden, weight, target = draw(150, 64, 600, BF16, ignored=0)
     bias, buffer = leaf(weight[:, 0]), torch.zeros_like(weight, dtype=FP32) if buffered else None
-    with mock.patch.object(operators, "run_forward", wraps=operators.run_forward) as forward:
+    with mock.patch.object(linear_ce, "begin_batch", wraps=linear_ce.begin_batch) as forward:
         loss = loss_of(vp_xent, name, hidden, weight, target, bias=bias, weight_grad_buffer=buffer)
         loss.backward(inputs=[hidden], retain_graph=True)
         assert not (buffered and buffer.any())
@@ -56,7 +56,7 @@ def test_each_gradient_in_a_pass_of_its_own(schedule, name, buffered, products):
     assert max(map(error, got, want)) < GRADIENT_ERROR[BF16]
     assert forward.call_count == 1
     assert products["dx"] == 150 * 64 * 600
-    assert buffered or products["dw"] == 150 * 64 * 600
+    assert products["dw"] == 150 * 64 * 600
 
 
 @each("checkpointed", False, True)
@@ -77,7 +77,7 @@ def test_dw_first_and_then_dx_for_any_grad_output(schedule, name, factor, checkp
     assert max(map(error, (dx / factor, dw, *both), want * 2)) < 2e-5
 
 
-@each("name", "kept", "streamed")
+@each("name", "saved", "in_forward")
 def test_a_compiled_split_backward_never_adds_dw_twice(name):
     torch.compiler.reset()
     hidden, weight, target = draw(150, 64, 600)

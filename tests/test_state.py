@@ -25,7 +25,7 @@ from tests.harness import (
     scheduled,
 )
 from tests.subjects import UNPLANNED, Subject, every_function, plans_of_each_function
-from vp_xent.core.batch import Scoring
+from vp_xent.core.batch import Batch
 
 
 @contextmanager
@@ -105,13 +105,13 @@ def check_two_losses(subject):
 
 
 @every_function
-@cannot_take("kept", "chunked", "streamed", name=UNPLANNED)
-@cannot_take("streamed", name=["stats"])
+@cannot_take("saved", "chunked", "in_forward", name=UNPLANNED)
+@cannot_take("in_forward", name=["stats"])
 def test_two_losses_before_one_backward(schedule, name):
     check_two_losses(Subject(name, dtype=FP32))
 
 
-@each("name", "kept", "streamed")
+@each("name", "saved", "in_forward")
 def test_a_thousand_steps_leave_nothing(name):
     subject = Subject("loss", dtype=FP32)
     hidden, target = subject.batch(24)
@@ -143,7 +143,7 @@ def test_no_step_leaves_anything_with_or_without_its_backward(schedule, name):
 @each("name", "loss", "options", "stats", "logits")
 @plans_of_each_function
 def test_the_next_call_works_wherever_memory_runs_out(schedule, name):
-    subject, empty = Subject(name), Scoring.empty
+    subject, empty = Subject(name), Batch.empty
     hidden, target = subject.batch()
     want = subject.step(hidden, target)
 
@@ -155,7 +155,7 @@ def test_the_next_call_works_wherever_memory_runs_out(schedule, name):
                 raise torch.OutOfMemoryError
             return empty(*arguments, **named)
 
-        with mock.patch.object(Scoring, "empty", scarce), suppress(torch.OutOfMemoryError):
+        with mock.patch.object(Batch, "empty", scarce), suppress(torch.OutOfMemoryError):
             subject.step(leaf(hidden), target)
         return next(asked)
 

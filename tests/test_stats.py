@@ -56,7 +56,7 @@ def test_what_was_not_asked_for_is_none():
 
 @pytest.mark.parametrize(("dtype", "softcap"), [(BF16, None), (FP16, 5.0)])
 @each("name", *DIFFERENTIABLE)
-@cannot_take("streamed")
+@cannot_take("in_forward")
 def test_each_gradient_alone(backend, schedule, name, softcap, dtype):
     options = {
         "entropy": name == "entropy",
@@ -75,7 +75,7 @@ def test_entropys_gradient_for_flat_and_for_peaked_distributions(backend, spread
 
 
 @each("label", 0, 1)
-@cannot_take("chunked", "streamed")
+@cannot_take("chunked", "in_forward")
 def test_entropy_where_a_class_is_impossible(backend, schedule, given, label):
     hidden, weight, target = given([1.0, 5.0, 1.0], [label])
     bias = leaf(torch.tensor([0, -math.inf, 0]).to(weight))
@@ -101,7 +101,7 @@ def test_huge_equal_logits(backend, given):
         assert value.item() == pytest.approx(math.log(256), rel=1e-6)
 
 
-@cannot_take("streamed")
+@cannot_take("in_forward")
 def test_a_student_that_nearly_matches_its_teacher(backend, schedule):
     """The candidates' gradient is then a small difference, which 16-bit terms would bury."""
     hidden, weight, target = draw(40, 64, 12, BF16, spread=1, ignored=0)
@@ -122,7 +122,7 @@ def test_a_student_that_nearly_matches_its_teacher(backend, schedule):
 
 
 @each("top_k", 1, 7, 32)
-@cannot_take("streamed")
+@cannot_take("in_forward")
 def test_ties_go_to_the_lower_id(backend, schedule, top_k):
     generator = torch.Generator().manual_seed(0)  # small integers, whose products are exact
     hidden, weight = (
@@ -147,7 +147,7 @@ def test_the_top_k_tells_apart_logits_that_16_bits_would_not(backend):
     assert stats.top_ids.tolist() == [[577, 3, 0]]
 
 
-@cannot_take("chunked", "streamed")
+@cannot_take("chunked", "in_forward")
 def test_masked_classes_come_last_in_the_top_k(backend, schedule):
     hidden, weight, target = with_logits([0.0] * 600, [550], 64)
     bias = torch.full((600,), -math.inf, device=DEVICE).index_fill(0, target, 0)
@@ -181,7 +181,7 @@ def test_ignored_tokens(backend, shape, candidates, host_sync):
 
 
 @each("dtype", BF16, FP32)
-@cannot_take("streamed")
+@cannot_take("in_forward")
 def test_same_bits_twice_with_candidates_that_repeat(backend, schedule, dtype):
     hidden, weight, target = draw(130, 64, 600, dtype)
     candidates, grad_output = (

@@ -9,7 +9,8 @@ from tests.harness import DEVICE, each
 from tests.processes import torchrun
 from vp_xent.cli import main
 from vp_xent.cli.verify import TRIALS
-from vp_xent.schedules import directions, operators
+from vp_xent.core.objectives import Objective
+from vp_xent.ops import linear_ce
 
 
 def verdicts(output):
@@ -17,14 +18,14 @@ def verdicts(output):
 
 
 def test_alone_it_names_the_machine_and_takes_every_schedule(capsys):
-    with mock.patch.object(operators, "run_forward", wraps=operators.run_forward) as forward:
+    with mock.patch.object(linear_ce, "Head", wraps=linear_ce.Head) as head:
         assert main(["verify"]) == 0
     output = capsys.readouterr().out
     assert verdicts(output) == ["ok"] * len(TRIALS)
     assert f"torch {torch.__version__}" in output
     assert {"versions", "device", "backend"} < {line.split()[0] for line in output.splitlines()}
-    steps = [call.args[0] for call in forward.call_args_list]
-    kinds = {(step.plan.streamed, bool(step.blocks)) for step in steps}
+    heads = [linear_ce.Head(*call.args) for call in head.call_args_list]
+    kinds = {(each.plan.grad_in_forward, bool(each.recomputed_blocks)) for each in heads}
     assert kinds == {(False, False), (False, True), (True, False)}
 
 
@@ -35,8 +36,11 @@ def test_under_torchrun():
 
 @each("factor", 1.01, torch.nan)
 def test_a_gradient_that_is_off_is_a_mismatch(factor, monkeypatch, capsys):
-    chained = directions.chained
-    monkeypatch.setattr(directions, "chained", lambda *given: factor * chained(*given))
+    def dlogits(*given, original=Objective.dlogits):
+        coefs, row_scale = original(*given)
+        return coefs, factor * row_scale
+
+    monkeypatch.setattr(Objective, "dlogits", dlogits)
     assert main(["verify"]) == 1
     output = capsys.readouterr()
     assert verdicts(output.out)[:8] == ["MISMATCH"] * 8

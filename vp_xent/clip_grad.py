@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,11 +11,19 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from vp_xent import options, validation
-from vp_xent.config import ClipConfig
+from vp_xent.config import acc_dtype_of
 from vp_xent.distributed import collectives, dtensor, rank_check, tags
 from vp_xent.distributed.shard import process_group
-from vp_xent.kernels.api import acc_dtype_of
-from vp_xent.ops import library
+from vp_xent.distributed.signatures import signature_of
+from vp_xent.ops.library import operator
+
+
+class ClipConfig(NamedTuple):
+    function: str
+    max_norm: float
+    num_replicated: int
+    host_sync: bool
+    group: str
 
 
 @torch.no_grad()
@@ -49,7 +57,9 @@ def clip_grad_norm_(
     everyone: dict[int, Tensor] = {}
     try:
         everyone, split = _by_identity("parameters", parameters), _by_identity("sharded", sharded)
-        owned = {key: tags.shard_of(each) for key, each in everyone.items()}
+        owned = {
+            key: tags.shard_of(each) or tags.noted_shard(each) for key, each in everyone.items()
+        }
         groups = {key: shard.group for key, shard in owned.items() if shard is not None}
         if group is None:
             group = next(iter(groups.values()), None)
@@ -64,15 +74,15 @@ def clip_grad_norm_(
         placed = {key: each for key, each in everyone.items() if dtensor.is_dtensor(each)}
         split = {key: each for key, each in split.items() if key not in placed}
         split |= {key: each for key, each in placed.items() if _is_sharded(each, group)}
-        call = ClipConfig(
+        config = ClipConfig(
             function="clip_grad_norm_",
             max_norm=options.number("max_norm", max_norm, 0, math.inf),
-            replicated=len(everyone) - len(split),
+            num_replicated=len(everyone) - len(split),
             host_sync=options.flag("host_sync", host_sync),
             group=collectives.name_of(group),
         )
     except (TypeError, ValueError) as error:
-        rank_check.refuse(error, group, host_sync, *everyone.values())
+        rank_check.raise_on_all_ranks(error, group, host_sync, *everyone.values())
     if not everyone and isinstance(parameters, Iterator):
         warnings.warn("parameters is a used-up iterator: nothing is clipped", stacklevel=3)
 
@@ -80,12 +90,12 @@ def clip_grad_norm_(
         device = next((each.device for each in everyone.values()), torch.device("cpu"))
     else:
         device = collectives.device_for(group, *everyone.values())
-    wide = torch.float32
+    acc_dtype = torch.float32
     if any(each.dtype == torch.float64 for each in everyone.values()):
-        wide = torch.float64
+        acc_dtype = torch.float64
     replicated = [each for key, each in everyone.items() if key not in split]
-    norms = torch.stack([_norm(part, device, wide) for part in (replicated, split.values())])
-    total: Tensor = (_operator if library.is_traced(norms) else _pool)(norms, *call)
+    norms = torch.stack([_norm(part, device, acc_dtype) for part in (replicated, split.values())])
+    total = all_gather_norm(norms, config)
     if max_norm < math.inf:
         plain = [each for key, each in everyone.items() if key not in placed]
         for alike in plain, list(placed.values()):  # one operator cannot take both kinds
@@ -107,11 +117,13 @@ def _check_gradients(everyone: dict[int, Tensor], split: dict[int, Tensor]) -> N
             raise ValueError(f"sharded holds a {list(each.shape)} tensor that parameters does not")
     for each in everyone.values():
         if each.grad is not None:
-            validation.floating("each gradient in parameters", dtensor.local(each.grad))
+            validation.require_tensor(
+                "each gradient in parameters", dtensor.local(each.grad), validation.FLOATS
+            )
 
 
 def _is_sharded(parameter: Any, group: ProcessGroup | None) -> bool:
-    """Of a DTensor."""
+    """Say whether a DTensor's gradient is cut over the ranks."""
     if group is None or parameter.device_mesh.ndim != 1:
         raise ValueError(
             "a DTensor in parameters must be on a 1-D mesh, whose group is passed as group. "
@@ -124,41 +136,35 @@ def _is_sharded(parameter: Any, group: ProcessGroup | None) -> bool:
     return not placement.is_replicate()
 
 
-def _norm(parameters: Iterable[Tensor], device: torch.device, wide: torch.dtype) -> Tensor:
+def _norm(parameters: Iterable[Tensor], device: torch.device, acc_dtype: torch.dtype) -> Tensor:
     gradients = [dtensor.local(each.grad) for each in parameters if each.grad is not None]
-    norms = [norm.to(device, wide) for gradient in gradients for norm in _partial_norms(gradient)]
+    norms = [
+        norm.to(device, acc_dtype) for gradient in gradients for norm in _partial_norms(gradient)
+    ]
     norm: Tensor = torch.linalg.vector_norm(
-        torch.stack([torch.zeros((), dtype=wide, device=device), *norms])
+        torch.stack([torch.zeros((), dtype=acc_dtype, device=device), *norms])
     )
     return norm
 
 
 def _partial_norms(gradient: Tensor) -> list[Tensor]:
-    """Never in 16 bits. Nor in float32 on a CPU, where a large weight's would be 1e-3 off."""
+    """Return norms of pieces of `gradient`. On a CPU, float32 would be 1e-3 off for a large one."""
     if not gradient.is_cpu:
         return [torch.linalg.vector_norm(gradient, dtype=acc_dtype_of(gradient.dtype))]
     pieces = gradient.flatten().split(2**22)  # each is copied to float64
     return [torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in pieces]
 
 
-def _pool(norms: Tensor, *fields: Any) -> Tensor:
-    """The whole norm, from each rank's of its replicated and of its sharded gradients."""
-    call = ClipConfig(*fields)
-    group, statement = collectives.resolve(call.group), rank_check.signature_of(call)
-    statement["the norm's dtype"] = norms.dtype
-    if (record := rank_check.declare(statement, group, norms.device, call.host_sync)) is not None:
-        record.wait()
-        norms = record.nan_if_invalid(norms)
-    norms = collectives.all_gather(norms, group)
-    # Replicas are equal, unless one has overflowed. Their maximum shows that to all.
-    total: Tensor = torch.linalg.vector_norm(torch.cat([norms[:, :1].amax(0), norms[:, 1]]))
+@operator(lambda norms, _: norms.new_empty(()))
+def all_gather_norm(norms: Tensor, config: ClipConfig) -> Tensor:
+    """Return the whole norm, from each rank's norms of its replicated and its sharded gradients."""
+    if (group := collectives.resolve(config.group)) is not None:
+        signature = signature_of(config, (("the norm's dtype", norms.dtype),))
+        header = rank_check.Header(signature, group, norms.device, config.host_sync)
+        header.send()
+        header.wait()
+        norms = header.nan_if_invalid(norms)
+    replicated, sharded = collectives.all_gather(norms, group).unbind(1)
+    # The replicas' norms are equal, unless one has overflowed. Their maximum shows that to all.
+    total: Tensor = torch.linalg.vector_norm(torch.cat([replicated.amax(0, keepdim=True), sharded]))
     return total
-
-
-_operator = library.sending(
-    "pool_norms",
-    f"Tensor norms, {library.schema_of(ClipConfig)}",
-    "Tensor",
-    _pool,
-    lambda norms, *_: norms.new_empty(()),
-)

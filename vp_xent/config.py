@@ -1,7 +1,7 @@
-"""One call as values, its tensors and its settings, once they are checked and resolved.
+"""The values that describe a call, and the size arithmetic that all layers share.
 
-Their fields are the arguments of each operator, and what the ranks must agree on. Both follow
-from these definitions, so a new option needs only a new field.
+A config's fields become the arguments of a custom operator, and the ranks must agree on them. So a
+new option needs only a new field.
 """
 
 from typing import NamedTuple
@@ -11,29 +11,58 @@ from torch import Tensor
 
 from vp_xent.version import __version__
 
-STATS = "per-token statistics"  # in the place of a reduction
+# The kernels count tokens and classes in 32 bits, and may step one tile past the last. Their
+# offsets have 64 bits, so only memory limits the product of two sizes.
+MAX_TOKENS = MAX_CLASSES = 2**30
+MAX_HIDDEN_SIZE = 2**20
+MAX_RANKS = 2**12
+
+ROW_ALIGNMENT = 64  # in elements; rows that start on a cache line suit both TMA and cuBLAS
+SCALE_BLOCK = 256  # the columns of a row that share one scale in the block-scaled accumulator
+FP16_SHIFT = 14  # float16 values are multiplied by 2**14, which puts 1 near the top of their range
+
+STATS = "per-token statistics"  # the `reduction` of `linear_token_stats`
+
+
+class TokenStats(NamedTuple):
+    """What was not asked for is None. An ignored token has 0 in each field, and -1 for its ids."""
+
+    logprob: Tensor
+    """The log-probability of each token's label, shaped like `target`."""
+    lse: Tensor
+    """The log of the sum of exp(logits), shaped like `target`."""
+    entropy: Tensor | None
+    """The entropy in nats, shaped like `target`."""
+    candidate_logprobs: Tensor | None
+    """The candidates' log-probabilities, shaped like `candidates`."""
+    top_ids: Tensor | None
+    """The likeliest classes, best first: `[..., top_k]`, int64. Ties go to the lower id."""
+    top_logprobs: Tensor | None
+    """Their log-probabilities. These have no gradient: for that, pass the ids as `candidates`."""
 
 
 class Operands(NamedTuple):
-    """A head's own tensors."""
+    """Holds the differentiable inputs of a head, or their gradients."""
 
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
+    hidden: Tensor  # [..., H]
+    weight: Tensor  # [V, H]: this rank's rows
+    bias: Tensor | None  # [V]
 
 
 class Targets(NamedTuple):
-    """What belongs to a token is shaped like `target`: shifted, and in the order of the ranks."""
+    """Holds the labels and the options that are tensors, already shifted and in rank order."""
 
-    target: Tensor
-    temperatures: Tensor | None
-    token_weight: Tensor | None
-    class_weight: Tensor | None
-    normalizer: Tensor | None
-    candidates: Tensor | None
+    target: Tensor  # [...], int64
+    temperatures: Tensor | None  # [...]
+    token_weight: Tensor | None  # [...]
+    class_weight: Tensor | None  # [whole vocabulary]
+    normalizer: Tensor | None  # 0-d
+    candidates: Tensor | None  # [..., K], int64
 
 
 class LossConfig(NamedTuple):
+    """Holds the checked settings of a loss or of the statistics. Most are public options."""
+
     function: str
     reduction: str
     ignore_index: int
@@ -47,82 +76,86 @@ class LossConfig(NamedTuple):
     entropy: bool
     top_k: int
     host_sync: bool
-    backend: str  # from `kernels.choose`
-    dtype: torch.dtype  # of the logits, or of the products' operands after autocast
+    backend: str  # from `selection.choose_backend`
+    dtype: torch.dtype  # of the logits, or of the GEMMs' operands after autocast
     compiled: bool  # whether torch.compile traced the call
-    bounds: list[int]  # rank r holds rows bounds[r]:bounds[r + 1], padding included
+    bounds: tuple[int, ...]  # Rank r holds rows bounds[r]:bounds[r + 1], padding included.
     vocab_size: int
-    # These three are each process's own.
-    requires_triton: bool  # so the torch backend may not stand in for it
-    rank: int  # the outputs' shapes depend on it, and ranks share torch.compile's caches
+    # These three may differ by rank.
+    requires_triton: bool  # The torch backend may not stand in for Triton.
+    rank: int  # The outputs' shapes depend on it, and ranks share torch.compile's caches.
     group: str  # a name from `collectives.name_of`
-    # Of existing logits only:
+    # These apply to existing logits only.
     logits_requires_grad: bool = False
     inplace_backward: bool = False
-    # Of a head only:
+    # These apply to a head only.
     hidden_mode: str = "partial"  # also on one device, where there is nothing to sum
     memory_budget: int | None = None
     hidden_requires_grad: bool = False
     weight_requires_grad: bool = False
     bias_requires_grad: bool = False
-    buffered: bool = False  # the weight's gradient goes into a `weight_grad_buffer`
-    module_weight: bool = False  # the weight is a sharded module's, so no two ranks' rows are equal
-    dynamic: bool = False  # its plan must serve other numbers of tokens too
-    # Another release may plan otherwise, so neither a rank nor a compiler's cache may hold one.
+    has_grad_buffer: bool = False  # dW goes into a `weight_grad_buffer`.
+    module_weight: bool = (
+        False  # The weight is a sharded module's, so no two ranks' rows are equal.
+    )
+    dynamic: bool = False  # The plan must serve other numbers of tokens too.
+    # Another release may plan differently, so neither a rank nor a compiler's cache may hold one.
     release: str = __version__
 
     @property
-    def detailed(self) -> bool:
-        """Whether the result takes more from the logits than each token's cross-entropy."""
+    def has_extra_stats(self) -> bool:
+        """Say whether the result needs more of the logits than each token's cross-entropy."""
         return self.reduction == STATS or self.label_smoothing > 0 or self.z_loss > 0
 
     @property
-    def returns_weight(self) -> bool:
-        """Whether autograd gets a gradient for the weight."""
-        return self.weight_requires_grad and not self.buffered
+    def aux_sum(self) -> str:
+        """Name the further sum over each row of logits that the options need: see `Epilogue`."""
+        return "entropy" if self.entropy else "weighted" if self.label_smoothing else ""
 
 
-class SoftmaxConfig(NamedTuple):
-    """From `host_sync` on, as in `LossConfig`."""
+class Shapes(NamedTuple):
+    """Holds what the planner and the rank check need to know of a call's tensors."""
 
-    function: str
-    dim: int  # not negative
-    logits_requires_grad: bool
-    host_sync: bool
-    backend: str
-    bounds: list[int]
-    vocab_size: int
-    requires_triton: bool
-    rank: int
-    group: str
+    target: tuple[int, ...]
+    hidden: tuple[int, ...] | None  # None for existing logits, as are the dtypes
+    hidden_dtype: torch.dtype | None
+    weight_dtype: torch.dtype | None
+    bias_dtype: torch.dtype | None
+    given: tuple[str, ...]  # the fields of `Targets` that are not None
+    num_candidates: int
+    on_cpu: bool
 
-    @property
-    def log(self) -> bool:
-        return self.function == "log_softmax"
-
-
-class ModuleConfig(NamedTuple):
-    """A lookup in the embedding, or the head's call for all logits. The fields are as in `LossConfig`."""
-
-    function: str
-    vocab_size: int
-    hidden_size: int
-    dtype: torch.dtype
-    host_sync: bool
-    group: str
-    weight_requires_grad: bool
-    # Of the head only:
-    hidden_requires_grad: bool = False
-    bias_requires_grad: bool = False
-    biased: bool = False
-    logit_scale: float = 1.0
-    softcap: float | None = None
-    temperature: float = 1.0
+    @classmethod
+    def of(cls, targets: Targets, operands: Operands | None = None) -> "Shapes":
+        given = [
+            name for name, each in zip(targets._fields, targets, strict=True) if each is not None
+        ]
+        return cls(
+            target=tuple(targets.target.shape),
+            hidden=None if operands is None else tuple(operands.hidden.shape),
+            hidden_dtype=None if operands is None else operands.hidden.dtype,
+            weight_dtype=None if operands is None else operands.weight.dtype,
+            bias_dtype=None if operands is None or operands.bias is None else operands.bias.dtype,
+            given=tuple(given),
+            num_candidates=0 if targets.candidates is None else int(targets.candidates.shape[-1]),
+            on_cpu=targets.target.is_cpu,
+        )
 
 
-class ClipConfig(NamedTuple):
-    function: str
-    max_norm: float
-    replicated: int  # how many of the parameters
-    host_sync: bool
-    group: str
+def acc_dtype_of(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which values of `dtype` are accumulated."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def ceil_div(size: int, step: int) -> int:
+    return (size + step - 1) // step
+
+
+def round_up(size: int, step: int) -> int:
+    return (size + step - 1) // step * step
+
+
+def spans(start: int, stop: int, step: int) -> list[slice]:
+    """Cut `start:stop` into pieces of `step`, of which only the last may be shorter."""
+    step = max(step, 1)
+    return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]

@@ -1,14 +1,15 @@
-"""The public functions on a head's weight: check the arguments, and hand them down."""
+"""The public functions on a head's weight. They check their arguments, and call `ops.linear_ce`."""
 
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
-from vp_xent import arguments
+from vp_xent import validation
+from vp_xent.config import TokenStats
+from vp_xent.core.objectives import Results
 from vp_xent.distributed import rank_check, tags
 from vp_xent.distributed.shard import VocabShard, group_of
-from vp_xent.ops import linear_ce
-from vp_xent.stats import TokenStats
+from vp_xent.ops.linear_ce import linear_ce
 
 
 def linear_cross_entropy(
@@ -88,7 +89,7 @@ def linear_cross_entropy(
     Raises:
         ValueError, TypeError: for a bad argument on any rank, or ranks that disagree.
     """
-    (loss,) = _run(
+    results = _linear(
         hidden,
         weight,
         target,
@@ -113,7 +114,7 @@ def linear_cross_entropy(
         label_smoothing=label_smoothing,
         z_loss=z_loss,
     )
-    return loss
+    return cast(Tensor, results.loss)
 
 
 def linear_token_stats(
@@ -149,7 +150,7 @@ def linear_token_stats(
         candidates: `[..., K]`, global ids whose log-probabilities to give. They may repeat, and
             stay with their position under `shift`. An ignored token's may be anything.
     """
-    results = _run(
+    results = _linear(
         hidden,
         weight,
         target,
@@ -171,24 +172,28 @@ def linear_token_stats(
         top_k=top_k,
         candidates=candidates,
     )
-    asked = True, True, entropy, candidates is not None, top_k > 0, top_k > 0
-    fields: list[Any] = [results.pop(0) if wanted else None for wanted in asked]
-    return TokenStats(*fields)
+    return TokenStats(**{name: getattr(results, name) for name in TokenStats._fields})
 
 
-def _run(hidden: Tensor, weight: Tensor, target: Tensor, **given: Any) -> list[Tensor]:
-    if given["shard"] is None:
-        given["shard"] = tags.infer_shard(weight)
-        if given["shard"] is None and tags.needs_eager(weight):
+def _linear(hidden: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Results:
+    group = None if options["shard"] is None else group_of(options["shard"])
+    if options["shard"] is None and tags.any_tagged:
+        if (shard := tags.infer_shard(weight)) is not None:
+            options["shard"], group = shard, shard.group
+        elif tags.needs_eager(weight):
             from vp_xent.distributed.tracing import run_eagerly  # imports Dynamo, which is slow
 
-            return list(run_eagerly(_run, hidden, weight, target, **given))
-    group = group_of(given["shard"])
+            return Results(*run_eagerly(_linear, hidden, weight, target, **options))
+    elif group is not None:
+        tags.note_own_rows(options["shard"], weight, options["bias"])
     try:
-        operands, targets, buffer, call, positions = arguments.of_head(
-            hidden, weight, target, **given
-        )
+        call = validation.check_linear_call(hidden, weight, target, **options)
     except (TypeError, ValueError) as error:
-        rank_check.refuse(error, group, given["host_sync"], weight, hidden, target)
-    results = linear_ce.run(operands, targets, buffer, call)
-    return [positions.restored(result) if result.dim() else result for result in results]
+        rank_check.raise_on_all_ranks(error, group, options["host_sync"], weight, hidden, target)
+
+    results = linear_ce(call.operands, call.buffer, call.targets, call.config)
+    if call.split is None:
+        return results
+    return Results(
+        *[x if x is None or not x.dim() else call.split.from_rank_order(x) for x in results]
+    )

@@ -1,10 +1,11 @@
-"""The public functions on logits that already exist: check the arguments, and hand them down."""
+"""The public functions on logits that already exist."""
 
 from torch import Tensor
 
-from vp_xent import arguments
+from vp_xent import options, validation
 from vp_xent.distributed import rank_check
 from vp_xent.distributed.shard import VocabShard, group_of
+from vp_xent.kernels import selection
 from vp_xent.ops import cross_entropy as cross_entropy_op
 from vp_xent.ops import softmax as softmax_op
 
@@ -47,7 +48,7 @@ def cross_entropy(
     """
     group = group_of(shard)
     try:
-        targets, call = arguments.of_logits(
+        targets, config = validation.check_cross_entropy_call(
             logits,
             target,
             function="cross_entropy",
@@ -69,8 +70,9 @@ def cross_entropy(
             backend=backend,
         )
     except (TypeError, ValueError) as error:
-        rank_check.refuse(error, group, host_sync, logits, target)
-    return cross_entropy_op.run(logits, targets, call)
+        rank_check.raise_on_all_ranks(error, group, host_sync, logits, target)
+    loss: Tensor = cross_entropy_op.cross_entropy(logits, targets, config)
+    return loss
 
 
 def softmax(
@@ -111,7 +113,21 @@ def _softmax(
 ) -> Tensor:
     group = group_of(shard)
     try:
-        call = arguments.of_softmax(function, logits, dim, shard, host_sync, backend)
+        validation.check_logits(logits, options.integer("dim", dim), shard)
+        shard = shard or VocabShard._from_bounds((0, logits.shape[dim]), logits.shape[dim], None)
+        config = softmax_op.SoftmaxConfig(
+            function=function,
+            dim=int(dim) % logits.dim(),
+            logits_requires_grad=validation.requires_grad(logits),
+            host_sync=options.flag("host_sync", host_sync),
+            backend=selection.choose_backend(backend, logits.device, logits.dtype),
+            bounds=shard._bounds,
+            vocab_size=shard.vocab_size,
+            requires_triton=backend == "triton",
+            rank=shard._rank,
+            group=shard._group_name,
+        )
     except (TypeError, ValueError) as error:
-        rank_check.refuse(error, group, host_sync, logits)
-    return softmax_op.run(logits, call)
+        rank_check.raise_on_all_ranks(error, group, host_sync, logits)
+    result: Tensor = softmax_op.softmax(logits, config)
+    return result

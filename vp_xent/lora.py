@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vp_xent.config import ROW_ALIGNMENT
 from vp_xent.distributed.dtensor import is_dtensor
-from vp_xent.sizes import ROW_ALIGNMENT
 from vp_xent.validation import FLOATS
 
 

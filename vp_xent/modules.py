@@ -1,6 +1,7 @@
 """An embedding and a head whose weights are cut over the vocabulary, and can be tied."""
 
 import copy
+import re
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -11,17 +12,16 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from vp_xent import options, validation
-from vp_xent.arguments import trains
-from vp_xent.config import ModuleConfig
+from vp_xent.config import MAX_HIDDEN_SIZE, spans
 from vp_xent.distributed import dtensor, rank_check, state_dict, tags
 from vp_xent.distributed.shard import VocabShard
 from vp_xent.functional import linear_cross_entropy
 from vp_xent.ops import mappings
-from vp_xent.schedules.module_record import check_module_call
-from vp_xent.sizes import MAX_HIDDEN_SIZE, spans
+from vp_xent.ops.mappings import ModuleConfig, check_module_call
+from vp_xent.validation import requires_grad
 
 _ROWS_PER_SEED = 1024
-_SHARDED = "weight", "bias", "parametrizations.weight.original", "parametrizations.bias.original"
+_SHARDED = re.compile(r"weight|bias|parametrizations\.(weight|bias)\.original\d*")
 _OPTIONS = frozenset(linear_cross_entropy.__kwdefaults__ or ())
 
 
@@ -45,7 +45,7 @@ class _ShardedRows(nn.Module):
 
         def parameter(*row: int) -> nn.Parameter:
             rows = torch.empty(self.shard.stop - self.shard.start, *row, device=device, dtype=dtype)
-            validation.floating("dtype", rows)
+            validation.require_tensor("dtype", rows, validation.FLOATS)
             return nn.Parameter(rows if mesh is None else dtensor.from_rows(rows, mesh, vocab_size))
 
         self.weight = parameter(self.hidden_size)
@@ -62,7 +62,11 @@ class _ShardedRows(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name in _SHARDED and isinstance(value, nn.Parameter) and self.shard.group is not None:
+        if (
+            name in ("weight", "bias")
+            and isinstance(value, nn.Parameter)
+            and self.shard.group is not None
+        ):
             tags.tag(value, self.shard)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -99,26 +103,35 @@ class _ShardedRows(nn.Module):
             own = block[first - rows.start : rows.stop - rows.start]
             parameter[first - start : rows.stop - start] = own
 
-    def _call(self, function: str, dtype: torch.dtype, host_sync: bool) -> ModuleConfig:
+    def _own_weight(self) -> Tensor:
+        """Return the weight. A parametrization, such as `weight_norm`, has made new parameters."""
+        if "parametrizations" in self._modules and not torch.compiler.is_compiling():
+            _tag_parameters(self)
+        return self.weight
+
+    def _config(self, function: str, dtype: torch.dtype, host_sync: bool) -> ModuleConfig:
         return ModuleConfig(
             function=function,
             vocab_size=self.vocab_size,
             hidden_size=self.hidden_size,
             dtype=dtype,
             host_sync=options.flag("host_sync", host_sync),
+            rank=self.shard._rank,
+            num_ranks=len(self.shard._bounds) - 1,
             group=self.shard._group_name,
-            weight_requires_grad=trains(self.weight),
+            weight_requires_grad=requires_grad(self.weight),
         )
 
 
 def _tag_parameters(module: _ShardedRows, *_: object) -> None:
     if module.shard.group is not None:
         for name, parameter in module.named_parameters():
-            if name in _SHARDED:
+            if _SHARDED.fullmatch(name) and parameter.dim():
                 tags.tag(parameter, module.shard)
 
 
 def _save_as_shard(module: _ShardedRows, tensors: dict[str, Any], prefix: str, *_: object) -> None:
+    _tag_parameters(module)
     if not module._on_mesh:
         for key in _sharded_keys(tensors, prefix):
             tensors[key] = state_dict.as_shard(key, tensors[key], module.shard)
@@ -135,8 +148,14 @@ def _load_own_rows(module: _ShardedRows, tensors: dict[str, Any], prefix: str, *
 
 
 def _sharded_keys(tensors: dict[str, Any], prefix: str) -> list[str]:
-    keys = (prefix + name for name in _SHARDED)
-    return [key for key in keys if isinstance(tensors.get(key), Tensor)]
+    keys = [
+        key for key in tensors if key.startswith(prefix) and _SHARDED.fullmatch(key, len(prefix))
+    ]
+    return [
+        key
+        for key in keys
+        if isinstance(tensors[key], Tensor) and (tensors[key].dim() or "original" not in key)
+    ]
 
 
 class VocabParallelEmbedding(_ShardedRows):
@@ -168,25 +187,27 @@ class VocabParallelEmbedding(_ShardedRows):
         Waits for the device once to check the ids, and sends a small all-gather and an all-reduce.
         Without `host_sync` it does not wait, and ids that are bad or differ by rank give NaN.
         """
-        weight, shard = self.weight, self.shard
+        weight, shard = self._own_weight(), self.shard
         try:
             weight = dtensor.own_rows("weight", weight, shard)
-            validation.weight_of(weight, shard)
-            validation.class_ids("ids", ids)
-            validation.beside("ids", ids, "weight", weight)
-            call = self._call("VocabParallelEmbedding", weight.dtype, host_sync)
+            validation.check_weight(weight, shard)
+            validation.require_tensor("ids", ids, validation.INTEGERS)
+            validation.require_same_device("ids", ids, "weight", weight)
+            config = self._config("VocabParallelEmbedding", weight.dtype, host_sync)
         except (TypeError, ValueError) as error:
-            rank_check.refuse(error, shard.group, host_sync, weight, ids)
+            rank_check.raise_on_all_ranks(error, shard.group, host_sync, weight, ids)
         ids = ids.long()
-        checked = host_sync or shard.group is not None
-        zero = check_module_call(ids, weight, call)[0] if checked else weight.new_zeros(())
+        if host_sync or shard.group is not None:
+            zero = check_module_call(ids, weight.detach(), config).zero
+        else:
+            zero = weight.new_zeros(())
 
         held = (ids >= shard.start) & (ids < shard.stop) & (zero == 0)
         table = weight if len(weight) else F.pad(weight, (0, 0, 0, 1))
         found = F.embedding(torch.where(held, ids - shard.start, 0), table)
         elsewhere = torch.where((ids >= 0) & (ids < self.vocab_size), zero, torch.nan)
         term = torch.where(held[..., None], found, elsewhere[..., None])
-        return term if shard.group is None else mappings.ReduceFromGroup.apply(term, call.group)
+        return term if shard.group is None else mappings.reduce_from_group(term, config)
 
 
 class VocabParallelHead(_ShardedRows):
@@ -232,8 +253,10 @@ class VocabParallelHead(_ShardedRows):
         )
         if stray := [name for name in options if name in own or name not in _OPTIONS]:
             error = TypeError(f"{', '.join(stray)} is not an option of this head's loss")
-            rank_check.refuse(error, self.shard.group, options.get("host_sync"), self.weight)
-        return linear_cross_entropy(hidden, self.weight, target, **own, **options)
+            rank_check.raise_on_all_ranks(
+                error, self.shard.group, options.get("host_sync"), self.weight
+            )
+        return linear_cross_entropy(hidden, self._own_weight(), target, **own, **options)
 
     def _logits(
         self,
@@ -244,35 +267,34 @@ class VocabParallelHead(_ShardedRows):
         host_sync: bool = True,
         **unused: Any,
     ) -> Tensor:
-        weight, group = self.weight, self.shard.group
+        weight, group = self._own_weight(), self.shard.group
         try:
             if unused:
                 raise TypeError(f"{', '.join(unused)} applies to the loss: pass a target too")
             weight = dtensor.own_rows("weight", weight, self.shard)
             bias = dtensor.own_rows("bias", self.bias, self.shard)
-            hidden, _, cut, _ = dtensor.hidden_of(hidden, "replicated", self.shard)
+            hidden, _, cut, _ = dtensor.local_hidden(hidden, "replicated", self.shard)
             if cut is not None:
                 raise ValueError(f"hidden must be placed Replicate() for logits, got Shard({cut})")
-            validation.weight_of(weight, self.shard)
-            validation.bias_for(bias, weight)
-            dtype = validation.hidden_for(hidden, weight)
-            call = self._call("VocabParallelHead, for logits", dtype, host_sync)._replace(
-                hidden_requires_grad=trains(hidden),
-                bias_requires_grad=trains(self.bias),
-                biased=self.bias is not None,
+            validation.check_weight(weight, self.shard)
+            dtype = validation.check_operands(hidden, weight, bias)
+            config = self._config("VocabParallelHead, for logits", dtype, host_sync)._replace(
+                hidden_requires_grad=requires_grad(hidden),
+                bias_requires_grad=requires_grad(self.bias),
+                has_bias=self.bias is not None,
                 logit_scale=options.factor("logit_scale", logit_scale),
                 softcap=None if softcap is None else options.factor("softcap", softcap),
                 temperature=options.factor("temperature", temperature),
             )
         except (TypeError, ValueError) as error:
-            rank_check.refuse(error, group, host_sync, weight, hidden)
+            rank_check.raise_on_all_ranks(error, group, host_sync, weight, hidden)
         if group is not None:
-            checked = check_module_call(hidden, weight, call)
-            hidden, size = mappings.CopyToGroup.apply(hidden, *checked, call.host_sync, call.group)
+            checked = check_module_call(hidden.detach(), weight.detach(), config)
+            hidden, grad_norms = mappings.copy_to_group(hidden, checked, config)
 
-        logits, gain = F.linear(hidden, weight, bias), (softcap or logit_scale) / temperature
+        logits, scale = F.linear(hidden, weight, bias), (softcap or logit_scale) / temperature
         if softcap is not None:
             logits = torch.tanh(logits * (logit_scale / softcap))
-        if gain != 1:
-            logits = logits * gain
-        return logits if group is None else mappings.GatherFromGroup.apply(logits, size, self.shard)
+        if scale != 1:
+            logits = logits * scale
+        return logits if group is None else mappings.gather_from_group(logits, grad_norms, config)

@@ -1,222 +1,312 @@
-"""The planner: shapes and a budget in, block sizes out.
+"""The planner: shapes and a memory budget go in, and a schedule with its block sizes comes out.
 
-It sees no tensor, no free memory and nothing that is one rank's own, so all ranks make the same
-plan and run the same sequence of collectives.
+It sees no tensor, no free memory and nothing that is one rank's own. So all ranks make the same
+plan, and run the same sequence of collectives.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from vp_xent.sizes import MAX_TOKENS, SCALE_BLOCK, ceil_div, pitch, round_up
+import torch
+
+from vp_xent.config import (
+    MAX_TOKENS,
+    ROW_ALIGNMENT,
+    SCALE_BLOCK,
+    STATS,
+    LossConfig,
+    Shapes,
+    acc_dtype_of,
+    ceil_div,
+    round_up,
+)
 
 MIB, GIB = 2**20, 2**30
 
-_TOKEN_STEP = 128  # chunks and blocks are whole tiles of every backend
-_COLUMN_STEP = 512
-MIN_BLOCK_N = 128  # decides how many offsets and sums a block of columns leaves
-_BYTES_PER_TOKEN = 192  # labels, positions, scales, losses and the temporaries that make them
-_AMPLE = 8192  # tokens or columns from which a larger block gains less than its memory is worth
-_AMPLE_BYTES = GIB  # the same for a chunk of E, where no accumulator is read again for each chunk
-# Each chunk rounds packed sums to 11 bits. So many add up to a third of one rounding to bfloat16.
+_TOKEN_STEP, _COLUMN_STEP = 128, 512  # Chunks and blocks are whole tiles of every backend.
+MIN_BLOCK_N = 128  # The narrowest tile decides how many offsets and sums a block leaves.
+_BYTES_PER_TOKEN = 192  # for labels, positions, scales, losses, and the temporaries that make them
+# These bound what an option takes for each token or class, in values of acc_dtype.
+_PER_WEIGHT, _PER_EXTRA_STATS, _PER_CANDIDATE, _PER_TOP_K, _PER_CLASS = 16, 40, 28, 16, 10
+_AMPLE = 8192  # From this many tokens or classes on, a larger block is not worth its memory.
+_AMPLE_BYTES = GIB  # The same holds for a chunk of dlogits, where there is no dW to add to.
+# Each chunk rounds the block-scaled sums to 11 bits. So many make a third of a bfloat16 rounding.
 MAX_BLOCK_SCALED_CHUNKS = 16
 
 
 class Problem(NamedTuple):
+    """Describes a call in sizes alone, with no option by name."""
+
     tokens: int
-    own_tokens: int  # of which this rank returns the hidden gradient
+    local_tokens: int  # those whose dX this rank returns
     hidden_size: int
-    classes: int  # real rows of the widest shard
+    classes: int  # the real rows of the widest shard
     ranks: int
-    operand_bytes: int  # per element, of the products' operands and of E
-    hidden_bytes: int  # per element, as passed in: wider than an operand under autocast
+    operand_bytes: int  # for each element of the GEMMs' operands
+    hidden_bytes: int  # for each element as passed in, which is more under autocast
     weight_bytes: int
     casts_weight: bool
-    hidden_requires_grad: bool
-    weight_requires_grad: bool
-    bias_requires_grad: bool
-    buffered: bool  # dW is added to a buffer of the caller's
-    can_store: bool  # backward can use what forward would store
-    can_stream: bool  # the upstream gradient can be applied after the products
-    can_pack: bool  # a streamed dW may be summed in 16 bits
-    mends_late: bool  # a kept E is finished by backward, in place
-    copies_saved: bool  # backward gets copies of what it overwrites, as under torch.compile
-    tile_values: int  # that each tile of columns leaves for each token
-    share_values: int  # that each rank sends for each token
-    besides: int  # bytes that the options take, whatever the plan
+    needs_dx: bool
+    needs_dw: bool
+    needs_dbias: bool
+    has_grad_buffer: bool
+    can_save: bool  # Backward can use the `exp_logits` that forward would save.
+    can_grad_in_forward: bool  # `grad_output` can be applied after the GEMMs.
+    can_block_scale: bool  # dW may be summed in the block-scaled accumulator.
+    fixes_in_backward: bool  # Backward turns the saved `exp_logits` into `dlogits`, in place.
+    copies_saved: bool  # Backward gets copies of what it overwrites, as under torch.compile.
+    values_per_tile: int  # that the epilogue writes for each token
+    values_sent: int  # that each rank all-gathers for each token
+    option_bytes: int  # that the options take, whatever the plan
 
     @property
-    def trains(self) -> bool:
-        return self.hidden_requires_grad or self.weight_requires_grad or self.bias_requires_grad
+    def needs_grad(self) -> bool:
+        return self.needs_dx or self.needs_dw or self.needs_dbias
 
 
 class Plan(NamedTuple):
-    streamed: bool  # forward computes the gradients too, one chunk at a time
-    chunk: int  # tokens handled at a time
-    kept: int  # leading columns of E that forward stores
-    block: int  # columns handled at a time beyond those
-    scratch: int  # bytes that a block operation may take for temporaries
-    packed: bool = False  # dW is summed in float16, in the gradient's own memory
+    grad_in_forward: bool  # the schedule; otherwise it is save and recompute
+    chunk_size: int  # the tokens that are handled at a time
+    saved_cols: int  # the first classes, whose `exp_logits` forward stores
+    block_cols: int  # the further classes that are recomputed at a time
+    scratch: int  # the bytes that one of the backend's methods may take for temporaries
+    block_scaled: bool = False  # dW is summed in float16, in the gradient's own memory.
 
-    @property
-    def layout(self) -> tuple[object, ...]:
-        """All that the shapes of the saved tensors depend on."""
-        return self.streamed, self.kept, self.packed
+
+@lru_cache(maxsize=1024)
+def problem_of(config: LossConfig, shapes: Shapes, tokens: int) -> Problem:
+    """Describe a fused call, as it would be on that many `tokens`."""
+    assert shapes.hidden and shapes.hidden_dtype and shapes.weight_dtype
+    hidden_size, ranks, dtype = shapes.hidden[-1], len(config.bounds) - 1, config.dtype
+    classes = max(min(stop, config.vocab_size) - start for start, stop in pairwise(config.bounds))
+    acc_bytes = acc_dtype_of(dtype).itemsize
+
+    per_token = _PER_WEIGHT * any(
+        x in shapes.given for x in ("temperatures", "token_weight", "class_weight")
+    )
+    per_token += _PER_EXTRA_STATS * config.has_extra_stats + _PER_TOP_K * config.top_k
+    per_token += _PER_CANDIDATE * shapes.num_candidates
+    per_class = 3 * classes * (shapes.bias_dtype is not None)
+    per_class += _PER_CLASS * config.vocab_size * ("class_weight" in shapes.given)
+    option_bytes, local_tokens = acc_bytes * (tokens * per_token + per_class), tokens
+    if config.hidden_mode == "sequence":  # It holds all tokens' states and dX, and this rank's.
+        local_tokens, copies = tokens // ranks, 1 + shapes.on_cpu  # gloo copies what it sends.
+        each = hidden_size * (dtype.itemsize + acc_bytes * config.hidden_requires_grad)
+        option_bytes += each * (copies * tokens + local_tokens)
+
+    # Smoothing gives weight to classes near the lower cap, where 16 bits do not tell tanh's slope.
+    loses_slope = (
+        config.aux_sum == "weighted" and config.softcap is not None and dtype.itemsize == 2
+    )
+    sums_over_tokens = config.weight_requires_grad or config.bias_requires_grad
+    has_one_grad = config.reduction != "none" or not sums_over_tokens
+    # Block-scaled sums are finer than a bfloat16 gradient, but not than a float16 one. Under signed
+    # token weights, the chunks could cancel and leave only their roundings. Their kernel needs
+    # Hopper's TMA, and its rows must be 16-byte aligned.
+    suits_block_scales = shapes.weight_dtype == dtype == torch.bfloat16 and hidden_size % 8 == 0
+    suits_block_scales &= config.backend != "triton" and "token_weight" not in shapes.given
+    return Problem(
+        tokens=tokens,
+        local_tokens=local_tokens,
+        hidden_size=hidden_size,
+        classes=classes,
+        ranks=ranks,
+        operand_bytes=dtype.itemsize,
+        hidden_bytes=shapes.hidden_dtype.itemsize,
+        weight_bytes=shapes.weight_dtype.itemsize,
+        casts_weight=shapes.weight_dtype != dtype,
+        needs_dx=config.hidden_requires_grad,
+        needs_dw=config.weight_requires_grad,
+        needs_dbias=config.bias_requires_grad,
+        has_grad_buffer=config.has_grad_buffer,
+        can_save=not loses_slope,
+        can_grad_in_forward=config.reduction != STATS and has_one_grad,
+        can_block_scale=config.weight_requires_grad
+        and not config.has_grad_buffer
+        and suits_block_scales,
+        fixes_in_backward=config.has_extra_stats,
+        copies_saved=config.compiled,
+        values_per_tile=2 + bool(config.aux_sum) + 2 * config.top_k,
+        values_sent=4 + shapes.num_candidates + 2 * config.top_k,
+        option_bytes=option_bytes,
+    )
 
 
 def default_budget(problem: Problem) -> int:
-    shard = problem.classes * problem.hidden_size * problem.weight_bytes
-    return max(5 * GIB // 2, 3 * shard // 2, 2 * problem.besides)
+    shard_bytes = problem.classes * problem.hidden_size * problem.weight_bytes
+    return max(5 * GIB // 2, 3 * shard_bytes // 2, 2 * problem.option_bytes)
 
 
 @lru_cache(maxsize=1024)
 def make_plan(problem: Problem, budget: int | None) -> Plan:
-    """The fastest plan within `budget`; failing that, one within an eighth of the least memory.
+    """Return the fastest plan within `budget`, or else within an eighth of the least memory.
 
     Without that eighth, a large accumulator would be paired with blocks so small that they save
     next to nothing and cost a hundredfold in time.
     """
     if budget is None:
         budget = default_budget(problem)
-    scratch = min(max(budget // 32, MIB), 64 * MIB)
-    whole = Plan(False, max(problem.tokens, 1), problem.classes, _COLUMN_STEP, scratch)
-    if problem.trains and problem.can_store and memory(problem, whole) <= budget:
-        return whole
-
-    narrow = whole._replace(kept=0)
-    small = narrow._replace(chunk=min(whole.chunk, _TOKEN_STEP))
-    packs = problem.can_store and problem.can_stream and problem.can_pack
-    fewest = (
-        1 << max(ceil_div(whole.chunk, MAX_BLOCK_SCALED_CHUNKS) - 1, _TOKEN_STEP - 1).bit_length()
+    tokens, classes = max(problem.tokens, 1), problem.classes
+    save_all = Plan(
+        False, tokens, classes, _COLUMN_STEP, scratch=min(max(budget // 32, MIB), 64 * MIB)
     )
-    packed = whole._replace(streamed=True, chunk=min(fewest, whole.chunk), packed=True)
-    least = min(memory(problem, plan) for plan in [narrow, small] + [packed] * packs)
+    if problem.needs_grad and problem.can_save and memory(problem, save_all) <= budget:
+        return save_all
+
+    save_none = save_all._replace(saved_cols=0)
+    smallest = save_none._replace(chunk_size=min(tokens, _TOKEN_STEP))
+    in_forward = problem.can_save and problem.can_grad_in_forward
+    block_scales = in_forward and problem.can_block_scale
+    least_chunk = (
+        1 << max(ceil_div(tokens, MAX_BLOCK_SCALED_CHUNKS) - 1, _TOKEN_STEP - 1).bit_length()
+    )
+
+    def grad_in_forward(size: int, block_scaled: bool = False) -> Plan:
+        chunk_size = _chunk_size(tokens, size)
+        return save_all._replace(
+            grad_in_forward=True, chunk_size=chunk_size, block_scaled=block_scaled
+        )
+
+    frugal = [save_none, smallest] + [grad_in_forward(least_chunk, True)] * block_scales
+    least = min(memory(problem, plan) for plan in frugal)
     limit = budget if least <= budget else least + least // 8
 
     def fits(plan: Plan) -> bool:
         return memory(problem, plan) <= limit
 
-    def grow(sized: Callable[[int], Plan], step: int, most: int) -> Plan:
-        """The largest `sized(size)` that fits, else the smallest."""
+    def largest(plan_of_size: Callable[[int], Plan], step: int, most: int) -> Plan:
+        """Return the plan of the largest size that fits, or else of the smallest."""
         sizes = range(step, round_up(max(most, 1), step) + 1, step)
-        too_large = bisect_left(sizes, True, key=lambda size: not fits(sized(size)))
-        return sized(sizes[max(too_large - 1, 0)])
+        too_large = bisect_left(sizes, True, key=lambda size: not fits(plan_of_size(size)))
+        return plan_of_size(sizes[max(too_large - 1, 0)])
 
-    def widen(plan: Plan, most: int) -> Plan:
-        return grow(lambda size: plan._replace(block=size), _COLUMN_STEP, min(most, whole.kept))
+    def widen_blocks(plan: Plan, most: int) -> Plan:
+        return largest(
+            lambda size: plan._replace(block_cols=size), _COLUMN_STEP, min(most, classes)
+        )
 
-    def keep(plan: Plan) -> Plan:
-        more = grow(
-            lambda size: plan._replace(kept=min(size, whole.kept)), _COLUMN_STEP, whole.kept
+    def save_more(plan: Plan) -> Plan:
+        more = largest(
+            lambda size: plan._replace(saved_cols=min(size, classes)), _COLUMN_STEP, classes
         )
         return more if fits(more) else plan
 
-    def square(side: int) -> Plan:
-        block = round_up(min(side, whole.kept), _COLUMN_STEP)
-        return small._replace(chunk=_chunk(whole.chunk, side), block=block)
+    def square_blocks(side: int) -> Plan:
+        block_cols = round_up(min(side, classes), _COLUMN_STEP)
+        return smallest._replace(chunk_size=_chunk_size(tokens, side), block_cols=block_cols)
 
-    def stream(chunk: int) -> Plan:
-        return whole._replace(streamed=True, chunk=_chunk(whole.chunk, chunk))
-
-    chunked = grow(square, _TOKEN_STEP, _AMPLE)
-    if not problem.trains:
-        return widen(chunked, whole.kept)
-    plans = [widen(narrow, _AMPLE), widen(chunked, _AMPLE)]
-    if problem.can_store:
-        plans = [whole, *map(keep, plans)]
-    if problem.can_store and problem.can_stream:
-        ample = _AMPLE_BYTES // (whole.kept * problem.operand_bytes)
-        plans.append(
-            grow(stream, _TOKEN_STEP, whole.chunk if problem.weight_requires_grad else ample)
-        )
-    if packs:
-        plans.append(grow(lambda size: stream(size)._replace(packed=True), fewest, whole.chunk))
+    chunked = largest(square_blocks, _TOKEN_STEP, _AMPLE)
+    if not problem.needs_grad:
+        return widen_blocks(chunked, classes)
+    plans = [widen_blocks(save_none, _AMPLE), widen_blocks(chunked, _AMPLE)]
+    if problem.can_save:
+        plans = [save_all, *map(save_more, plans)]
+    if in_forward:
+        ample = tokens if problem.needs_dw else _AMPLE_BYTES // (classes * problem.operand_bytes)
+        plans.append(largest(grad_in_forward, _TOKEN_STEP, ample))
+    if block_scales:
+        plans.append(largest(lambda size: grad_in_forward(size, True), least_chunk, tokens))
     return min(plans, key=lambda plan: (not fits(plan), cost(problem, plan)))
 
 
-def shared_plan(plan_for: Callable[[int], Plan], tokens: int) -> Plan:
-    """That for the next power of two, so that one compiled graph can serve many lengths.
+def plan_for_many_lengths(config: LossConfig, shapes: Shapes, tokens: int) -> Plan:
+    """Return the plan of the next power of two, so that one compiled graph serves many lengths.
 
-    `tokens` may be symbolic. It is then compared only with the lengths at which the layout
-    changes, since each comparison narrows what the graph serves, and only the layout is right.
+    `tokens` may be symbolic, and each comparison with it narrows what the graph serves. So it is
+    compared only with the lengths at which the saved tensors change, and only their shapes are
+    right.
     """
+    assert shapes.hidden is not None
+    static = shapes._replace(target=(), hidden=(int(shapes.hidden[-1]),))
+
+    def plan_for(length: int) -> Plan:
+        return make_plan(problem_of(config, static, length), config.memory_budget)
+
+    def saved_layout(length: int) -> tuple[object, ...]:
+        plan = plan_for(length)
+        return plan.grad_in_forward, plan.saved_cols, plan.block_scaled
+
     lengths = [1 << k for k in range(_TOKEN_STEP.bit_length() - 1, MAX_TOKENS.bit_length())]
     if isinstance(tokens, int):
         plan = plan_for(lengths[bisect_left(lengths, tokens)])
-        return plan._replace(chunk=min(plan.chunk, max(tokens, 1)))
-    longest = (max(alike) for _, alike in groupby(lengths, lambda n: plan_for(n).layout))
+        return plan._replace(chunk_size=min(plan.chunk_size, max(tokens, 1)))
+    longest = (max(alike) for _, alike in groupby(lengths, saved_layout))
     return plan_for(next(length for length in longest if tokens <= length))
 
 
-def _chunk(tokens: int, most: int) -> int:
-    """All `tokens`, or else the largest power of two up to `most`.
+def _chunk_size(tokens: int, most: int) -> int:
+    """Return all `tokens`, or else the largest power of two up to `most`.
 
-    A chunk's dX has few tiles, so it matters that they fill the last wave of multiprocessors.
-    Cards have a power of two of those, or a few more.
+    A chunk's dgrad has few tiles, so it matters that they fill the last wave of SMs. GPUs have a
+    power of two of those, or a few more.
     """
     return tokens if tokens <= most else 1 << most.bit_length() - 1
 
 
 def memory(problem: Problem, plan: Plan) -> int:
-    """An upper bound on the bytes that a step allocates beyond the gradients it returns."""
-    p, wide = problem, max(problem.operand_bytes, 4)
-    chunked = plan.chunk < p.tokens
-    block = min(plan.block, p.classes - plan.kept)
-
-    # For each token of a chunk:
-    x = pitch(p.hidden_size) * p.operand_bytes
-    kept_tiles = ceil_div(plan.kept, MIN_BLOCK_N)
-    tiles = p.tile_values * (kept_tiles + ceil_div(block, MIN_BLOCK_N))
-    forward = x + wide * (tiles + 3 * p.share_values * p.ranks)
-    dx = p.hidden_size * wide * p.hidden_requires_grad
-    operands = x * p.weight_requires_grad + x * (block > 0 and p.trains)
-
-    e = (plan.chunk if plan.streamed else p.tokens) * pitch(plan.kept) * p.operand_bytes
-    if p.mends_late and not plan.streamed:
-        e += e * p.copies_saved + p.tokens * (1 + kept_tiles) * wide
-    cast = max(plan.kept, block) * p.hidden_size * p.operand_bytes * p.casts_weight
-    grad_hidden = p.own_tokens * p.hidden_size * p.hidden_bytes * p.hidden_requires_grad
-    grad_weight = p.classes * p.hidden_size * p.weight_bytes * (p.weight_requires_grad - p.buffered)
-    spill = 0  # the float32 sums that the gradient's own memory cannot hold
-    if p.buffered:
-        spill = p.classes * p.hidden_size * wide * plan.streamed
-    elif plan.packed:  # the units, and their product with the upstream gradient
-        spill = 2 * p.classes * ceil_div(p.hidden_size, SCALE_BLOCK) * wide
-    elif p.weight_requires_grad and p.weight_bytes < wide and (chunked or plan.streamed):
-        spill = min(p.classes, p.classes // 2 + _TOKEN_STEP) * p.hidden_size * wide
-
-    backward = plan.chunk * operands
-    if block and p.trains:
-        recomputed = plan.chunk * pitch(block) * p.operand_bytes
-        # A lone chunk writes both gradients last. Until then dW's kept rows can hold the block.
-        lent = grad_weight // p.classes * plan.kept * (not chunked)
-        backward += recomputed * (recomputed > lent)
-        backward = max(backward - grad_hidden * (not chunked), 0)
-
-    peak = e + cast + max(plan.chunk * forward, plan.chunk * dx + backward)
-    if plan.streamed:
-        peak = max(peak, (grad_hidden + grad_weight) * p.copies_saved)
-    return peak + spill + plan.scratch + p.tokens * _BYTES_PER_TOKEN + p.besides
-
-
-def products(problem: Problem, plan: Plan) -> float:
-    """How many a step takes, of all tokens with all classes."""
-    if not problem.trains:
-        return 1
-    return (
-        2
-        + problem.hidden_requires_grad
-        + problem.weight_requires_grad
-        - plan.kept / problem.classes
+    """Return an upper bound on the bytes that a step allocates beyond the gradients it returns."""
+    p, acc_bytes = problem, max(problem.operand_bytes, 4)
+    is_chunked, block = (
+        plan.chunk_size < p.tokens,
+        min(plan.block_cols, p.classes - plan.saved_cols),
     )
+
+    def row_bytes(cols: int) -> int:
+        return round_up(cols, ROW_ALIGNMENT) * p.operand_bytes
+
+    # These are for each token of a chunk.
+    x, saved_tiles = row_bytes(p.hidden_size), ceil_div(plan.saved_cols, MIN_BLOCK_N)
+    tile_stats = p.values_per_tile * (saved_tiles + ceil_div(block, MIN_BLOCK_N))
+    forward = x + acc_bytes * (tile_stats + 3 * p.values_sent * p.ranks)
+    dx = p.hidden_size * acc_bytes * p.needs_dx
+    operands = x * p.needs_dw + x * (block > 0 and p.needs_grad)
+
+    exp_logits = (plan.chunk_size if plan.grad_in_forward else p.tokens) * row_bytes(
+        plan.saved_cols
+    )
+    if p.fixes_in_backward and not plan.grad_in_forward:
+        exp_logits += exp_logits * p.copies_saved + p.tokens * (1 + saved_tiles) * acc_bytes
+    cast_weight = max(plan.saved_cols, block) * p.hidden_size * p.operand_bytes * p.casts_weight
+    grad_hidden = p.local_tokens * p.hidden_size * p.hidden_bytes * p.needs_dx
+    grad_weight = p.classes * p.hidden_size * p.weight_bytes * (p.needs_dw - p.has_grad_buffer)
+    overflow = 0  # as in `accumulators.allocate_overflow`
+    if p.has_grad_buffer:
+        overflow = p.classes * p.hidden_size * acc_bytes * plan.grad_in_forward
+    elif plan.block_scaled:  # the scales, and those times `grad_output`
+        overflow = 2 * p.classes * ceil_div(p.hidden_size, SCALE_BLOCK) * acc_bytes
+    elif p.needs_dw and p.weight_bytes < acc_bytes and (is_chunked or plan.grad_in_forward):
+        overflow = min(p.classes, p.classes // 2 + _TOKEN_STEP) * p.hidden_size * acc_bytes
+
+    backward = plan.chunk_size * operands
+    if block and p.needs_grad:
+        # A single chunk writes both gradients last. Until then, dW's rows can hold the block.
+        recomputed = plan.chunk_size * row_bytes(block)
+        lent = grad_weight // p.classes * plan.saved_cols * (not is_chunked)
+        backward += recomputed * (recomputed > lent)
+        backward = max(backward - grad_hidden * (not is_chunked), 0)
+
+    peak = (
+        exp_logits + cast_weight + max(plan.chunk_size * forward, plan.chunk_size * dx + backward)
+    )
+    if plan.grad_in_forward:
+        peak = max(peak, (grad_hidden + grad_weight) * p.copies_saved)
+    return peak + overflow + plan.scratch + p.tokens * _BYTES_PER_TOKEN + p.option_bytes
+
+
+def gemms(problem: Problem, plan: Plan) -> float:
+    """Return how many GEMMs of all tokens with all classes a step takes."""
+    if not problem.needs_grad:
+        return 1
+    return 2 + problem.needs_dx + problem.needs_dw - plan.saved_cols / problem.classes
 
 
 def cost(problem: Problem, plan: Plan) -> float:
-    """Roughly the time of a step, in products of all tokens with all classes."""
-    # A product that adds into float32 moves as many bytes as this many more terms would take.
+    """Estimate the time of a step, in such GEMMs."""
+    # A GEMM that adds into float32 pays for that traffic as if its K were longer by this much.
     traffic = 512 if problem.operand_bytes == 2 else 64
-    recomputed = 1 - plan.kept / problem.classes
-    revisits_dw = traffic / (1 + plan.packed) / plan.chunk if plan.chunk < problem.tokens else 0
-    return products(problem, plan) + revisits_dw + recomputed * traffic / plan.block
+    is_chunked, recomputed = plan.chunk_size < problem.tokens, 1 - plan.saved_cols / problem.classes
+    revisits_dw = traffic / (1 + plan.block_scaled) / plan.chunk_size if is_chunked else 0
+    return gemms(problem, plan) + revisits_dw + recomputed * traffic / plan.block_cols

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vp_xent.stats import TokenStats
+from vp_xent.config import TokenStats
 
 __all__ = ["linear_cross_entropy", "linear_token_stats"]
 

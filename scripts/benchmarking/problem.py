@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import vp_xent
-from vp_xent.sizes import spans
+from vp_xent.config import spans
 
 Results = dict[str, Tensor]  # "loss", and those of "dX", "dW" and "dbias" that are wanted
 Loss = Callable[[], Tensor]  # a scalar, which a step differentiates

@@ -51,14 +51,14 @@ def test_triton(name):
 
 
 @pytest.mark.short
-@each("extra", "count", "shifted", "kept", "ignored", "tuple")
+@each("extra", "count", "shifted", "saved", "ignored", "tuple")
 def test_the_arguments_of_the_loss(extra):
     inputs = batch()
     labels = inputs["labels"]
     inputs |= {
         "count": {"num_items_in_batch": torch.tensor(100)},
         "shifted": {"shift_labels": labels.flip(1)},
-        "kept": {"logits_to_keep": 5, "labels": labels[:, -5:]},
+        "saved": {"logits_to_keep": 5, "labels": labels[:, -5:]},
         "ignored": {"ignore_index": 9, "labels": labels.clamp(min=9)},
         "tuple": {"return_dict": False},
     }[extra]
@@ -97,7 +97,7 @@ def test_it_compiles_whole_and_once(name, uncached):
         inputs = batch(seed=seed) | {"use_cache": False}
         assert_same_step(step(model, inputs, compiled), stock_step(stock, inputs))
     (graph,) = graphs
-    assert "vp_xent.step" in graph
+    assert "vp_xent.LinearCrossEntropy" in graph
     with warns_once("its output's logits are read"):
         assert (
             error(

@@ -9,8 +9,7 @@ from tests.harness import FP16, each
 from tests.ranks.test_errors import raises_everywhere
 from tests.test_clipping import holding
 from vp_xent import clip_grad_norm_
-from vp_xent.cli.learner import Learner
-from vp_xent.cli.model import CONTEXT, Transformer
+from vp_xent.cli.model import CONTEXT, Learner, Transformer
 from vp_xent.distributed import collectives
 
 
@@ -70,7 +69,7 @@ def test_an_overflow_in_one_shard_skips_the_trainers_step_on_all(world):
         before = [parameter.clone() for parameter in model.parameters()]
         factor = math.inf if overflows and world.rank == world.size - 1 else 1
         with model.head.weight.register_hook(lambda gradient, by=factor: gradient * by):
-            learner.differentiate(ids, ids.roll(-1))
+            learner.forward_backward(ids, ids.roll(-1))
         assert learner.overflowed() == overflows
         assert learner.update(1.0) != overflows
         assert set(map(torch.equal, before, model.parameters())) == {overflows}

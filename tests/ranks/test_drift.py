@@ -206,3 +206,12 @@ def test_an_embedding_whose_sum_is_aborted(several):
     model = Model(several.group)
     with mock.patch.object(dist, "all_reduce"):
         assert model.embedding(torch.arange(5, device=DEVICE)).isnan().all()
+
+
+def test_ranks_that_weight_other_tokens(several):
+    subject, hidden, target = subject_of(several, "loss", reduction="none")
+    hidden, advantages = leaf(hidden), torch.tensor([1.0, -1.0], device=DEVICE).repeat(12)
+    (subject.function(hidden, target) * advantages.roll(several.rank)).sum().backward()
+    assert hidden.grad.isnan().all()
+    with raises_everywhere(several, RuntimeError, "different grad_outputs"):
+        subject.function(hidden, target)

@@ -112,8 +112,8 @@ def test_a_cuda_graph_replays_over_nccl(world, schedule, name):
 
 
 @every_function
-@cannot_take("kept", "chunked", "streamed", name=UNPLANNED)
-@cannot_take("streamed", name=["stats"])
+@cannot_take("saved", "chunked", "in_forward", name=UNPLANNED)
+@cannot_take("in_forward", name=["stats"])
 def test_checkpointing_and_two_losses(two, schedule, name):
     subject = Subject(name, two.group, FP32)
     for reentrant in True, False:
@@ -122,7 +122,7 @@ def test_checkpointing_and_two_losses(two, schedule, name):
 
 
 @pytest.mark.parametrize(
-    "schedule", [slow("kept"), "recomputed", slow("chunked"), "streamed"], indirect=True
+    "schedule", [slow("saved"), "recomputed", slow("chunked"), "in_forward"], indirect=True
 )
 def test_no_step_leaves_anything(two, schedule):
     subjects = [Subject(name, two.group) for name in NAMES]
@@ -174,7 +174,7 @@ def test_without_the_wait_modules_that_disagree_give_nan(several):
 
 
 @each("mix", *MIXES)
-@cannot_take("streamed", mix=["cap", "entropy"])
+@cannot_take("in_forward", mix=["cap", "entropy"])
 def test_what_is_not_finite_shows_as_on_one_device(world, schedule, mix):
     shard = VocabShard.gather(math.ceil(610 / world.size), world.group, 600)  # NaN for padding
     for index, place in enumerate(PLACES):

@@ -7,7 +7,6 @@ import torch.distributed as dist
 
 from tests.cases import Case, check_case
 from tests.harness import BF16, HOPPER, each, scheduled
-from vp_xent import kernels
 from vp_xent.kernels import selection
 
 pytestmark = pytest.mark.quick
@@ -19,7 +18,7 @@ def check_uneven_shards(group, **options):
 
 
 @each("mode", "replicated", "sequence")
-@each("name", "kept", "streamed")
+@each("name", "saved", "in_forward")
 def test_a_step(world, name, mode):
     with scheduled(name):
         check_uneven_shards(world.group, hidden_mode=mode)
@@ -28,13 +27,16 @@ def test_a_step(world, name, mode):
 @each("probe", "_triton_runs", "_gluon_runs")
 def test_all_ranks_fall_back_where_one_must(several, probe, monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr(kernels, "choose", lambda *_: "gluon")
+    monkeypatch.setattr(selection, "choose_backend", lambda *_: "gluon")
     monkeypatch.setattr(selection, "_gluon_runs", lambda _: HOPPER)
     if several.rank == 1:
         monkeypatch.setattr(selection, probe, lambda _: False)
     group, want = dist.new_group(), "torch" if probe == "_triton_runs" else "triton"
     for first_call in True, False:
-        with mock.patch.object(kernels, "load", wraps=kernels.load) as load, scheduled("streamed"):
+        with (
+            mock.patch.object(selection, "load_backend", wraps=selection.load_backend) as load,
+            scheduled("in_forward"),
+        ):
             check_uneven_shards(group)
         # Before the vote, a rank only compacts the tokens with its own kernels.
         assert {call.args[0] for call in load.call_args_list[first_call:]} == {want}

@@ -27,10 +27,9 @@ from tests.harness import (
     run,
     with_logits,
 )
-from vp_xent import VocabShard
-from vp_xent.core.accumulators import BlockScaledWgrad, Float32Wgrad
+from vp_xent import VocabShard, functional
+from vp_xent.core.accumulators import BlockScaledAccumulator, DenseAccumulator
 from vp_xent.distributed import collectives
-from vp_xent.ops import linear_ce
 from vp_xent.planner import MIB
 
 
@@ -66,7 +65,7 @@ def test_split_cuts_as_dtensor_does(world):
 
 
 @pytest.mark.parametrize(("dtype", "reduction"), [(BF16, "mean"), (FP16, "sum"), (FP32, "none")])
-@cannot_take("streamed", reduction=["none"])
+@cannot_take("in_forward", reduction=["none"])
 def test_uneven_empty_and_padded_shards(world, backend, schedule, dtype, reduction):
     grad_output = torch.linspace(-1, 2, 180).view(2, 90) if reduction == "none" else 23.7
     inputs = draw((2, 90), 64, 700, dtype)
@@ -109,8 +108,8 @@ def test_whole_shards_that_are_masked(world, backend, schedule):
 
 
 @each("trains", (True, False), (False, True), (False, False))
-@cannot_take("kept", "streamed", trains=[(False, False)])
-@cannot_take("streamed", trains=[(False, True)])
+@cannot_take("saved", "in_forward", trains=[(False, False)])
+@cannot_take("in_forward", trains=[(False, True)])
 def test_frozen_inputs(world, schedule, trains):
     hidden, weight, target = draw(180, 64, 700, BF16)
     inputs = leaf(hidden, trains[0]), leaf(weight, trains[1]), target
@@ -140,14 +139,14 @@ def test_the_sum_of_dx_is_float32_and_under_way_during_dw(world, schedule, monke
 
     def watched_sum(term, group):
         events.append(term.dtype)
-        wait = all_reduce_async(term, group)
-        return lambda: (events.append("wait"), wait())
+        work = all_reduce_async(term, group)
+        return mock.Mock(wait=lambda: (events.append("wait"), work.wait()))
 
     def watched(add):
         return lambda *a, **k: (events.append("dw"), add(*a, **k))
 
     monkeypatch.setattr(collectives, "all_reduce_async", watched_sum)
-    for kind in Float32Wgrad, BlockScaledWgrad:
+    for kind in DenseAccumulator, BlockScaledAccumulator:
         monkeypatch.setattr(kind, "add", watched(kind.add))
     check_sharded(uneven(world, 700), *draw(100, 64, 700, BF16))
     assert events[-3:] == [FP32, "dw", "wait"]
@@ -169,7 +168,7 @@ def test_ranks_that_save_unalike_do_not_share_a_compiled_graph(several):
     """Equal rows, of which the last rank's are mostly padding. The caches go by the arguments."""
     shard = VocabShard.gather(200, several.group, vocab_size=200 * several.size - 150)
     hidden, weight, target = draw(9, 64, shard.vocab_size)
-    with mock.patch.object(linear_ce, "run", wraps=linear_ce.run) as spy:
+    with mock.patch.object(functional, "linear_ce", wraps=functional.linear_ce) as spy:
         check_sharded(shard, hidden, weight, target)
     calls = collectives.all_gather_text(str(spy.call_args.args[3]), several.group, several.device)
     assert calls[0] != calls[-1]

@@ -351,3 +351,49 @@ def test_the_training_loop_in_the_docs(world, folder):
     )
     alone = loop(None, world.device, f"{folder}/alone", steps=6, save_every=7)
     assert unbroken == pytest.approx(alone, rel=1e-4)
+
+
+def test_a_copy_without_a_gradient_does_not_pass_for_whole(several):
+    head = VocabParallelHead(16, 24 * several.size, group=several.group, device=several.device)
+    hidden, _, target = draw(9, 16, 24)
+    with torch.no_grad():
+        weight = F.normalize(head.weight)
+        with pytest.raises(ValueError, match="may be a copy of them: pass that module's shard"):
+            linear_cross_entropy(hidden, weight, target)
+        got = linear_cross_entropy(hidden, weight, target, shard=VocabShard.split(24, None))
+    assert error(got, exact(hidden, weight, target)[0]) < 2e-5
+
+
+def test_clipping_sums_the_parts_of_a_parameter_that_came_with_a_shard(world):
+    hidden, weight, target = draw(9, 16, 50)
+    shard = VocabShard.split(50, world.group)
+    own = nn.Parameter(weight.detach()[shard.start : shard.stop].clone())
+    linear_cross_entropy(hidden.detach(), own, target, shard=shard).backward()
+    assert error(clip_grad_norm_(own, 1.0), exact(hidden, weight, target, 1.0)[2].norm()) < 2e-5
+
+
+def test_weight_norm_keeps_the_sharding(world, folder):
+    def build(group):
+        torch.manual_seed(0)
+        head = VocabParallelHead(16, 50, group=group, device=world.device, dtype=FP64)
+        head = nn.utils.parametrizations.weight_norm(head)
+        return head, torch.optim.AdamW(head.parameters(), 0.1)
+
+    def step(head, optimizer):
+        optimizer.zero_grad()
+        hidden, _, target = draw(9, 16, 50, FP64)
+        (loss := head(hidden, target)).backward()
+        norm = clip_grad_norm_(head.parameters(), 0.1)
+        optimizer.step()
+        return torch.stack([loss.detach(), norm])
+
+    whole, sharded, resumed = build(None), build(world.group), build(world.group)
+    assert error(step(*sharded), step(*whole)) < 1e-9
+    dcp.save(state_of(*sharded), checkpoint_id=folder)
+    resume(*resumed, folder)
+    assert (
+        error(
+            torch.stack([step(*resumed), step(*resumed)]), torch.stack([step(*whole), step(*whole)])
+        )
+        < 1e-9
+    )

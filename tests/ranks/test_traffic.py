@@ -14,13 +14,12 @@ from torch.profiler import ProfilerActivity, profile, record_function
 import vp_xent
 from tests.cases import own_rows
 from tests.harness import BF16, FP32, FP64, cannot_take, draw, each, fused, leaf
-from vp_xent import VocabShard
-from vp_xent.cli import traffic
-from vp_xent.core import head
+from vp_xent import VocabShard, planner
+from vp_xent.cli import forecast
 
 N, H = 300, 64  # 1 to 4 ranks divide N
 GATHER, REDUCE, SCATTER = "all-gather", "all-reduce", "reduce-scatter"
-RECORD = GATHER, 424
+RECORD = GATHER, 416
 MODES = "replicated", "sequence", "partial"
 
 # The group's own methods, under torch 2.11's names and 2.13's. Every function ends in these,
@@ -34,7 +33,7 @@ METHODS = {
 }
 
 
-# "recomputed" sends as "kept" does, and cuts its columns as "chunked" does.
+# "recomputed" sends as "saved" does, and cuts its columns as "chunked" does.
 pytestmark = cannot_take("recomputed")
 
 
@@ -79,32 +78,32 @@ def observe(world, mode, function=None, *, trains=(True, True), drawn=None, **op
     hidden, weight, target, shard = sharded(world, mode, **drawn or {})
     inputs = leaf(hidden, trains[0]), leaf(weight, trains[1]), target
     function = function or vp_xent.linear_cross_entropy
-    planning = mock.patch.object(head, "make_plan", wraps=head.make_plan)
-    with planning as planner, recorded(world.group) as sent:
+    planning = mock.patch.object(planner, "make_plan", wraps=planner.make_plan)
+    with planning as spy, recorded(world.group) as sent:
         result = function(*inputs, shard=shard, hidden_mode=mode, **options)
         if result.requires_grad:
             result.sum().backward()
 
-    problem, plan = planner.call_args.args[0], head.make_plan(*planner.call_args.args)
+    problem, plan = spy.call_args.args[0], planner.make_plan(*spy.call_args.args)
     live = int((target >= 0).sum()) if options.get("host_sync", True) else N
-    predicted = traffic.predict(problem, plan, mode, live)
+    predicted = forecast.predict(problem, plan, mode, live)
     assert sent == [(message.collective, message.size) for message in predicted]
     return sent, plan, live
 
 
 def chunks(plan, live):
-    return [min(plan.chunk, live - first) for first in range(0, live, plan.chunk)]
+    return [min(plan.chunk_size, live - first) for first in range(0, live, plan.chunk_size)]
 
 
 @each("ignored", 0.0, 0.4)
 def test_replicated_sends_sums_and_dx_for_each_chunk(world, schedule, ignored):
     sent, plan, live = observe(world, "replicated", drawn={"ignored": ignored})
     assert (live < N) == (ignored > 0)
-    assert plan.streamed == (schedule == "streamed")
+    assert plan.grad_in_forward == (schedule == "in_forward")
     sums = [(GATHER, n * 4 * 4) for n in chunks(plan, live)]
     dx = [(REDUCE, (n + 1) * H * 4) for n in chunks(plan, live)]
     in_turn = [message for pair in zip(sums, dx, strict=True) for message in pair]
-    assert sent == [RECORD, *(in_turn if plan.streamed else sums + dx)]
+    assert sent == [RECORD, *(in_turn if plan.grad_in_forward else sums + dx)]
 
 
 @each("ignored", 0.0, 0.4)
@@ -146,7 +145,7 @@ def test_only_a_frozen_hidden_saves_traffic(world, schedule, mode):
 
 
 @pytest.mark.parametrize(("top_k", "picks"), [(0, 0), (5, 0), (2, 3)])
-@cannot_take("streamed")
+@cannot_take("in_forward")
 def test_statistics_widen_the_sums_and_add_no_collective(world, schedule, top_k, picks):
     candidates = torch.arange(picks, device=world.device).expand(N, -1) if picks else None
     options = {"entropy": True, "top_k": top_k, "candidates": candidates}

@@ -8,7 +8,7 @@ import torch
 
 from vp_xent.cli.forecast import ALL_GATHER, ALL_REDUCE, Forecast, Message, forecast
 from vp_xent.cli.usage import CommandError, between, read_bytes, show_bytes
-from vp_xent.sizes import MAX_HIDDEN_SIZE, MAX_RANKS
+from vp_xent.config import MAX_HIDDEN_SIZE, MAX_RANKS
 
 _Column = dict[str, str]  # maps a row's label to its entry, for one number of ranks
 
@@ -101,12 +101,12 @@ def _work(step: Forecast) -> _Column:
         "classes": f"{step.classes:,}",
         "schedule": step.schedule,
         "block-scaled accumulator": "yes" if step.block_scaled else "no",
-        "tokens in a chunk": f"{step.plan.chunk:,}",
+        "tokens in a chunk": f"{step.plan.chunk_size:,}",
         "classes recomputed": f"{step.recomputed:,}",
         "memory, at most": show_bytes(step.memory),
         "budget": show_bytes(step.budget),
         "budget holds": "yes" if step.memory <= step.budget else "NO",
-        "GEMMs": f"{step.products:.3g}",
+        "GEMMs": f"{step.gemms:.3g}",
         "TFLOP": f"{step.flops / 1e12:.4g}",
     }
 

@@ -15,10 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import vp_xent
-from vp_xent import __version__, kernels, reference
+from vp_xent import __version__, reference
 from vp_xent.cli.ranks import World, joined
 from vp_xent.cli.usage import CommandError
 from vp_xent.distributed import collectives
+from vp_xent.kernels import selection
 from vp_xent.kernels.selection import running_backend
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -37,7 +38,9 @@ _ALLOWED_IN_TF32 = Errors(2e-3, 2e-3)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", choices=kernels.BACKENDS, default="auto", help="default: auto")
+    parser.add_argument(
+        "--backend", choices=selection.BACKENDS, default="auto", help="default: auto"
+    )
     parser.set_defaults(check=lambda _: None, run=run)
 
 
@@ -68,8 +71,8 @@ def _verify(world: World, backend: str) -> int:
     say("ranks", world.describe())
     say_by_rank("device", _device(world))
     try:
-        chosen = kernels.choose(backend, world.device, BF16)
-        chosen = running_backend(chosen, world.device, None, backend == "triton")
+        chosen = selection.choose_backend(backend, world.device, BF16)
+        chosen = running_backend(chosen, world.device, None, backend == "triton").name
     except ValueError as error:
         chosen = str(error)
     if not set(say_by_rank("backend", chosen)) <= {"torch", "triton", "gluon"}:

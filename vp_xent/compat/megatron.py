@@ -32,12 +32,12 @@ def vocab_parallel_cross_entropy(
             raise ValueError(
                 "batch_invariant_tp_shards is not served: the loss's last bits depend on the split"
             )
-        validation.logits_of(logits, -1, shard)
+        validation.check_logits(logits, -1, shard)
         classes = logits.shape[-1] if shard is None else shard.vocab_size
         others = (classes - 1) / classes  # PyTorch's smoothing gives the label a part too
         smoothing = options.number("label_smoothing", label_smoothing, 0, others)
     except (TypeError, ValueError) as error:
-        rank_check.refuse(error, group, True, logits, target)
+        rank_check.raise_on_all_ranks(error, group, True, logits, target)
     smoothing = smoothing and smoothing / others
     return cross_entropy(logits, target, shard=shard, reduction="none", label_smoothing=smoothing)
 

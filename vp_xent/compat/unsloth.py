@@ -69,13 +69,13 @@ def _operands(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, module: Any
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Return the head's hidden states, weight and bias; or its logits and no weight."""
-    validation.floating("hidden_states", hidden)
+    validation.require_tensor("hidden_states", hidden, validation.FLOATS)
     if module is not None and not isinstance(module, nn.Module):
         raise TypeError(f"lm_head_module must be a module or None, got {type(module).__name__}")
     # Under quantization-aware training, Unsloth passes operands that are fake-quantized already.
     prepared = isinstance(module, nn.Linear) and hasattr(module, "weight_fake_quantizer")
     if module is None or prepared or type(module).forward is nn.Linear.forward:
-        validation.floating("lm_head_weight", weight)
+        validation.require_tensor("lm_head_weight", weight, validation.FLOATS)
         return hidden.to(weight), weight, bias
     if isinstance(weight, Tensor) and weight.dtype in validation.FLOATS and not weight.is_meta:
         hidden = hidden.to(weight.device, weight.dtype)
@@ -105,11 +105,11 @@ def _loss(
 ) -> Tensor:
     if names := [name for name, value in unserved.items() if value is not None]:
         raise TypeError(f"{', '.join(names)} is not served: see vp_xent.linear_cross_entropy")
-    validation.class_ids("labels", labels)
+    validation.require_tensor("labels", labels, validation.INTEGERS)
     # Unsloth moves everything to the head, which in a model split by layers may be on another GPU.
     labels = labels.to(hidden.device)
     if mask is not None:
-        validation.constant("mask", mask, mask, labels.shape, "like labels")
+        validation.require_constant("mask", mask, mask, labels.shape, "like labels")
         ignored = options.integer("ignore_index", ignore_index)
         labels = labels.long().masked_fill(mask.to(hidden.device) == 0, ignored)
     if isinstance(n_items, Tensor) and n_items.numel():  # DataParallel passes copies of it

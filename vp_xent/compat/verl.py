@@ -32,7 +32,9 @@ def linear_cross_entropy(
         reduction = reduction.lower() if isinstance(reduction, str) else reduction
         options.one_of("reduction", reduction, ("none", "sum", "mean"))
     except (TypeError, ValueError) as error:
-        rank_check.refuse(error, None if shard is None else shard.group, True, weight, hidden)
+        rank_check.raise_on_all_ranks(
+            error, None if shard is None else shard.group, True, weight, hidden
+        )
     stats = linear_token_stats(
         hidden,
         weight,

@@ -1,158 +1,192 @@
-"""dW, summed over the chunks more finely than it is returned, in little more than its memory."""
+"""dW's accumulators, which sum the chunks' wgrads in little more than the gradient's memory."""
+
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
 
-from vp_xent.core.head import Step
-from vp_xent.kernels.api import cut
-from vp_xent.kernels.cublas import aligned_spans, gemm_and_add, gemm_and_downcast, multiply
-from vp_xent.sizes import SCALE_BLOCK, ceil_div, spans
+from vp_xent.config import FP16_SHIFT, SCALE_BLOCK, ceil_div, spans
+from vp_xent.core.head import Head
+from vp_xent.kernels import cublas
+from vp_xent.kernels.api import Tokens, cut
+from vp_xent.kernels.logit_math import row_absmax
 
 
-def allocate_spill(step: Step) -> Tensor:
-    """Room for those float32 sums that do not fit in the gradient itself, or for units."""
-    if step.plan.packed:
-        return step.empty(step.width, ceil_div(step.hidden_size, SCALE_BLOCK))
-    rows = step.width - _rows_in_place(step) if _spills(step) else 0
-    return step.empty(rows, step.hidden_size)
+class WgradAccumulator(ABC):
+    scale: Tensor | None = None
+    """In float16, `scaled_x` and the sums are multiples of this 0-d power of two."""
+
+    @abstractmethod
+    def add(self, rows: slice, dlogits: Tensor, scaled_x: Tensor, *, is_first: bool) -> None:
+        """Add `dlogits.T @ scaled_x`, from [n, rows] and [n, H], to these rows of dW."""
+
+    def free_memory(self) -> Tensor | None:
+        """Return flat memory that is unused until `add` gets the saved classes, which come last."""
+        return None
+
+    def clear(self) -> None:
+        """Stand in for `add` where there was no valid token."""
+        return
+
+    def finish(self, grad_output: Tensor | None = None) -> None:
+        """Leave the sum in the gradient, times the 0-d `grad_output` if one is given."""
+        return
 
 
-class Float32Wgrad:
+class DenseAccumulator(WgradAccumulator):
     """Fills `out`, a contiguous tensor like the weight, in one of three ways.
 
-    - A wide `out` is its own accumulator.
-    - A 16-bit `out` that gets only one chunk is written straight from the product.
-    - Otherwise the first half of the float32 sums lives in `out`'s bytes and the second in
-      `spill`, so the accumulator costs the weight's size once, not twice.
-
-    The sums, and the hidden states that `add` is given, count in `unit`, if there is one.
+    - An `out` in acc_dtype is its own accumulator.
+    - A 16-bit `out` that gets only one chunk is written straight from the GEMM.
+    - Otherwise the first half of the float32 sums lives in the bytes of `out`, and the second in
+      `overflow`. The accumulator then costs the weight's size once, and not twice.
     """
 
     def __init__(
-        self, step: Step, out: Tensor, unit: Tensor | None, spill: Tensor | None = None
+        self, head: Head, out: Tensor, scale: Tensor | None, overflow: Tensor | None = None
     ) -> None:
-        """`spill` is from `allocate_spill`, where the sums must outlive this object."""
-        self._step, self._out, self.unit = step, out, unit
-        self._sums: list[tuple[int, Tensor]] = []  # each part's first row, and the part
-        if out.dtype == step.wide:
-            self._sums = [(0, out[: step.width])]
-        elif _spills(step):
-            half, spill = _rows_in_place(step), allocate_spill(step) if spill is None else spill
-            inside = out.view(-1)[: 2 * half * step.hidden_size].view(step.wide)
-            self._sums = [(0, inside.view(half, step.hidden_size)), (half, spill)]
+        """Pass `overflow`, from `allocate_overflow`, where the sums must outlive this object."""
+        self._head, self._out, self.scale = head, out, scale
+        self._parts: list[tuple[int, Tensor]] = []  # each part's first row, and its sums
+        acc_dtype, width = head.batch.acc_dtype, head.hidden_size
+        if out.dtype == acc_dtype:
+            self._parts = [(0, out[: head.batch.local_vocab])]
+        elif not head.is_one_chunk:
+            half = _rows_in_place(head)
+            inside = out.view(-1)[: 2 * half * width].view(acc_dtype).view(half, width)
+            if overflow is None:
+                overflow = head.batch.empty(head.batch.local_vocab - half, width)
+            self._parts = [(0, inside), (half, overflow)]
 
-    def add(self, rows: slice, e: Tensor, scaled_x: Tensor, *, first: bool) -> None:
-        """`dW[rows] += e.T @ scaled_x`, where the `first` chunk overwrites."""
-        scratch = self._step.scratch
-        for origin, part in self._sums or [(0, self._out)]:
-            start, stop = max(rows.start, origin), min(rows.stop, origin + part.shape[0])
-            for span in aligned_spans(start, stop) if start < stop else ():
-                e_t = cut(e.T, slice(span.start - rows.start, span.stop - rows.start))
-                out = cut(part, slice(span.start - origin, span.stop - origin))
-                if self._sums:
-                    multiply(e_t, scaled_x, out, scratch, add=not first)
+    def add(self, rows: slice, dlogits: Tensor, scaled_x: Tensor, *, is_first: bool) -> None:
+        scratch = self._head.plan.scratch
+        for first, part in self._parts or [(0, self._out)]:
+            start, stop = max(rows.start, first), min(rows.stop, first + part.shape[0])
+            for span in cublas.aligned_spans(start, stop) if start < stop else ():
+                a = cut(dlogits.T, slice(span.start - rows.start, span.stop - rows.start))
+                out = cut(part, slice(span.start - first, span.stop - first))
+                if self._parts:
+                    cublas.gemm(a, scaled_x, out, scratch, add=not is_first)
                 else:
-                    gemm_and_downcast(e_t, scaled_x, out, scratch, self.unit)
+                    cublas.gemm_and_downcast(a, scaled_x, out, scratch, self.scale)
 
-    def unwritten(self) -> Tensor | None:
-        """Memory that is free until `add` is given the kept columns, which come last."""
-        step = self._step
-        return self._out[step.kept].view(-1) if step.kept.stop and _is_lone_chunk(step) else None
+    def free_memory(self) -> Tensor | None:
+        head = self._head
+        return (
+            self._out[head.saved_cols].view(-1)
+            if head.saved_cols.stop and head.is_one_chunk
+            else None
+        )
 
     def clear(self) -> None:
-        """Stand in for `add` when there was no token to score."""
-        for _, part in self._sums or [(0, self._out)]:
+        for _, part in self._parts or [(0, self._out)]:
             part.zero_()
 
-    def finish(self, scale: Tensor | None = None) -> None:
-        """Leave `scale` times the sums in `out`. A `scale` needs a plan that streams."""
-        step, out = self._step, self._out
-        if self.unit is not None:
-            scale = self.unit if scale is None else scale * self.unit
+    def finish(self, grad_output: Tensor | None = None) -> None:
+        head, out, scale = self._head, self._out, grad_output
+        if self.scale is not None:
+            scale = self.scale if scale is None else scale * self.scale
 
-        def write(sums: Tensor, origin: int) -> None:
+        def downcast(sums: Tensor, first: int) -> None:
             if len(sums):
-                factor = None if scale is None else scale.expand(len(sums))
-                step.kernels.scale(sums, factor, out[origin : origin + len(sums)])
+                scales = None if scale is None else scale.expand(len(sums))
+                head.batch.backend.scale_rows(sums, scales, out[first : first + len(sums)])
 
-        if len(self._sums) == 2:
-            (_, inside), (half, spill) = self._sums
+        if len(self._parts) == 2:
+            (_, inside), (half, overflow) = self._parts
             # The results for rows r:2r land on the sums of rows r/2:r, which are done with.
-            # Only the first few rows have to step aside.
-            done = max(step.scratch // (8 * step.hidden_size) // 8 * 8, 1)
-            write(inside[:done].clone(), 0)
+            # Only the first few rows have to be copied out of the way.
+            done = max(head.plan.scratch // (8 * head.hidden_size) // 8 * 8, 1)
+            downcast(inside[:done].clone(), 0)
             while done < half:
-                write(inside[done : 2 * done], done)
+                downcast(inside[done : 2 * done], done)
                 done *= 2
-            write(spill, half)
-        elif self._sums and scale is not None:
-            write(out[: step.width], 0)
-        if step.width < out.shape[0]:
-            out[step.width :].zero_()
+            downcast(overflow, half)
+        elif self._parts and scale is not None:
+            downcast(out[: head.batch.local_vocab], 0)
+        if head.batch.local_vocab < out.shape[0]:
+            out[head.batch.local_vocab :].zero_()
 
 
-class BlockScaledWgrad:
-    """Sums a few streamed chunks in `out`'s own bytes, as float16 multiples of `units`.
+class BlockScaledAccumulator(WgradAccumulator):
+    """Sums a few chunks in the bytes of `out`, as float16 multiples of `scales`.
 
-    That moves a third of the bytes that float32 sums would, and leaves their memory to E.
+    That moves a third of the bytes that float32 sums would, and leaves their memory to `dlogits`.
     """
 
-    unit = None
+    def __init__(self, head: Head, out: Tensor, scales: Tensor) -> None:
+        self._batch, self._out, self._scales = head.batch, out, scales
+        self._sums = out[: head.batch.local_vocab].view(torch.float16)
 
-    def __init__(self, step: Step, out: Tensor, units: Tensor) -> None:
-        self._step, self._out, self._units = step, out, units
-        self._sums = out[: step.width].view(torch.float16)
-
-    def add(self, rows: slice, e: Tensor, scaled_x: Tensor, *, first: bool) -> None:
-        """`rows` are all of them: a plan that streams has one block."""
-        step = self._step
-        if step.width:
-            sums = self._sums, self._units
-            step.kernels.wgrad_block_scaled(
-                e, scaled_x, *sums, add=not first, yields=step.sums_hidden
+    def add(self, rows: slice, dlogits: Tensor, scaled_x: Tensor, *, is_first: bool) -> None:
+        batch = self._batch  # `rows` are all of them, since this schedule recomputes no block.
+        if batch.local_vocab:
+            yields = batch.config.hidden_requires_grad and batch.config.hidden_mode != "partial"
+            batch.backend.wgrad_block_scaled(
+                dlogits, scaled_x, self._sums, self._scales, add=not is_first, yields=yields
             )
 
     def clear(self) -> None:
         self._sums.zero_()
-        self._units.zero_()
+        self._scales.zero_()
 
-    def finish(self, scale: Tensor) -> None:
-        step = self._step
-        if step.width:
-            step.kernels.scale(self._sums, self._units * scale, self._out[: step.width])
-        if step.width < len(self._out):
-            self._out[step.width :].zero_()
-
-
-class BufferWgrad:
-    """Adds dW to the caller's float32 `buffer`, which may have any strides, as it comes."""
-
-    def __init__(self, step: Step, buffer: Tensor, unit: Tensor | None) -> None:
-        self._step, self._buffer, self.unit = step, buffer, unit
-
-    def add(self, rows: slice, e: Tensor, scaled_x: Tensor, *, first: bool) -> None:
-        part, scratch = self._buffer[rows], self._step.scratch
-        for span in aligned_spans(0, len(part)) if len(part) else ():
-            gemm_and_add(e[:, span].T, scaled_x, part[span], scratch, self.unit)
+    def finish(self, grad_output: Tensor | None = None) -> None:
+        width, scales = self._batch.local_vocab, self._scales
+        if width:
+            scales = scales if grad_output is None else scales * grad_output
+            self._batch.backend.scale_rows(self._sums, scales, self._out[:width])
+        if width < len(self._out):
+            self._out[width:].zero_()
 
 
-def add_sums(step: Step, sums: Tensor, scale: Tensor, buffer: Tensor) -> None:
-    """`buffer += sums * scale`, in strips: the CPU makes copies where dtypes differ."""
-    for rows in spans(0, len(sums), step.scratch // (2 * step.hidden_size * sums.itemsize)):
+class BufferAccumulator(WgradAccumulator):
+    """Adds each wgrad straight to the caller's float32 `buffer`, which may have any strides."""
+
+    def __init__(self, head: Head, buffer: Tensor, scale: Tensor | None) -> None:
+        self._scratch, self._buffer, self.scale = head.plan.scratch, buffer, scale
+
+    def add(self, rows: slice, dlogits: Tensor, scaled_x: Tensor, *, is_first: bool) -> None:
+        part = self._buffer[rows]
+        for span in cublas.aligned_spans(0, len(part)) if len(part) else ():
+            cublas.gemm_and_add(dlogits[:, span].T, scaled_x, part[span], self._scratch, self.scale)
+
+
+def allocate_overflow(head: Head) -> Tensor | None:
+    """Return the memory that an accumulator needs beside the gradient: sums, or block scales."""
+    batch, width = head.batch, head.hidden_size
+    if batch.config.has_grad_buffer:
+        return batch.empty(batch.local_vocab, width)
+    if head.plan.block_scaled:
+        return batch.empty(batch.local_vocab, ceil_div(width, SCALE_BLOCK))
+    if batch.config.weight_requires_grad and head.weight.dtype != batch.acc_dtype:
+        return batch.empty(batch.local_vocab - _rows_in_place(head), width)
+    return None
+
+
+def add_to_buffer(head: Head, sums: Tensor, scale: Tensor, buffer: Tensor) -> None:
+    """Add `sums * scale` to `buffer` in strips, since the CPU makes copies where dtypes differ."""
+    for rows in spans(0, len(sums), head.plan.scratch // (2 * head.hidden_size * sums.itemsize)):
         buffer[rows].addcmul_(sums[rows], scale)
 
 
-def _spills(step: Step) -> bool:
-    return (
-        step.call.weight_requires_grad
-        and step.weight.dtype != step.wide
-        and not _is_lone_chunk(step)
-    )
+def fp16_scale_for(magnitude: Tensor) -> Tensor:
+    """Return the power of two by which `magnitude` divides to just under 2**FP16_SHIFT.
+
+    Such a scale is exact, and is undone in float32. A float16 gradient that the loss scale will
+    bring into range later therefore does not underflow first.
+    """
+    exponent = torch.frexp(magnitude.nan_to_num(0, 0)).exponent - FP16_SHIFT
+    return ((exponent.clamp(-100, 100) + 127) << 23).view(torch.float32)
 
 
-def _is_lone_chunk(step: Step) -> bool:
-    return not step.plan.streamed and step.plan.chunk >= step.tokens
+def wgrad_scale(head: Head, tokens: Tokens, row_scale: Tensor) -> Tensor | None:
+    """Return the scale that keeps `row_scale * x` in float16's range, if dW is in float16."""
+    if not (head.batch.config.weight_requires_grad and tokens.size):
+        return None
+    hidden = head.hidden if head.gathered_hidden is None else head.gathered_hidden
+    peaks = row_absmax(hidden).flatten()[tokens.positions] * row_scale.abs()
+    return fp16_scale_for(torch.where(tokens.labels >= 0, peaks, 0).max())
 
 
-def _rows_in_place(step: Step) -> int:
-    return step.width // 2 // 128 * 128
+def _rows_in_place(head: Head) -> int:
+    return head.batch.local_vocab // 2 // 128 * 128

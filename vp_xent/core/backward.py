@@ -1,115 +1,227 @@
-"""One chunk of tokens against all of this rank's classes: its scores, and then its gradients."""
+"""One chunk of tokens backward: dgrad, the all-reduce of dX, and wgrad beside it."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+from torch.distributed import Work
 
-from vp_xent.core import topk
-from vp_xent.core.accumulators import BlockScaledWgrad, BufferWgrad, Float32Wgrad
-from vp_xent.core.forward import TokenResults, pool
-from vp_xent.core.head import Step
-from vp_xent.distributed.rank_check import Header
-from vp_xent.kernels.api import Rows, StoredOffsets, Tokens, cut
-from vp_xent.kernels.cublas import gemm_over_classes
-from vp_xent.schedules.hidden_gradient import DgradReducer
-
-
-class Gradients(NamedTuple):
-    """Where the chunks' terms go. A frozen input has None."""
-
-    hidden: DgradReducer | None
-    weight: Float32Wgrad | BlockScaledWgrad | BufferWgrad | None
-    bias: Tensor | None  # wide sums
+from vp_xent.core.accumulators import WgradAccumulator, fp16_scale_for
+from vp_xent.core.head import Head
+from vp_xent.distributed import collectives, rank_check
+from vp_xent.kernels import cublas
+from vp_xent.kernels.api import Tokens, VocabBlock
+from vp_xent.kernels.drift import STAMP_SIZE, stamp_rows
+from vp_xent.kernels.logit_math import row_absmax
 
 
-def score(
-    step: Step, tokens: Tokens, record: Header, e: Tensor, scores: TokenResults
-) -> tuple[Tokens, StoredOffsets | None]:
-    """Fill the chunk's slots of `scores`, and start the kept columns of E, which `finish` ends.
+class GradSinks(NamedTuple):
+    """Says where each chunk's gradients go. A gradient that is not wanted has None."""
 
-    Sends one all-gather. Returns `tokens` less the blank slots that the host now knows of.
-    """
-    kernels, job = step.kernels, step.gathering(tokens)
-    reference = step.empty(tokens.size) if step.probes and step.kept.stop else None
-    everything, tiles, stored = step.classes(slice(0, step.width)), None, None
-    partial_stats, x = kernels.begin(job, everything, tokens, reference), job.out
-    if step.kept.stop:
-        e = cut(e, slice(0, tokens.size))
-        tiles = kernels.forward_gemm(x, step.operand(step.kept), tokens, reference, e)
-        stored = StoredOffsets(tiles.offsets, reference)
-    leaders = topk.nobody(step, tokens.size)
-    for block in [step.kept] * (tiles is not None) + step.blocks:
-        tiles = tiles or kernels.forward_gemm(x, step.operand(block), tokens)
-        kernels.merge(tiles, step.form, partial_stats)
-        leaders, tiles = topk.extended(leaders, tiles.leaders, step.scratch), None
-
-    record.wait()  # only now, when the device has the whole first product to get on with
-    tokens = tokens.part(0, max(record.live - tokens.first, 0))
-    if tokens.size:
-        live = slice(0, tokens.size)
-        pool(
-            step,
-            tokens,
-            cut(partial_stats, live),
-            leaders,
-            cut(reference, live),
-            scores.part(tokens.slots),
-        )
-    return tokens, stored
+    dx: "DgradReducer | None"
+    dw: WgradAccumulator | None
+    dbias: Tensor | None  # [V], in acc_dtype
 
 
-def finish(step: Step, tokens: Tokens, e: Tensor, rows: Rows, stored: StoredOffsets | None) -> None:
-    """Make the kept columns of E what `rows` says, in place."""
-    if stored is not None and tokens.size:
-        step.kernels.fix_dlogits(e, step.classes(step.kept), tokens, rows, stored)
-
-
-def differentiate(
-    step: Step, tokens: Tokens, e: Tensor, rows: Rows, factor: Tensor, out: Gradients
+def backward_chunk(
+    head: Head,
+    tokens: Tokens,
+    dlogits: Tensor,
+    row_scale: Tensor,
+    sinks: GradSinks,
+    recompute: Callable[[Tensor, VocabBlock, Tensor], None] | None = None,
 ) -> None:
-    """Add the chunk's terms to `out`, given the kept columns of E, finished, and its factor.
+    """Add a chunk's gradients to `sinks`. The logits' gradient is `row_scale[:, None] * dlogits`.
 
-    The sum of dX over the ranks runs beside the last and largest dW product.
+    `dlogits`, [n, saved classes], covers the first classes. For each further block,
+    `recompute(x, block, out)` must write them. Afterwards, call `sinks.dx.wait_and_store()`.
     """
-    kernels, dx, scaled_x, lifted = step.kernels, None, None, factor
-    if out.weight is not None and out.weight.unit is not None:
-        lifted = factor / out.weight.unit
-    if out.hidden is not None and _fuses(step, e):
-        job = None if out.weight is None else step.gathering(tokens, lifted)
-        weight, scaled_x = step.operand(step.kept).weight, job and job.out
-        out.hidden.fill(partial(kernels.fused_dgrad, e, weight, factor, job), tokens)
-        del weight
-    elif out.hidden is not None:
-        dx = out.hidden.allocate(tokens)
-    if step.blocks:
-        x, first = step.x(tokens), step.blocks[0]
-        room = out.weight.unwritten() if isinstance(out.weight, Float32Wgrad) else None
-        recomputed = step.matrix(tokens.size, first.stop - first.start, room)
+    backend, dx, dw = head.batch.backend, sinks.dx, sinks.dw
+    x_scale = row_scale if dw is None or dw.scale is None else row_scale / dw.scale
+    if recompute is not None and head.recomputed_blocks:
+        _backward_in_blocks(head, tokens, dlogits, row_scale, x_scale, sinks, recompute)
+        return
 
-    blocks = [*reversed(step.blocks)]
-    if step.kept.stop or not blocks:  # an empty shard takes part too, with a block of no columns
-        blocks.append(step.kept)
-    for columns in blocks:
-        block, width = e, columns.stop - columns.start
-        classes = step.operand(columns) if dx is not None or columns is not step.kept else None
-        if classes is not None and columns is not step.kept:
-            block = recomputed[:, :width]
-            kernels.recompute(x, classes, tokens, rows, block)
-            kernels.fix_dlogits(block, classes, tokens, rows)
-        if classes is not None and dx is not None and out.hidden is not None:
-            add = columns is not blocks[0]
-            gemm_over_classes(block, classes.weight, dx, step.scratch, add=add)
-            if columns is blocks[-1]:
-                out.hidden.send(dx, factor, tokens)
-        del classes
-        if out.weight is not None:
-            scaled_x = step.x(tokens, lifted) if scaled_x is None else scaled_x
-            out.weight.add(columns, block, scaled_x, first=tokens.first == 0)
-        if out.bias is not None and width:
-            kernels.bias_grad(block, factor, tokens.labels, out.bias[columns])
+    # dgrad: dX = row_scale * (dlogits @ W). Its kernel also gathers wgrad's operand.
+    scaled_x = None if dw is None else head.gather(tokens, x_scale)
+    if dx is not None:
+        weight = head.block(head.saved_cols).weight
+        dgrad = partial(backend.dgrad, dlogits, weight, row_scale, scaled_x, head.plan.scratch)
+        dx.reduce_async(dgrad, tokens)  # This runs dgrad, and starts the all-reduce.
+        del weight, dgrad
+    elif scaled_x is not None:
+        backend.gather_rows(scaled_x)
+
+    # wgrad: dW += dlogits.T @ (row_scale * X), while the all-reduce is under way.
+    if dw is not None and scaled_x is not None:
+        dw.add(head.saved_cols, dlogits, scaled_x.out, is_first=tokens.first_row == 0)
+    if sinks.dbias is not None and head.saved_cols.stop:
+        backend.bias_grad(dlogits, row_scale, tokens.labels, sinks.dbias)
 
 
-def _fuses(step: Step, e: Tensor) -> bool:
-    """Whether one kernel gives the chunk's dX, and the operand of its dW."""
-    return not step.blocks and step.kernels.has_fused_dgrad(e, step.weight)
+def _backward_in_blocks(
+    head: Head,
+    tokens: Tokens,
+    saved_dlogits: Tensor,
+    row_scale: Tensor,
+    x_scale: Tensor,
+    sinks: GradSinks,
+    recompute: Callable[[Tensor, VocabBlock, Tensor], None],
+) -> None:
+    """Do the same a block of classes at a time, where forward has not saved all of them."""
+    backend, blocks, scaled_x = head.batch.backend, head.recomputed_blocks, None
+    dx = None if sinks.dx is None else sinks.dx.allocate(tokens)
+    backend.gather_rows(x := head.gather(tokens))
+    room = None if sinks.dw is None else sinks.dw.free_memory()
+    recomputed = head.new_matrix(tokens.size, blocks[0].stop - blocks[0].start, room)
+
+    # The saved classes come last, so that the all-reduce overlaps the largest wgrad.
+    order = blocks[::-1] + [head.saved_cols] * (head.saved_cols.stop > 0)
+    for cols in order:
+        is_saved = cols is head.saved_cols
+        dlogits = saved_dlogits if is_saved else recomputed[:, : cols.stop - cols.start]
+        block = head.block(cols, cast=dx is not None or not is_saved)
+        if not is_saved:
+            recompute(x.out, block, dlogits)
+        if dx is not None and sinks.dx is not None:
+            cublas.dgrad(dlogits, block.weight, dx, head.plan.scratch, add=cols is not order[0])
+            if cols is order[-1]:
+                sinks.dx.scale_and_reduce_async(dx, row_scale, tokens)
+        del block
+        if sinks.dw is not None:
+            if scaled_x is None:
+                backend.gather_rows(scaled_x := head.gather(tokens, x_scale))
+            sinks.dw.add(cols, dlogits, scaled_x.out, is_first=tokens.first_row == 0)
+        if sinks.dbias is not None:
+            backend.bias_grad(dlogits, row_scale, tokens.labels, sinks.dbias[cols])
+
+
+class _Pending(NamedTuple):
+    dx: Tensor  # ends in a stamp, if there is `work`
+    tokens: Tokens | None  # None for this rank's slice of the sequence
+    row_scale: Tensor | None = None  # yet to be applied
+    work: Work | None = None
+
+
+class DgradReducer:
+    """Takes each chunk's term of dX, sums it over the ranks, and fills the gradient of `hidden`.
+
+    The sums are in acc_dtype, and each ends in a stamp: see `kernels.drift`. Replicated mode
+    all-reduces each chunk. Sequence mode collects all chunks, and reduce-scatters them once.
+    """
+
+    def __init__(
+        self,
+        head: Head,
+        num_valid: int,
+        headers: Tensor | None,
+        grad_output: Tensor | None = None,
+        out: Tensor | None = None,
+        out_scales: Tensor | None = None,
+    ) -> None:
+        """`headers` and `grad_output` go into the stamp. Only sequence mode reads `num_valid`.
+
+        `out_scales`, [N], is for a float16 gradient whose `grad_output` is not known yet. Each row
+        of `out` is then a multiple of a power of two, by which its scale is multiplied.
+        """
+        self._head, self._batch, self._num_valid = head, head.batch, num_valid
+        self._headers, self._grad_output = headers, grad_output
+        self._out, self._out_scales = out, out_scales
+        self._mode = head.batch.config.hidden_mode
+        self._stamp_rows = 0 if self._mode == "partial" else stamp_rows(head.hidden_size)
+        self._message: Tensor | None = None
+        self._pending: _Pending | None = None
+
+    def allocate(self, tokens: Tokens) -> Tensor:
+        """Return room for this rank's term of a chunk's dX, [n, H]."""
+        if self._mode != "replicated":
+            return self._batch.empty(tokens.size, self._head.hidden_size)
+        self._message = self._batch.empty(tokens.size + self._stamp_rows, self._head.hidden_size)
+        return self._message[: tokens.size]
+
+    def scale_and_reduce_async(self, dx: Tensor, row_scale: Tensor, tokens: Tokens) -> None:
+        """Take `dx` from `allocate`. It is scaled before the sum, as the ranks' scales differ."""
+        if self._mode == "partial":
+            self._pending = _Pending(dx, tokens, row_scale)
+        else:
+            self.reduce_async(partial(self._batch.backend.scale_rows, dx, row_scale), tokens, dx)
+
+    def reduce_async(
+        self,
+        write: Callable[[Tensor, Tokens | None], None],
+        tokens: Tokens,
+        room: Tensor | None = None,
+    ) -> None:
+        """Have `write(out, tokens)` store the chunk's term, as `scale_rows` does. Start its sum."""
+        batch, head = self._batch, self._head
+        if self._mode == "sequence" and batch.group is not None:
+            piece = head.local_tokens + self._stamp_rows  # Each rank's piece ends in its own stamp.
+            if self._message is None:
+                self._message = batch.empty(batch.num_ranks * piece, head.hidden_size)
+                if self._num_valid < batch.num_tokens:
+                    self._message.zero_()
+            rows = tokens.positions + tokens.positions // head.local_tokens * self._stamp_rows
+            write(self._message, tokens._replace(positions=rows))
+            if tokens.rows.stop == self._num_valid:
+                own = batch.empty(piece, head.hidden_size)
+                own[head.local_tokens :].fill_(torch.nan)
+                self._write_stamps(self._message, batch.num_ranks)
+                work = collectives.reduce_scatter_async(self._message, own, batch.group)
+                self._pending = _Pending(own, None, work=work)
+        elif self._mode == "replicated" or self._out_scales is not None:
+            write(dx := self.allocate(tokens) if room is None else room, None)
+            self._pending = _Pending(dx, tokens)
+            if self._message is not None and batch.group is not None:
+                self._write_stamps(self._message, 1)
+                work = collectives.all_reduce_async(self._message, batch.group)
+                self._pending = _Pending(self._message, tokens, work=work)
+        else:
+            write(self._grad_hidden(), tokens)
+
+    def wait_and_store(self) -> None:
+        """Once wgrad is queued, wait for the sum, and put its rows at their tokens' positions."""
+        if self._pending is None:
+            return
+        batch, (dx, tokens, scale, work) = self._batch, self._pending
+        if work is not None and batch.group is not None:
+            work.wait()
+            verdict = batch.backend.judge_stamp(dx.view(-1)[-STAMP_SIZE:], batch.num_ranks)
+            rank_check.raise_in_next_call(verdict, batch.group, batch.config.host_sync)
+            dx = dx[: -self._stamp_rows]
+            scale = verdict.as_strided(dx.shape[:1], (0,))  # 1, or NaN after a fault
+        self._pending = self._message = work = None
+        if self._out_scales is not None:
+            scale = torch.ones_like(dx[:, 0]) if scale is None else scale
+            powers = fp16_scale_for(row_absmax(dx) * scale)
+            self._out_scales[
+                self._head.local_positions if tokens is None else tokens.positions
+            ] *= powers
+            scale = scale / powers
+        batch.backend.scale_rows(dx, scale, self._grad_hidden(), tokens)
+
+    def finish(self, num_valid: int) -> Tensor:
+        """Return the gradient of `hidden`, with zeros for the tokens that no chunk has written."""
+        out, tokens, shape = self._grad_hidden(), self._batch.tokens, self._head.hidden.shape
+        if not num_valid:
+            out.zero_()
+        elif num_valid < tokens.size and self._mode != "sequence":
+            out.index_fill_(0, tokens.positions[num_valid:], 0)
+        return out if out.shape == shape else out.view(shape)
+
+    def _write_stamps(self, message: Tensor, pieces: int) -> None:
+        assert self._headers is not None
+        stamps, number = (
+            message.view(pieces, -1)[:, -STAMP_SIZE:],
+            rank_check.call_number(self._headers),
+        )
+        self._batch.backend.write_stamp(number, self._grad_output, stamps)
+
+    def _grad_hidden(self) -> Tensor:
+        if self._out is None:  # This comes late, so that it can reuse the GEMMs' temporary memory.
+            head = self._head
+            self._out = self._batch.empty(
+                head.local_tokens, head.hidden_size, dtype=head.hidden.dtype
+            )
+        return self._out

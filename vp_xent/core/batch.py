@@ -1,83 +1,149 @@
-"""What a call knows of its tokens and classes, whether its logits exist or come from a product."""
+"""The tokens of one call: their compaction, their options, and the header that opens the call."""
 
-import itertools
-from functools import cached_property
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from vp_xent import kernels
-from vp_xent.config import LossConfig, Targets
+from vp_xent import options
+from vp_xent.config import LossConfig, Operands, Shapes, Targets, acc_dtype_of
 from vp_xent.distributed import collectives, rank_check
-from vp_xent.kernels.api import Backend, Form, Tokens, acc_dtype_of
-from vp_xent.kernels.selection import running_backend
+from vp_xent.distributed.rank_check import Header
+from vp_xent.distributed.signatures import signature_of
+from vp_xent.kernels import selection
+from vp_xent.kernels.api import Backend, Epilogue, IndexedRows, Tokens, cut
+from vp_xent.kernels.selection import WORST_FIRST, load_backend, running_backend
 
 
-class Scoring:
-    """Making one reads shapes only."""
+class Batch:
+    """Holds a call's compacted tokens, its settings and its backend. It never changes."""
 
-    scratch: int  # bytes, for temporaries
-    # These concern a stored E, which only a `Step` has.
-    lift = 0
-    probes = False
+    def __init__(
+        self, targets: Targets, config: LossConfig, backend: Backend, tokens: Tokens
+    ) -> None:
+        self.targets, self.config, self.backend = targets, config, backend
+        self.num_tokens, self.acc_dtype = tokens.size, acc_dtype_of(config.dtype)
+        self.group = collectives.resolve(config.group) if config.group else None
+        self.num_ranks = len(config.bounds) - 1
+        # These are this rank's real classes. Its padding is never read.
+        self.vocab_start = min(config.bounds[config.rank], config.vocab_size)
+        self.local_vocab = min(config.bounds[config.rank + 1], config.vocab_size) - self.vocab_start
 
-    def __init__(self, targets: Targets, call: LossConfig) -> None:
-        self.targets, self.call = targets, call
-        self.tokens, self.wide = targets.target.numel(), acc_dtype_of(call.dtype)
-        self.group = collectives.resolve(call.group)
+        softcap_scale = None if config.softcap is None else config.logit_scale / config.softcap
+        self.epilogue = Epilogue(softcap_scale, config.aux_sum, config.top_k)
+        self.class_weight = targets.class_weight  # of the whole vocabulary
+        if self.class_weight is not None:
+            self.class_weight = self.class_weight.to(self.acc_dtype).contiguous()
 
-        real = [min(bound, call.vocab_size) for bound in call.bounds]
-        self.widths = [stop - start for start, stop in itertools.pairwise(real)]
-        self.start, self.width = real[call.rank], self.widths[call.rank]  # padding is never read
-        self.form = Form(
-            softcap_scale=None if call.softcap is None else call.logit_scale / call.softcap,
-            moment="entropy" if call.entropy else "weighted" if call.label_smoothing else "",
-            top_k=call.top_k,
-        )
-
-    @cached_property
-    def backend(self) -> str:
-        """The backend that runs. Only a real step may ask, since finding out launches kernels."""
-        call, device = self.call, self.targets.target.device
-        return running_backend(call.backend, device, self.group, call.requires_triton)
-
-    @cached_property
-    def kernels(self) -> Backend:
-        return kernels.load(self.backend, self.scratch)
-
-    def add_options(self, tokens: Tokens) -> Tokens:
-        """Add what the options give each slot."""
-        call, targets = self.call, self.targets
-        size = (call.softcap or call.logit_scale) / call.temperature
+        scale = (config.softcap or config.logit_scale) / config.temperature
         if targets.temperatures is not None:
-            temperatures = self.by_slot(targets.temperatures.to(self.wide), tokens)
-            tokens = tokens._replace(gain=size / temperatures)
-        elif call.softcap or size != 1:
-            tokens = tokens._replace(gain=self.empty(tokens.size).fill_(size))
+            temperatures = self.compact(targets.temperatures.to(self.acc_dtype), tokens)
+            tokens = tokens._replace(logit_scale=scale / temperatures)
+        elif config.softcap or scale != 1:
+            tokens = tokens._replace(logit_scale=self.empty(tokens.size).fill_(scale))
         if targets.candidates is not None:
-            labels, candidates = tokens.labels[:, None], self.by_slot(targets.candidates, tokens)
-            named = torch.cat([labels, candidates], 1).masked_fill_(labels < 0, -1)
-            tokens = tokens._replace(named=named)
-        return tokens
-
-    def pretend(self) -> Tokens:
-        """For an operator's fake: launch nothing from now on, and give unfilled tokens."""
-        self.kernels = kernels.load("torch", self.scratch)
-        sizes = self.tokens, self.tokens, rank_check.FIELDS
-        slots = (self.empty(n, dtype=torch.int64) for n in sizes)
-        return self.add_options(Tokens(next(slots), next(slots), next(slots)))
-
-    def by_slot(self, values: Tensor, tokens: Tokens) -> Tensor:
-        """From a tensor shaped like `target`, or with one more dimension, the slots' entries."""
-        trailing = values.shape[self.targets.target.dim() :]
-        return values.reshape(self.tokens, *trailing)[tokens.positions]
+            labels, candidates = tokens.labels[:, None], self.compact(targets.candidates, tokens)
+            ids = torch.cat([labels, candidates], 1).masked_fill_(labels < 0, -1)
+            tokens = tokens._replace(gathered_ids=ids)
+        self.tokens = tokens
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """Uninitialised memory, wide unless `dtype` says otherwise."""
-        return self.targets.target.new_empty(shape, dtype=dtype or self.wide)
+        """Return uninitialised memory on the call's device, in acc_dtype by default."""
+        return self.targets.target.new_empty(shape, dtype=dtype or self.acc_dtype)
 
-    @cached_property
-    def class_weight(self) -> Tensor | None:
-        """Of the whole vocabulary; wide and contiguous."""
-        given = self.targets.class_weight
-        return None if given is None else given.to(self.wide).contiguous()
+    def compact(self, values: Tensor, tokens: Tokens) -> Tensor:
+        """Return the rows of `tokens`, [n, ...], from `values`, [*target.shape, ...]."""
+        trailing = values.shape[self.targets.target.dim() :]
+        return values.reshape(self.num_tokens, *trailing)[tokens.positions]
+
+    def uncompact(self, rows: Tensor) -> Tensor:
+        """Put all compacted `rows`, [N, ...], back in their places, [*target.shape, ...]."""
+        values = rows.new_empty(self.targets.target.shape + rows.shape[1:])
+        values.view(rows.shape).index_copy_(0, self.tokens.positions, rows)
+        return values
+
+
+def begin_batch(
+    targets: Targets,
+    config: LossConfig,
+    shapes: Shapes,
+    scratch: int = 0,
+    operands: Operands | None = None,
+) -> tuple[Batch, Header]:
+    """Compact the tokens, and send the call's header. The caller must wait for that header."""
+    target = targets.target.contiguous()
+    device, group = target.device, collectives.resolve(config.group) if config.group else None
+    backend = running_backend(config.backend, device, group, config.requires_triton, scratch)
+    signature = None if group is None else signature_of(config, shapes)
+    header = Header(
+        signature, group, device, config.host_sync, "target", target.numel(), config.vocab_size
+    )
+    flat = target if target.dim() == 1 else target.view(-1)
+    tokens = backend.compact_tokens(flat, config.ignore_index, header.fields)
+    batch = Batch(targets, config, backend, tokens)
+    if len(shapes.given) > 1:
+        _add_options(header, batch)
+    if group is None:
+        header.send()
+        return batch, header
+
+    if operands is not None:
+        is_replicated = tokens.size and config.hidden_mode != "sequence"
+        hidden = IndexedRows.of(operands.hidden, tokens.positions) if is_replicated else None
+        weight = cut(operands.weight, slice(0, batch.local_vocab)) if config.module_weight else None
+        header.add_sketch(backend.write_sketch, hidden, weight)
+    if votes := selection.needs_vote(config.backend, group):
+        header.add_vote(WORST_FIRST.index(backend.name))
+    header.send()
+    if votes and header.waits:
+        header.wait()  # In a group's first call the wait comes early, so that all run one backend.
+        selection.record_vote(config.backend, group, [WORST_FIRST[vote] for vote in header.votes])
+        backend = running_backend(config.backend, device, group, config.requires_triton, scratch)
+        batch = Batch(targets, config, backend, tokens)
+    return batch, header
+
+
+def _add_options(header: Header, batch: Batch) -> None:
+    """Add the other tensors that all ranks must pass alike. An ignored token's do not count."""
+    targets, tokens = batch.targets, batch.tokens
+
+    def of_valid(values: Tensor) -> Tensor:
+        return torch.where(tokens.labels >= 0, batch.compact(values.to(batch.acc_dtype), tokens), 1)
+
+    if targets.temperatures is not None:
+        header.add_checksum("temperature", of_valid(targets.temperatures), options.FACTORS)
+    if targets.token_weight is not None:
+        header.add_checksum("token_weight", of_valid(targets.token_weight))
+    if batch.class_weight is not None:
+        header.add_checksum("class_weight", batch.class_weight, options.COUNTS)
+    if targets.normalizer is not None:
+        header.add_checksum("normalizer", targets.normalizer.to(batch.acc_dtype), options.COUNTS)
+    if tokens.gathered_ids is not None:
+        ids = tokens.gathered_ids[:, 1:].masked_fill(tokens.labels[:, None] < 0, 0)
+        header.add_checksum("candidates", ids, (0, batch.config.vocab_size - 1))
+
+
+class _SavedTokens(Protocol):
+    @property
+    def positions(self) -> Tensor: ...
+    @property
+    def labels(self) -> Tensor: ...
+    @property
+    def num_valid(self) -> Tensor: ...
+
+
+def resume_batch(
+    targets: Targets, config: LossConfig, saved: _SavedTokens, scratch: int = 0
+) -> Batch:
+    """Return the batch again in backward, from the tokens that forward saved."""
+    group, labels = collectives.resolve(config.group) if config.group else None, saved.labels
+    backend = running_backend(config.backend, labels.device, group, config.requires_triton, scratch)
+    tokens = Tokens(saved.positions, labels, saved.num_valid, size=labels.shape[0])
+    return Batch(targets, config, backend, tokens)
+
+
+def fake_batch(targets: Targets, config: LossConfig) -> Batch:
+    """Return a batch of unfilled tokens for an operator's fake. It can launch no kernel."""
+    empty, n = targets.target.new_empty, targets.target.numel()
+    tokens = Tokens(empty(n), labels=empty(n), num_valid=empty(rank_check.NUM_FIELDS), size=n)
+    return Batch(targets, config, load_backend("torch"), tokens)

@@ -1,125 +1,81 @@
-"""What the parts of a schedule share: one call's operands, plan and backend."""
+"""One rank's part of an lm_head, as a value: its operands, and how the plan cuts its classes."""
 
 import math
-from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
-from vp_xent.config import LossConfig, Operands, Targets
-from vp_xent.core.batch import Scoring
-from vp_xent.distributed import rank_check
-from vp_xent.kernels.api import RowGather, Tokens, VocabBlock, cut, fp16_shift
-from vp_xent.planner import Plan, make_plan, shared_plan
-from vp_xent.schedules.demands import problem_of
-from vp_xent.sizes import pitch, spans
-from vp_xent.tables import as_matrix
+from vp_xent.config import FP16_SHIFT, ROW_ALIGNMENT, Operands, round_up, spans
+from vp_xent.core.batch import Batch
+from vp_xent.kernels.api import IndexedRows, RowGather, Tokens, VocabBlock, cut
+from vp_xent.planner import Plan
 
 
-class Step(Scoring):
-    """Of a head, whose logits come from a product."""
+class Head:
+    """Holds the operands and the plan of one fused call. It never changes."""
 
     def __init__(
-        self, operands: Operands, targets: Targets, call: LossConfig, plan: Plan | None = None
+        self, batch: Batch, operands: Operands, plan: Plan, gathered_hidden: Tensor | None = None
     ) -> None:
-        super().__init__(targets, call)
-        self.operands, self.hidden, self.weight = operands, operands.hidden, operands.weight
-        self.states = self.hidden
-        """All tokens' hidden states. In sequence mode, they are yet to be gathered."""
-        self.hidden_size = self.weight.shape[1]
-        self.gathers = call.hidden_mode == "sequence"
-        self.sums_hidden = call.hidden_requires_grad and call.hidden_mode != "partial"
-
-        self.own_tokens = math.prod(self.hidden.shape[:-1])
-        first = call.rank * self.own_tokens if self.gathers else 0
-        self.own = slice(first, first + self.own_tokens)
-        """The positions of the tokens in `hidden`."""
-
-        self.lift = fp16_shift(call.dtype)
-        self.probes = not (self.lift or self.form.moment)
-        """Whether E is stored against a reference, so that most rows need no mending."""
-
-        self.plan = plan or self._make_plan()
-        self.kept = slice(0, min(self.plan.kept, self.width))
-        self.blocks = spans(self.kept.stop, self.width, self.plan.block)  # of the other columns
-        self.scratch = self.plan.scratch
-
-    def only_for(self, wanted: Sequence[bool]) -> "Step":
-        """Return this step with the same plan, but only the `wanted` gradients of the operands."""
-        call, (hidden, weight, bias) = self.call, wanted
-        if (hidden, weight, bias) == (
-            call.hidden_requires_grad,
-            call.weight_requires_grad,
-            call.bias_requires_grad,
-        ):
-            return self
-        call = call._replace(
-            hidden_requires_grad=hidden, weight_requires_grad=weight, bias_requires_grad=bias
+        """In sequence mode, `gathered_hidden` is all ranks' hidden states, [ranks, ..., H]."""
+        self.batch, self.plan, self.dtype = batch, plan, batch.config.dtype
+        self.hidden, self.weight, self.gathered_hidden = (
+            operands.hidden,
+            operands.weight,
+            gathered_hidden,
         )
-        call = call._replace(buffered=call.buffered and weight)
-        return Step(self.operands, self.targets, call, self.plan)
+        self.hidden_size, self.local_tokens = (
+            self.weight.shape[1],
+            math.prod(self.hidden.shape[:-1]),
+        )
+        first = (
+            batch.config.rank * self.local_tokens if batch.config.hidden_mode == "sequence" else 0
+        )
+        self.local_positions = slice(first, first + self.local_tokens)  # of the tokens in `hidden`
+        self.bias = operands.bias
+        if self.bias is not None:  # Autocast rounds the bias too.
+            self.bias = self.bias.to(self.dtype).to(batch.acc_dtype).contiguous()
 
-    def chunks(self, tokens: Tokens, record: rank_check.Header) -> Iterator[Tokens]:
-        """Forward's chunks. The wait, during the first, may shorten or cancel the others."""
-        first = 0
-        while first < record.live:
-            yield tokens.part(first, min(first + self.plan.chunk, record.live))
-            first += self.plan.chunk
+        # Forward saves `exp_logits` for the first classes, and backward recomputes the others.
+        self.saved_cols = slice(0, min(plan.saved_cols, batch.local_vocab))
+        self.recomputed_blocks = spans(self.saved_cols.stop, batch.local_vocab, plan.block_cols)
+        self.is_one_chunk = not plan.grad_in_forward and plan.chunk_size >= batch.num_tokens
+        self.fp16_shift = FP16_SHIFT * (self.dtype == torch.float16)
+        self.uses_max_estimate = not (self.fp16_shift or batch.epilogue.aux_sum)
 
-    def gathering(self, tokens: Tokens, factor: Tensor | None = None) -> RowGather:
-        """The job that makes an operand of the hidden states of `tokens`."""
-        table, row_of = self._table
-        rows = tokens.positions if row_of is None else row_of[tokens.positions]
+    def block(self, cols: slice, cast: bool = True) -> VocabBlock:
+        """Return these of this rank's classes. Their weight is a view, unless autocast applies."""
+        batch, weight = self.batch, cut(self.weight, cols)
+        if cast and weight.dtype != self.dtype:
+            weight = self._cast_weight[cols] if self.plan.grad_in_forward else weight.to(self.dtype)
+        start, class_weight = batch.vocab_start + cols.start, None
+        if batch.epilogue.aux_sum:
+            class_weight = cut(batch.class_weight, slice(start, batch.vocab_start + cols.stop))
+        return VocabBlock(weight, start, batch.epilogue, cut(self.bias, cols), class_weight)
+
+    def gather(self, tokens: Tokens, row_scale: Tensor | None = None) -> RowGather:
+        """Describe the copy of these tokens' hidden states into a new operand, [n, H]."""
+        hidden, out = self._hidden_rows, self.new_matrix(tokens.size, self.hidden_size)
         return RowGather(
-            table, rows, tokens.labels, self.matrix(tokens.size, self.hidden_size), factor
+            hidden.matrix, cut(hidden.rows, tokens.rows), tokens.labels, out, row_scale
         )
 
-    def x(self, tokens: Tokens, factor: Tensor | None = None) -> Tensor:
-        job = self.gathering(tokens, factor)
-        self.kernels.gather(job)
-        return job.out
-
-    def classes(self, columns: slice) -> VocabBlock:
-        """Those of this rank's classes, with their weight as it was passed."""
-        weight, start = cut(self.weight, columns), self.start + columns.start
-        ids = slice(start, self.start + columns.stop)
-        smoothed = cut(self.class_weight, ids) if self.form.moment else None
-        return VocabBlock(weight, start, self.form, cut(self._bias, columns), smoothed)
-
-    def operand(self, columns: slice) -> VocabBlock:
-        """The same, ready for a product: their weight is a view, unless autocast applies."""
-        classes = self.classes(columns)
-        if self.weight.dtype == self.call.dtype:
-            return classes
-        if self.plan.streamed:  # cast once, not for each chunk
-            return classes._replace(weight=self._whole_operand[columns])
-        return classes._replace(weight=classes.weight.to(self.call.dtype))
-
-    def matrix(self, rows: int, columns: int, room: Tensor | None = None) -> Tensor:
-        """An uninitialised operand, with its rows padded: in the flat `room`, if it fits there."""
-        width, dtype = pitch(columns), self.call.dtype
-        if room is not None and room.nbytes >= rows * width * dtype.itemsize:
-            padded = room.view(dtype)[: rows * width].view(rows, width)
+    def new_matrix(self, rows: int, cols: int, room: Tensor | None = None) -> Tensor:
+        """Return an uninitialised GEMM operand with padded rows: in the flat `room`, if it fits."""
+        width = round_up(cols, ROW_ALIGNMENT)
+        if room is not None and room.nbytes >= rows * width * self.dtype.itemsize:
+            padded = room.view(self.dtype)[: rows * width].view(rows, width)
         else:
-            padded = self.empty(rows, width, dtype=dtype)
-        return padded if width == columns else padded[:, :columns]
-
-    def _make_plan(self) -> Plan:
-        def plan_for(tokens: int) -> Plan:
-            values = self.operands, self.targets, self.call, self.form
-            return make_plan(problem_of(tokens, *values, max(self.widths)), self.call.memory_budget)
-
-        return shared_plan(plan_for, self.tokens) if self.call.dynamic else plan_for(self.tokens)
+            padded = self.batch.empty(rows, width, dtype=self.dtype)
+        return padded if width == cols else padded[:, :cols]
 
     @cached_property
-    def _bias(self) -> Tensor | None:
-        given = self.operands.bias
-        return None if given is None else given.to(self.call.dtype).to(self.wide).contiguous()
+    def _hidden_rows(self) -> IndexedRows:
+        hidden = self.hidden if self.gathered_hidden is None else self.gathered_hidden
+        return IndexedRows.of(hidden, self.batch.tokens.positions)
 
     @cached_property
-    def _whole_operand(self) -> Tensor:
-        return self.weight[: self.width].to(self.call.dtype)
-
-    @cached_property
-    def _table(self) -> tuple[Tensor, Tensor | None]:
-        return as_matrix(self.states)
+    def _cast_weight(self) -> Tensor:
+        """Cast the weight once, where each chunk multiplies with all of it."""
+        return self.weight[: self.batch.local_vocab].to(self.dtype)

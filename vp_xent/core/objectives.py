@@ -1,176 +1,318 @@
-"""The arithmetic on whole tokens: from `TokenResults` to a call's results, and back to a `StatGrads`."""
+"""The arithmetic on whole tokens: from the softmax's statistics to results, and back to `dlogits`.
 
-from collections.abc import Sequence
+Let p be a token's softmax, S its entropy, and g the gradients of its statistics (`StatGrads`). The
+gradient of its logits is then
+
+    p[v] * (g.loss + g.lse + g.smoothing * sum(class_weight) - sum(g.candidates))
+    - p[v] * g.entropy * (log p[v] + S) - g.smoothing * class_weight[v]
+    - g.loss at the target, + each of g.candidates at its class.
+
+The first two lines are the `abc` of `DlogitsCoefs`. The gathered ids' entries are computed whole
+from their own logits. Where the terms cancel, as for a confident target, they then do so in
+float32.
+"""
+
+from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vp_xent.config import STATS
-from vp_xent.core.batch import Scoring
-from vp_xent.core.forward import TokenResults
-from vp_xent.kernels.api import Tokens
+from vp_xent.core.batch import Batch
+from vp_xent.core.forward import SoftmaxStats
+from vp_xent.core.head import Head
+from vp_xent.kernels.api import MIN_LOGPROB, OFFSET, ROW_SCALE, DlogitsCoefs, Tokens, cut
+from vp_xent.kernels.logit_math import softcap_grad
 
-# No log-sum-exp is taken to be larger, where a bound is needed before any is known. Four times
-# beyond it, a streamed float16 dW with a z-loss overflows, which shows.
-_LARGEST_LSE = 2.0**16
+# Where a bound is needed before any log-sum-exp is known, none is taken to be larger than this.
+# At four times that, a float16 dW with a z-loss overflows, which shows.
+_MAX_LSE = 2.0**16
+_MAX_ID_GRAD = 2.0**64  # relative to `a`, in a row that is not rescaled
+
+
+class Results(NamedTuple):
+    """Holds a call's results, or their gradients: the loss, or the fields of `TokenStats`."""
+
+    loss: Tensor | None = None
+    logprob: Tensor | None = None
+    lse: Tensor | None = None
+    entropy: Tensor | None = None
+    candidate_logprobs: Tensor | None = None
+    top_ids: Tensor | None = None
+    top_logprobs: Tensor | None = None
 
 
 class StatGrads(NamedTuple):
-    """The upstream gradient of each of a slot's scores: [n], or one number for all."""
+    """Holds the gradient of each of a row's statistics: [n], or one number for all rows."""
 
-    loss: Tensor
+    loss: Tensor  # of the plain cross-entropy
     lse: Tensor | None = None
     entropy: Tensor | None = None
-    surprise: Tensor | None = None
-    candidates: Tensor | None = None  # [n, K]
+    smoothing: Tensor | None = None  # of `SoftmaxStats.smoothing_loss`
+    candidates: Tensor | None = None  # [n, K], of their log-probabilities
 
 
-def objective(step: Scoring, tokens: Tokens) -> "Loss | Stats":
-    return Stats(step, tokens) if step.call.reduction == STATS else Loss(step, tokens)
+class Objective(ABC):
+    """Says what a call computes from each token's softmax. A schedule takes it as a value."""
+
+    is_plain = False
+    """Whether the result is just the sum of the cross-entropies over the divisor."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch, self.config = batch, batch.config
+
+    @abstractmethod
+    def divisor(self) -> Tensor:
+        """Return the 0-d tensor that divides all results and gradients. NaN there spoils them."""
+
+    @abstractmethod
+    def results(self, stats: SoftmaxStats, divisor: Tensor) -> Results:
+        """Return the call's results from the `stats` of all its tokens."""
+
+    @abstractmethod
+    def stat_grads(
+        self, tokens: Tokens, stats: SoftmaxStats, grads: Results, divisor: Tensor
+    ) -> StatGrads:
+        """Return the gradients of a chunk's `stats`, given those of the whole call's results."""
+
+    def row_scale_bound(self, divisor: Tensor) -> Tensor:
+        """Bound each row's gradient, [N], before forward has run. Gradient in forward needs it."""
+        raise TypeError(f"{type(self).__name__} cannot compute its gradient in forward")
+
+    def dlogits(
+        self,
+        tokens: Tokens,
+        stats: SoftmaxStats,
+        grads: Results,
+        divisor: Tensor,
+        head: Head | None = None,
+    ) -> tuple[DlogitsCoefs, Tensor]:
+        """Return what a chunk's `dlogits` are to be, and their `row_scale`, [n].
+
+        `head` says how the exponentials are stored. It is None for logits that already exist.
+        """
+        coefs = DlogitsCoefs(stats.row_stats)
+        if self.is_plain and grads.loss is not None:
+            row_scale = self.batch.backend.row_scales(stats.row_stats, grads.loss, divisor)
+        else:
+            g = self.stat_grads(tokens, stats, grads, divisor)
+            if g.lse is g.entropy is g.smoothing is g.candidates is None:
+                row_scale = stats.row_stats[:, ROW_SCALE] * g.loss
+            else:
+                coefs, row_scale = _general_dlogits(self.batch, head, tokens, stats, g)
+        return coefs, row_scale if tokens.logit_scale is None else self._chain(tokens, row_scale)
+
+    def _chain(self, tokens: Tokens, grad: Tensor) -> Tensor:
+        """Go from the logits back to the GEMM's result. `dlogits` hold the softcap's slope."""
+        if tokens.logit_scale is None:
+            return grad
+        return grad * tokens.logit_scale * (self.batch.epilogue.softcap_scale or 1)
+
+    def _grad_of(self, grad: Tensor | None, tokens: Tokens) -> Tensor:
+        if grad is None:
+            return self.batch.empty().zero_()
+        return self.batch.compact(grad, tokens) if grad.dim() else grad
+
+    def _zero_ignored(self, values: Tensor) -> Tensor:
+        """Select zeros for the ignored rows, whose own values may be NaN."""
+        ignored = self.batch.tokens.labels < 0
+        return values.masked_fill(ignored if values.dim() == 1 else ignored[:, None], 0)
 
 
-def is_plain(step: Scoring) -> bool:
-    """Whether the result is the sum of the cross-entropies as they are, over the divisor."""
-    call, targets = step.call, step.targets
-    weighted = targets.token_weight is not None or targets.class_weight is not None
-    return not (call.detailed or weighted or call.reduction == "none")
+class Loss(Objective):
+    """Computes the cross-entropy with its weights, label smoothing `s` and z-loss `z`.
 
+    A token's loss is `token_weight * ((1 - s) * class_weight * ce + s / V * smoothing + z * lse^2)`
+    """
 
-def total_class_weight(step: Scoring) -> Tensor | float:
-    return step.call.vocab_size if step.class_weight is None else step.class_weight.sum()
-
-
-def label_weights(step: Scoring, tokens: Tokens) -> Tensor | None:
-    if step.class_weight is None:
-        return None
-    return step.class_weight[tokens.labels.clamp(0, step.call.vocab_size - 1)]
-
-
-class Loss:
-    """token_weight * ((1 - s) * class_weight[label] * loss + s / V * surprise + z * lse**2)"""
-
-    def __init__(self, step: Scoring, tokens: Tokens) -> None:
-        self._step, self._tokens, call = step, tokens, step.call
-        given = step.targets.token_weight
-        self._token_weight = None if given is None else step.by_slot(given.to(step.wide), tokens)
-        self._label_weight = label_weights(step, tokens)
-        self._on_label = 1 - call.label_smoothing if call.label_smoothing else None
-        self._spread, self._z_loss = call.label_smoothing / call.vocab_size, call.z_loss
+    def __init__(self, batch: Batch) -> None:
+        self.batch, self.config = batch, (config := batch.config)
+        given = batch.targets.token_weight
+        self._token_weight = (
+            None if given is None else batch.compact(given.to(batch.acc_dtype), batch.tokens)
+        )
+        self._label_weight = (
+            None if batch.class_weight is None else _label_weights(batch, batch.tokens)
+        )
+        self._on_label = 1 - config.label_smoothing if config.label_smoothing else None
+        self._on_all = config.label_smoothing / config.vocab_size
+        self._is_weighted = given is not None or batch.class_weight is not None
+        self.is_plain = not (
+            self._is_weighted or config.has_extra_stats or config.reduction == "none"
+        )
 
     def divisor(self) -> Tensor:
-        """Infinite in the place of 0, which gives a zero result and zero gradients."""
-        step, normalizer = self._step, self._step.targets.normalizer
-        if step.call.reduction != "mean":
-            return step.empty().fill_(1)
-        weights = None if self._token_weight is None else self._token_weight.abs()
-        count = self._tokens.at_least_one
-        if normalizer is not None:
-            divisor = normalizer.to(step.wide)
-        elif weights is None and self._label_weight is None and count is not None:
-            return count.to(step.wide)
+        batch, tokens = self.batch, self.batch.tokens
+        if self.config.reduction != "mean":
+            return batch.empty().fill_(1)
+        if batch.targets.normalizer is not None:
+            divisor = batch.targets.normalizer.to(batch.acc_dtype)
+        elif not self._is_weighted and tokens.mean_divisor is not None:
+            return tokens.mean_divisor.to(batch.acc_dtype)
         else:
-            divisor = _times(self._tokens.labels >= 0, weights, self._label_weight)
-            divisor = _or_blank(divisor, self._tokens).sum()
-        return torch.where(divisor == 0, torch.inf, divisor)
+            weights = None if self._token_weight is None else self._token_weight.abs()
+            divisor = self._zero_ignored(
+                _times(tokens.labels >= 0, weights, self._label_weight)
+            ).sum()
+        return torch.where(divisor == 0, torch.inf, divisor)  # which gives a zero loss and gradient
 
-    def results(self, scores: TokenResults, divisor: Tensor) -> list[Tensor]:
-        if is_plain(self._step):
-            return [self._step.kernels.total(scores.scales, divisor)]
-        losses = bare = scores.loss
+    def results(self, stats: SoftmaxStats, divisor: Tensor) -> Results:
+        if self.is_plain:
+            return Results(loss=self.batch.backend.sum_losses(stats.row_stats, divisor))
+        losses = cross_entropy = stats.loss
         losses = _times(losses, self._label_weight, self._on_label)
-        if self._spread:
-            losses = losses + self._spread * scores.surprise(total_class_weight(self._step))
-        if self._z_loss:
-            losses = losses + self._z_loss * scores.lse.square()
+        if self._on_all:
+            losses = losses + self._on_all * stats.smoothing_loss(_total_class_weight(self.batch))
+        if self.config.z_loss:
+            losses = losses + self.config.z_loss * stats.lse.square()
         losses = _times(losses, self._token_weight)
-        if losses is not bare:
-            losses = _or_blank(losses, self._tokens)
-        if self._step.call.reduction == "none":
-            return [_by_position(self._step, losses / divisor, self._tokens)]
-        return [losses.sum() / divisor]
+        if losses is not cross_entropy:
+            losses = self._zero_ignored(losses)
+        if self.config.reduction == "none":
+            return Results(loss=self.batch.uncompact(losses / divisor))
+        return Results(loss=losses.sum() / divisor)
 
-    def pull(
-        self, scores: TokenResults, grad_outputs: Sequence[Tensor | None], divisor: Tensor
+    def stat_grads(
+        self, tokens: Tokens, stats: SoftmaxStats, grads: Results, divisor: Tensor
     ) -> StatGrads:
-        each = _times(
-            _upstream(self._step, grad_outputs[0], self._tokens) / divisor, self._token_weight
+        grad = _times(
+            self._grad_of(grads.loss, tokens) / divisor, cut(self._token_weight, tokens.rows)
         )
         return StatGrads(
-            loss=_times(each, self._label_weight, self._on_label),
-            lse=2 * self._z_loss * each * scores.lse if self._z_loss else None,
-            surprise=self._spread * each if self._spread else None,
+            loss=_times(grad, cut(self._label_weight, tokens.rows), self._on_label),
+            lse=2 * self.config.z_loss * grad * stats.lse if self.config.z_loss else None,
+            smoothing=self._on_all * grad if self._on_all else None,
         )
 
-    def bound(self, divisor: Tensor) -> Tensor:
-        """On the gradient of each slot's logits, for an upstream of 1 and before any is known."""
-        step, each = self._step, _times(1 / divisor, self._token_weight)
-        others = 2 * (self._spread * total_class_weight(step) + self._z_loss * _LARGEST_LSE)
-        return _times(each, self._label_weight).abs() + each.abs() * others
+    def row_scale_bound(self, divisor: Tensor) -> Tensor:
+        grad = _times(1 / divisor, self._token_weight)
+        others = 2 * (
+            self._on_all * _total_class_weight(self.batch) + self.config.z_loss * _MAX_LSE
+        )
+        bound = _times(grad, self._label_weight).abs() + grad.abs() * others
+        return self._chain(self.batch.tokens, bound)
 
 
-class Stats:
-    """The fields of `TokenStats` that were asked for, in their order."""
-
-    def __init__(self, step: Scoring, tokens: Tokens) -> None:
-        self._step, self._tokens = step, tokens
+class Stats(Objective):
+    """Computes the fields of `TokenStats` that were asked for."""
 
     def divisor(self) -> Tensor:
-        return self._step.empty().fill_(1)
+        return self.batch.empty().fill_(1)
 
-    def results(self, scores: TokenResults, divisor: Tensor) -> list[Tensor]:
-        step, tokens = self._step, self._tokens
+    def results(self, stats: SoftmaxStats, divisor: Tensor) -> Results:
+        batch, tokens = self.batch, self.batch.tokens
 
         def placed(values: Tensor) -> Tensor:
-            return _by_position(step, _or_blank(values, tokens) / divisor, tokens)
+            return batch.uncompact(self._zero_ignored(values) / divisor)
 
-        results = [placed(-scores.loss), placed(scores.lse)]
-        if step.call.entropy:
-            results.append(placed(scores.entropy))
-        if tokens.named is not None:
-            results.append(placed(scores.logprobs(scores.picked, tokens.named, tokens)[:, 1:]))
-        if scores.top_logits is not None and scores.top_ids is not None:
-            ids = torch.where((tokens.labels >= 0)[:, None] & (divisor == 1), scores.top_ids, -1)
-            logprobs = scores.logprobs(scores.top_logits, ids, tokens)
-            # The label's has a rounding of its own, which must not put it out of order.
-            results += [_by_position(step, ids, tokens), placed(logprobs.cummin(1).values)]
+        results = Results(logprob=placed(-stats.loss), lse=placed(stats.lse))
+        if self.config.entropy:
+            results = results._replace(entropy=placed(stats.entropy))
+        if tokens.gathered_ids is not None:
+            logprobs = stats.logprobs(stats.gathered_logits, tokens.gathered_ids, tokens)
+            results = results._replace(candidate_logprobs=placed(logprobs[:, 1:]))
+        if stats.top_logits is not None and stats.top_ids is not None:
+            ids = torch.where((tokens.labels >= 0)[:, None] & (divisor == 1), stats.top_ids, -1)
+            # The target's log-probability is rounded differently, but must not be out of order.
+            logprobs = stats.logprobs(stats.top_logits, ids, tokens).cummin(1).values
+            results = results._replace(top_ids=batch.uncompact(ids), top_logprobs=placed(logprobs))
         return results
 
-    def pull(
-        self, scores: TokenResults, grad_outputs: Sequence[Tensor | None], divisor: Tensor
+    def stat_grads(
+        self, tokens: Tokens, stats: SoftmaxStats, grads: Results, divisor: Tensor
     ) -> StatGrads:
-        step, tokens = self._step, self._tokens
-        each = [
-            None if up is None else step.by_slot(up, tokens) / divisor for up in grad_outputs[1:]
-        ]
+        def of_chunk(grad: Tensor | None) -> Tensor | None:
+            return None if grad is None else self.batch.compact(grad, tokens) / divisor
+
         return StatGrads(
-            loss=-_upstream(step, grad_outputs[0], tokens) / divisor,
-            lse=each[0],
-            entropy=each[1] if step.call.entropy else None,
-            candidates=None if tokens.named is None else each[1 + step.call.entropy],
+            loss=-self._grad_of(grads.logprob, tokens) / divisor,
+            lse=of_chunk(grads.lse),
+            entropy=of_chunk(grads.entropy),
+            candidates=of_chunk(grads.candidate_logprobs),
         )
 
 
-def _upstream(step: Scoring, grad_output: Tensor | None, tokens: Tokens) -> Tensor:
-    if grad_output is None:
-        return step.empty().zero_()
-    return step.by_slot(grad_output, tokens) if grad_output.dim() else grad_output
+def objective_of(batch: Batch) -> Objective:
+    return Stats(batch) if batch.config.reduction == STATS else Loss(batch)
+
+
+def _general_dlogits(
+    batch: Batch, head: Head | None, tokens: Tokens, stats: SoftmaxStats, g: StatGrads
+) -> tuple[DlogitsCoefs, Tensor]:
+    """Apply the formula at the top of this file, and split it into `dlogits` and `row_scale`."""
+    zeros = torch.zeros_like(stats.loss)
+    to_p, miss = stats.row_stats[:, ROW_SCALE], -torch.expm1(-stats.loss)  # p = to_p * exp_logits
+    ids = tokens.labels[:, None] if g.candidates is None else tokens.ids
+    z = stats.gathered_logits[:, : ids.shape[1]]
+    logprobs = stats.logprobs(z, ids, tokens)
+    p = logprobs.exp()
+
+    # loss = lse - z[target], and a candidate's log-probability is z[candidate] - lse. A candidate
+    # that is the target joins the loss, whose entry there is exact.
+    g_ids = torch.zeros_like(z)
+    if g.candidates is not None:
+        ids, g_ids = _merge_repeated_ids(ids, F.pad(g.candidates, (1, 0)))
+    g_loss, g_lse = g.loss - g_ids[:, 0], -g_ids[:, 1:].sum(1)
+    if g.lse is not None:
+        g_lse += g.lse
+    if g.smoothing is not None:
+        g_lse += g.smoothing * _total_class_weight(batch)
+    id_grads = g_ids.addcmul_(p, g_loss[:, None])
+    id_grads[:, 0] = -g_loss * miss
+    id_grads.addcmul_(p, g_lse[:, None])
+    a, b, c = to_p * (g_loss + g_lse), zeros, zeros
+    bound = miss * (g_loss + g_lse).abs()  # on all the other entries
+
+    if g.smoothing is not None:
+        c, is_uniform = zeros - g.smoothing, batch.class_weight is None
+        id_grads[:, 0] += c if is_uniform else c * _label_weights(batch, tokens)
+        bound += c.abs() * (1 if batch.class_weight is None else batch.class_weight.max())
+    if g.entropy is not None:
+        entropy, b = stats.entropy, -to_p * g.entropy
+        logprob_at_offset = stats.minus_lse(stats.row_stats[:, OFFSET, None])[:, 0]
+        a += b * (logprob_at_offset.clamp(min=MIN_LOGPROB) + entropy)
+        id_grads -= p * g.entropy[:, None] * (logprobs.clamp(min=MIN_LOGPROB) + entropy[:, None])
+        bound += g.entropy.abs() * (2 * entropy + miss)
+    logit_scale = None if tokens.logit_scale is None else tokens.logit_scale[:, None]
+    id_grads = softcap_grad(id_grads, z, logit_scale, batch.epilogue)
+
+    # Take a scale out of each row that leaves it within the range of its dtype.
+    largest = id_grads.abs().amax(1)
+    row_scale = torch.maximum(largest, bound) / 2 ** (0 if head is None else head.fp16_shift)
+    if head is not None and head.uses_max_estimate:  # With `a` for its scale, a row stays as it is.
+        row_scale = torch.where(largest <= a.abs() * _MAX_ID_GRAD, a, row_scale)
+    abc = torch.stack([a.masked_fill(row_scale == 0, 1), b, c], 1)  # So does one that is all zeros.
+    divisor = row_scale.masked_fill(row_scale == 0, 1)[:, None]
+    return DlogitsCoefs(
+        stats.row_stats, abc / divisor, ids, (id_grads / divisor).contiguous()
+    ), row_scale
+
+
+def _merge_repeated_ids(ids: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
+    """In each row, give an id's first place the sum of its `grads`, and its others -1 and 0."""
+    ids, order = ids.sort(dim=1, stable=True)
+    grads, distance = grads.gather(1, order), 1
+    while distance < ids.shape[1]:  # Unlike scatter_add, a scan by doubling adds in a fixed order.
+        same = ids[:, :-distance] == ids[:, distance:]
+        grads[:, :-distance] += torch.where(same, grads[:, distance:], 0)
+        distance *= 2
+    repeat = F.pad(ids[:, 1:] == ids[:, :-1], (1, 0))
+    ids, grads = ids.masked_fill(repeat, -1), grads.masked_fill(repeat, 0)
+    return ids.scatter(1, order, ids), grads.scatter(1, order, grads)
+
+
+def _total_class_weight(batch: Batch) -> Tensor | float:
+    return batch.config.vocab_size if batch.class_weight is None else batch.class_weight.sum()
+
+
+def _label_weights(batch: Batch, tokens: Tokens) -> Tensor:
+    assert batch.class_weight is not None
+    return batch.class_weight[tokens.labels.clamp(0, batch.config.vocab_size - 1)]
 
 
 def _times(values: Tensor, *factors: Tensor | float | None) -> Tensor:
     for factor in factors:
         values = values if factor is None else values * factor
     return values
-
-
-def _or_blank(values: Tensor, tokens: Tokens) -> Tensor:
-    """Zeros for the blank slots, by selection: theirs may be NaN."""
-    blank = tokens.labels < 0
-    return values.masked_fill(blank if values.dim() == 1 else blank[:, None], 0)
-
-
-def _by_position(step: Scoring, values: Tensor, tokens: Tokens) -> Tensor:
-    """The inverse of `Scoring.by_slot`."""
-    placed = values.new_empty(step.targets.target.shape + values.shape[1:])
-    placed.view(values.shape).index_copy_(0, tokens.positions, values)
-    return placed

@@ -1,14 +1,13 @@
 """The only place that sends anything between ranks. A group of `None` is one device."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import _resolve_process_group
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, Work
 
 TEXT_BYTES = 16384
 
@@ -18,13 +17,18 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 def name_of(group: ProcessGroup | None) -> str:
-    """What stands for `group` in an operator's schema; `resolve` undoes it."""
+    """Return what stands for `group` among an operator's arguments. `resolve` undoes this."""
     return "" if group is None else group.group_name
 
 
 def resolve(name: str) -> ProcessGroup | None:
     # PyTorch's own collective operators find their groups this way.
     return _resolve_process_group(name) if name else None  # type: ignore[arg-type]
+
+
+def require(name: str) -> ProcessGroup:
+    """Return the group of a call that is known to have one."""
+    return cast(ProcessGroup, resolve(name))
 
 
 def rank(group: ProcessGroup | None) -> int:
@@ -36,12 +40,12 @@ def size(group: ProcessGroup | None) -> int:
 
 
 def device_types(group: ProcessGroup) -> tuple[str, ...]:
-    """The kinds of device whose tensors `group` can send."""
+    """Return the kinds of device whose tensors `group` can send."""
     return tuple(pair.split(":")[0] for pair in dist.get_backend_config(group).split(","))
 
 
 def device_for(group: ProcessGroup, *hints: object) -> torch.device:
-    """A device that `group` can send from: that of the first tensor among `hints` that suits."""
+    """Return a device that `group` can send from, if possible that of a tensor among `hints`."""
     devices = [hint.device for hint in hints if isinstance(hint, Tensor)]
     if devices and torch.compiler.is_compiling():  # which cannot ask the group
         return devices[0]
@@ -53,7 +57,7 @@ def device_for(group: ProcessGroup, *hints: object) -> torch.device:
 
 
 def all_gather(local: Tensor, group: ProcessGroup | None) -> Tensor:
-    """Every rank's `local`, stacked in rank order.
+    """Return every rank's `local`, stacked in rank order.
 
     NCCL leaves the output of an aborted collective as it was, so that starts as NaN, or as 0.
     """
@@ -68,23 +72,18 @@ def all_gather(local: Tensor, group: ProcessGroup | None) -> Tensor:
 
 
 def all_gather_text(text: str, group: ProcessGroup, device: torch.device) -> list[str]:
-    """Every rank's `text`, which must be ASCII and at most `TEXT_BYTES` long. Waits."""
+    """Wait for every rank's `text`, which must be ASCII and at most `TEXT_BYTES` long."""
     padded = torch.frombuffer(bytearray(text.ljust(TEXT_BYTES), "ascii"), dtype=torch.uint8)
     rows = all_gather(padded.to(device), group).cpu()
     return [row.numpy().tobytes().decode().rstrip() for row in rows]
 
 
-def all_reduce_async(term: Tensor, group: ProcessGroup) -> Callable[[], object]:
-    """Begin to sum `term` over the ranks, in place. Call the result before reading `term`.
-
-    `term` must be contiguous: gloo corrupts a tensor that is not.
-    """
-    wait: Callable[[], object] = dist.all_reduce(term, group=group, async_op=True).wait
-    return wait
+def all_reduce_async(term: Tensor, group: ProcessGroup) -> Work:
+    """Start to sum `term` over the ranks in place. gloo corrupts a non-contiguous tensor."""
+    work: Work = dist.all_reduce(term, group=group, async_op=True)
+    return work
 
 
-def reduce_scatter_async(term: Tensor, own: Tensor, group: ProcessGroup) -> Callable[[], object]:
-    """Likewise, but each rank gets only its equal part of the sum's rows, in `own`."""
-    work: Any = _reduce_scatter(own, term, group=group, async_op=True)
-    wait: Callable[[], object] = work.wait
-    return wait
+def reduce_scatter_async(term: Tensor, own: Tensor, group: ProcessGroup) -> Work:
+    """Start to sum `term` over the ranks. Each gets its equal part of the sum's rows in `own`."""
+    return cast(Work, _reduce_scatter(own, term, group=group, async_op=True))

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, get_process_group_ranks
 from torch.distributed.device_mesh import DeviceMesh
 
+from vp_xent.config import ceil_div
 from vp_xent.distributed.shard import VocabShard
-from vp_xent.sizes import ceil_div
 
 _FSDP = (
     "A weight that FSDP has cut is whole, or cut for tensor parallelism alone, only inside its "
@@ -54,7 +54,7 @@ def own_rows(name: str, value: Any, shard: VocabShard | None) -> Any:
     return value.to_local()
 
 
-def hidden_of(hidden: Any, mode: str, shard: VocabShard | None) -> Hidden:
+def local_hidden(hidden: Any, mode: str, shard: VocabShard | None) -> Hidden:
     """A DTensor's placement is its mode. An uneven slice is padded to the size of the first."""
     if not is_dtensor(hidden):
         return Hidden(hidden, mode)

@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Self
+from typing import Any, Self
 
 from torch.compiler import is_compiling
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from vp_xent.distributed import collectives, rank_check
+from vp_xent.config import MAX_CLASSES, MAX_RANKS, ceil_div
+from vp_xent.distributed import collectives, signatures
 from vp_xent.options import integer
-from vp_xent.sizes import MAX_CLASSES, MAX_RANKS, ceil_div
 
 
 @dataclass(frozen=True)
@@ -55,32 +55,27 @@ class VocabShard:
         Every rank of `group` must call this. `vocab_size` defaults to the sum of the rows.
         """
         group = process_group(group)
-        statement: rank_check.Signature
+        items: dict[str, Any]
         try:
-            statement = {
+            items = {
                 "local_rows": integer("local_rows", local_rows, least=0),
                 "vocab_size": None if vocab_size is None else integer("vocab_size", vocab_size, 1),
             }
         except (TypeError, ValueError) as error:
             if group is None:
                 raise
-            statement = rank_check.refusal(error)
-        statements = rank_check.exchange(statement, group)
-        rank_check.require_same(statements, except_for="local_rows")
-        bounds = [0, *accumulate(each["local_rows"] for each in statements)]
+            items = signatures.signature_of_error(error).items
+        everyone = signatures.exchange(items, group)
+        signatures.require_same(everyone, except_for="local_rows")
+        bounds = [0, *accumulate(each["local_rows"] for each in everyone)]
         integer("the sum of local_rows", bounds[-1], most=MAX_CLASSES)
-        vocab_size = statement["vocab_size"] or bounds[-1]
+        vocab_size = items["vocab_size"] or bounds[-1]
         if not 0 < vocab_size <= bounds[-1]:
             raise ValueError(
                 f"local_rows add up to {bounds[-1]}, "
                 f"but must cover a vocab_size of {vocab_size or 'at least 1'}"
             )
         return cls._from_bounds(bounds, vocab_size, group)
-
-    @classmethod
-    def _whole(cls, vocab_size: int) -> Self:
-        """What `shard=None` stands for."""
-        return cls._from_bounds((0, vocab_size), vocab_size, None)
 
     @classmethod
     def _from_bounds(
@@ -96,7 +91,7 @@ class VocabShard:
 
 
 def group_of(shard: object) -> ProcessGroup | None:
-    """Of a `shard` argument. Where that is wrong, there is no group to tell."""
+    """Check a `shard` argument and return its group. If it is wrong, no other rank can be told."""
     if shard is not None and not isinstance(shard, VocabShard):
         raise TypeError(f"shard must be a VocabShard or None, got {type(shard).__name__}")
     return None if shard is None else shard.group

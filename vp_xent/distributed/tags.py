@@ -4,9 +4,11 @@ A module's parameter must stay an exact `nn.Parameter`, or optimizers would leav
 path. So its `VocabShard` is an attribute, the tag, on the parameter and on its storage.
 """
 
+import gc
 import re
 from collections import OrderedDict
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -20,12 +22,13 @@ _COPY_OR_VIEW = re.compile(
     r"(ToCopy|Clone|\w*View|\w*Alias|AsStrided|Slice|Select|Split\w*|Unbind|(Uns|S)queeze"
     r"|T|Transpose|Permute)Backward\d"
 )
-_any_tagged = False  # a program without sharded modules pays for no search
+any_tagged = False  # a program without sharded modules pays for no search
+_live_tags: "WeakSet[_Tag]" = WeakSet()
 
 
 class _Tag:
-    def __init__(self, shard: VocabShard) -> None:
-        self.shard = shard
+    def __init__(self, shard: VocabShard, shape: tuple[int, ...] = ()) -> None:
+        self.shard, self.shape = shard, shape
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         # A process group means nothing in a file, and `weights_only` loading admits this class.
@@ -34,13 +37,26 @@ class _Tag:
 
 def tag(parameter: Any, shard: VocabShard) -> None:
     """Record that `parameter` holds `shard`'s rows."""
-    global _any_tagged
-    _any_tagged = True
-    parameter._vp_xent_tag = own = _Tag(shard)
+    global any_tagged
+    any_tagged = True
+    parameter._vp_xent_tag = own = _Tag(shard, tuple(parameter.shape))
     if type(parameter) is torch.nn.Parameter:
+        _live_tags.add(own)
         storage: Any = parameter.untyped_storage()
         if storage.nbytes() == parameter.nbytes:  # else other parameters live there too
             storage._vp_xent_tag = own
+
+
+def note_own_rows(shard: VocabShard, *tensors: Any) -> None:
+    """Note that the caller's parameters came with `shard`, so that clipping sums their parts."""
+    for each in () if is_dynamo_compiling() else tensors:
+        if type(each) is torch.nn.Parameter and noted_shard(each) is not shard:
+            each.__dict__["_vp_xent_rows"] = _Tag(shard)
+
+
+def noted_shard(parameter: object) -> VocabShard | None:
+    found = getattr(parameter, "_vp_xent_rows", None)
+    return found.shard if isinstance(found, _Tag) else None
 
 
 def shard_of(value: object) -> VocabShard | None:
@@ -51,15 +67,31 @@ def shard_of(value: object) -> VocabShard | None:
 
 def infer_shard(weight: object) -> VocabShard | None:
     """Return the shard of a weight that is a sharded parameter, or was made from one."""
-    if not _any_tagged or not isinstance(weight, Tensor):
+    if not isinstance(weight, Tensor):
         return None
-    shard = shard_of(weight)
-    return shard if shard is not None or is_dynamo_compiling() else _source_shard(weight)
+    if (shard := shard_of(weight)) is not None or is_dynamo_compiling():
+        return shard
+    if (shard := _source_shard(weight)) is not None:
+        return shard
+    # Without a gradient, nothing leads back from a copy to its parameter. Only its shape tells.
+    if type(weight) is Tensor and not weight.requires_grad and _is_shaped_like_a_shard(weight):
+        gc.collect()  # The module may be gone, but for a reference cycle.
+        if _is_shaped_like_a_shard(weight):
+            raise ValueError(
+                f"weight is {list(weight.shape)}, like this rank's rows of a sharded module. "
+                "If it is a copy, pass that module's shard, or VocabShard.split(V, None) if "
+                "it is whole"
+            )
+    return None
+
+
+def _is_shaped_like_a_shard(weight: Tensor) -> bool:
+    return any(tag.shape == weight.shape and len(tag.shard._bounds) > 2 for tag in _live_tags)
 
 
 def needs_eager(weight: object) -> bool:
     """Return whether Dynamo is tracing a weight whose shard `infer_shard` finds only eagerly."""
-    if not (_any_tagged and is_dynamo_compiling() and isinstance(weight, Tensor)):
+    if not (is_dynamo_compiling() and isinstance(weight, Tensor)):
         return False
     from vp_xent.distributed import tracing  # imports Dynamo, which is slow
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from vp_xent import options as checked
 from vp_xent.integrations._logits import in_autograd_function
-from vp_xent.kernels import BACKENDS
+from vp_xent.kernels.selection import BACKENDS
 
 Function = Callable[..., Any]
 

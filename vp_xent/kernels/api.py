@@ -1,147 +1,138 @@
-"""What a backend provides, and the algebra that all of them share.
+"""What a backend does, and the algebra that all backends share.
 
-For one token with logits z and label t, write `rest` for the sum of exp(z[v]) over v != t, and
+Take one token with logits z and target t, and let `sum_exp` be the sum of exp(z[v]) over v != t.
 
-    gap  = log(rest) - z[t]
-    loss = softplus(gap)             exact however confident the token is
-    miss = sigmoid(gap)              1 - p[t]
+    loss = softplus(log(sum_exp) - z[t])     This is exact however confident the token is.
+    miss = 1 - softmax(z)[t]
 
-The gradient of the loss is miss * exp(z[v]) / rest at v != t, and -miss at t. So a row
+The gradient of the loss is `miss * exp(z[v]) / sum_exp` at v != t, and `-miss` at t. So for *any*
+offset, that gradient is `row_scale * dlogits`, where
 
-    E[v] = exp(z[v] - offset) * 2**lift,     E[t] = -(the sum of the others, over all ranks)
+    dlogits[v] = exp(z[v] - offset)          for v != t: these are the `exp_logits`
+    dlogits[t] = -(the sum of the others, over all ranks)
+    row_scale  = miss / -dlogits[t]
 
-is that gradient up to one `factor` = miss / -E[t], *whatever* the offset and lift are. E can
-therefore be stored before any sum is known, and backward is two plain products on it.
+The forward GEMM can therefore store `exp_logits` before any sum is known. One more store for each
+row turns them into `dlogits`, and dgrad and wgrad are plain GEMMs on that matrix. Throughout the
+code, `dlogits` are the gradient of the logits only after multiplying by `row_scale`.
 
-The offset need only keep E in range. bfloat16 and float32 reach 2**127, so a cheap `reference`
-will do: the largest of a few of the row's logits. A tile that stands more than `RESCALE_THRESHOLD` above it
-takes its own maximum instead, and `fix_dlogits` later brings such a row to one offset. float16 has no
-range to spare: it goes without a reference, so every tile takes its maximum and every row is
-mended, to a sum of 2**14.
+The offset need only keep the exponentials in range. bfloat16 and float32 reach 2**127, so a cheap
+`max_estimate` will do: the largest of a few of the row's logits. A tile whose maximum is more than
+`RESCALE_THRESHOLD` above it uses that maximum instead, and `fix_dlogits` later brings such a row to
+one offset. float16 has no range to spare. There each tile uses its own maximum, and each row is
+rescaled to a sum of 2**FP16_SHIFT.
 
-Offsets are subtracted from logits before anything else is done to them, and sums travel as
-(top, total), meaning total * exp(top). No rounding error then grows with the size of the logits.
+Sums travel as pairs (row_max, sum_exp), which stand for `sum_exp * exp(row_max)`. No rounding error
+then grows with the size of the logits.
 
-The options reach the kernels in three shapes, and under no other name:
-
-    z[v] = gain * tanh(softcap_scale * u[v]),   u = x @ weight.T + bias      `Form`; no squash, no tanh
-    a `moment`: one more sum over a row's logits                      `Form`
-    E[v] * (a + b * (z[v] - offset)) + c * class_weight[v]            `Rows.mix`
-
-A squash multiplies all of E by the slope of its tanh. A moment's gradient is not proportional to
-E, so there forward stores z - offset, with each tile's maximum as its offset, and `fix_dlogits` makes E
-from that. Near a maximum, where the gradient is, this is finer than E itself.
+In shapes, N is a call's tokens, n a chunk's, H the hidden size, and V this rank's classes or a
+block of them. `acc_dtype` is float32, or float64 for float64 operands.
 """
 
+import itertools
 import math
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from vp_xent.kernels import drift
+from vp_xent.config import acc_dtype_of
 
 LOG2E = math.log2(math.e)
 RESCALE_THRESHOLD = 50 / LOG2E  # 50 bits
-NUM_SAMPLED = 64  # the classes from which a reference is taken
-MIN_LOGPROB = -1e4  # stands in for a lower log-probability, so that p * log(p) is 0 at p = 0
+NUM_SAMPLED = 64  # the classes from which `max_estimate` is taken
+MIN_LOGPROB = -1e4  # stands in for any lower log-probability, so that p * log(p) is 0 at p = 0
 
-# Columns of `partial_stats`, [n, 3 + picks]: what a rank knows of each token, and tells the others.
-# Its part of `rest` and of the moment; then the logit of each pick that it holds, else 0.
+# The columns of `partial_stats`, [n, 3 + ids], which a rank sends to the others. From GATHERED on
+# they hold the logit of each of the token's gathered ids, or 0 where another rank has that class.
 ROW_MAX, SUM_EXP, AUX_SUM, GATHERED = range(4)
-# Columns of `scales`, [n, 5]: how to read, or recompute, each row of E. TARGET_GRAD is E[t].
+# The columns of `row_stats`, [n, 5]. A row of dlogits is exp(z - OFFSET) * 2**LOG2_SCALE, but for
+# TARGET_GRAD at the target. ROW_SCALE is for a `grad_output` of 1.
 OFFSET, LOG2_SCALE, TARGET_GRAD, ROW_SCALE, LOSS, NUM_ROW_STATS = range(6)
 
-_Rows = TypeVar("_Rows", Tensor, Tensor | None)
+_MaybeTensor = TypeVar("_MaybeTensor", Tensor, Tensor | None)
 
 
-def acc_dtype_of(dtype: torch.dtype) -> torch.dtype:
-    """The type in which values of `dtype` are summed."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-def shifted_logits_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The type in which z - offset is stored, in the place of an E of `dtype`."""
-    return torch.float16 if dtype == torch.bfloat16 else dtype
-
-
-def fp16_shift(dtype: torch.dtype) -> int:
-    """The lift that puts 1 near the top of `dtype`'s range; 0 where the range is no concern."""
-    return 14 if dtype == torch.float16 else 0
-
-
-def slack(dtype: torch.dtype) -> float:
-    """A bound, with room to spare, on how far two products differ, over the size of their terms.
-
-    A reference is lowered by it. Else, among huge logits, rounding alone could lift it so far above
-    the tiles' own that all of E underflows.
-    """
-    return 2**-8 if dtype == torch.float32 else 2**-14  # float32 may be multiplied as TF32
-
-
-def cut(values: _Rows, span: slice) -> _Rows:
-    """`values[span]`. Most steps have one chunk and one block, and need not pay for a view."""
+def cut(values: _MaybeTensor, span: slice) -> _MaybeTensor:
+    """Return `values[span]`. Most steps have one chunk and one block, and need no view."""
     if values is None or (span.start == 0 and span.stop >= values.shape[0]):
         return values
     return values[span]
 
 
+def as_shifted_logits(exp_logits: Tensor) -> Tensor:
+    """View that matrix in the dtype of `z - tile_max`, which needs precision more than range."""
+    return exp_logits.view(torch.float16) if exp_logits.dtype == torch.bfloat16 else exp_logits
+
+
 class Tokens(NamedTuple):
-    """A run of *slots*. A call's scored tokens fill its first slots; the others are blank."""
+    """Describes n consecutive *compacted rows*: valid tokens come first, and ignored ones last."""
 
-    positions: Tensor  # [n] int64: the slot's index in the flattened target
-    labels: Tensor  # [n] int64: its global class, or -1 if it is blank
-    summary: Tensor  # from `sort`: it starts with the whole call's count of scored tokens
-    first: int = 0  # the number of slots before this run
-    gain: Tensor | None = None  # [n], positive
-    named: Tensor | None = None  # [n, 1 + K] int64: the label, and more classes like it
-    at_least_one: Tensor | None = None  # from `sort`, 0-d: that count, or 1 in the place of 0
+    positions: Tensor  # [n] int64: each row's index in the flattened target
+    labels: Tensor  # [n] int64: its global class, or -1 if it is ignored
+    num_valid: Tensor  # int64, on the device. Its first element counts the call's valid tokens.
+    size: int  # n
+    first_row: int = 0  # the number of rows before these
+    logit_scale: Tensor | None = None  # [n]: see `Epilogue`
+    gathered_ids: Tensor | None = None  # [n, 1 + K] int64: the label, then the candidates
+    mean_divisor: Tensor | None = None  # 0-d, from `compact_tokens` only: max(num_valid, 1)
 
-    @property
-    def size(self) -> int:
-        return self.labels.shape[0]
-
-    @property
-    def slots(self) -> slice:
-        return slice(self.first, self.first + self.size)
-
-    @property
-    def picks(self) -> Tensor:
-        """The classes whose logits are wanted one by one, the label first."""
-        return self.labels[:, None] if self.named is None else self.named
-
-    def part(self, start: int, stop: int) -> "Tokens":
+    def chunk(self, start: int, stop: int) -> "Tokens":
         if start == 0 and stop >= self.size:
             return self
-        span = slice(start, stop)
-        own = self.positions[span], self.labels[span], self.summary, self.first + start
-        return Tokens(*own, cut(self.gain, span), cut(self.named, span))
+        span = slice(start, min(stop, self.size))
+        return Tokens(
+            positions=self.positions[span],
+            labels=self.labels[span],
+            num_valid=self.num_valid,
+            size=span.stop - start,
+            first_row=self.first_row + start,
+            logit_scale=cut(self.logit_scale, span),
+            gathered_ids=cut(self.gathered_ids, span),
+        )
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.first_row, self.first_row + self.size)
+
+    @property
+    def ids(self) -> Tensor:
+        """Return the classes whose logits are gathered one by one, [n, 1 + K]."""
+        return self.labels[:, None] if self.gathered_ids is None else self.gathered_ids
 
 
-class Form(NamedTuple):
-    """How a product becomes logits, and what is wanted of them besides `rest`."""
+class Epilogue(NamedTuple):
+    """Says how the GEMM's result u = x @ weight.T + bias becomes logits, and what to take of them.
+
+    The logits are `z = logit_scale * u`, or under a softcap `logit_scale * tanh(softcap_scale *
+    u)`. The per-row `logit_scale` thus holds the cap and the temperature too. Under a softcap,
+    `dlogits` include the slope of the tanh.
+
+    With an `aux_sum` the gradient is not proportional to the exponentials. Forward then stores
+    `z - tile_max` in their place, and `fix_dlogits` computes the gradient from that.
+    """
 
     softcap_scale: float | None = None
-    # "entropy": the sum of exp(z - offset) * (z - offset), without the label.
-    # "weighted": the sum of class_weight * z, with it.
-    moment: str = ""
+    # "entropy" sums exp(z - offset) * (z - offset) over all classes but the target.
+    # "weighted" sums class_weight * z over all classes, for label smoothing.
+    aux_sum: str = ""
     top_k: int = 0
 
 
 class VocabBlock(NamedTuple):
-    """A run of this rank's classes."""
+    """Holds a block of this rank's classes: the right operand of the forward GEMM."""
 
-    weight: Tensor  # [columns, H], with any strides
-    start: int  # the first one's global id
-    form: Form
-    bias: Tensor | None  # [columns], wide and contiguous
-    class_weight: Tensor | None  # likewise; without it each class weighs 1
+    weight: Tensor  # [V, H], with any strides
+    start: int  # the global id of its first class
+    epilogue: Epilogue
+    bias: Tensor | None = None  # [V], contiguous, in acc_dtype
+    class_weight: Tensor | None = None  # likewise; without it, each class weighs 1
 
 
 class TopK(NamedTuple):
-    """Lists of each token's largest logits, [lists, n, top_k]: best first, then by id.
+    """Holds lists of each token's largest logits, [lists, n, top_k], best first and then by id.
 
-    A logit of -inf stands as the lowest finite number and NaN as inf. -inf fills a short list.
+    A logit of -inf is stored as the lowest finite number, and NaN as inf. -inf pads a short list.
     """
 
     logits: Tensor
@@ -149,186 +140,271 @@ class TopK(NamedTuple):
 
 
 class TileStats(NamedTuple):
-    """What each tile of columns gives each token, [tiles, n]."""
+    """Holds what the epilogue finds for each token in each tile of classes, [tiles, n]."""
 
     offsets: Tensor
-    sums: Tensor  # of exp(z - offset), without the label
-    moments: Tensor | None
-    leaders: TopK | None
+    sum_exp: Tensor  # of exp(z - offset), without the target
+    aux_sums: Tensor | None
+    top_k: TopK | None
 
     @classmethod
-    def allocate(cls, x: Tensor, count: int, n: int, form: Form) -> "TileStats":
-        """Every tensor has its tokens side by side in memory."""
-        wide, leaders = acc_dtype_of(x.dtype), None
-        if form.top_k:
-            lists = (x.new_empty(count, form.top_k, n, dtype=kind) for kind in (wide, torch.int32))
-            leaders = TopK(*(each.mT for each in lists))
-        offsets, sums = x.new_empty(count, n, dtype=wide), x.new_empty(count, n, dtype=wide)
+    def allocate(cls, like: Tensor, tiles: int, n: int, epilogue: Epilogue) -> "TileStats":
+        dtype, top_k = acc_dtype_of(like.dtype), None
+        if epilogue.top_k:  # The tokens are adjacent in memory here too.
+            logits = like.new_empty(tiles, epilogue.top_k, n, dtype=dtype).mT
+            top_k = TopK(logits, like.new_empty(tiles, epilogue.top_k, n, dtype=torch.int32).mT)
         return cls(
-            offsets, sums, x.new_empty(count, n, dtype=wide) if form.moment else None, leaders
+            offsets=like.new_empty(tiles, n, dtype=dtype),
+            sum_exp=like.new_empty(tiles, n, dtype=dtype),
+            aux_sums=like.new_empty(tiles, n, dtype=dtype) if epilogue.aux_sum else None,
+            top_k=top_k,
         )
 
 
-class StoredOffsets(NamedTuple):
-    """What `forward_gemm` measured the stored values against."""
+class StoredLogits(NamedTuple):
+    """Says how the forward GEMM has stored a chunk's exponentials."""
 
-    offsets: Tensor  # [tiles or more, n or more]
-    reference: Tensor | None
+    fp16_shift: int
+    max_estimate: Tensor | None = None  # [n]
+    tile_offsets: Tensor | None = None  # [tiles or more, n or more]; None if it stored none
+    exp_logits: Tensor | None = None  # [n, V], if `finalize_lse` is to fix them up at once
+    vocab_start: int = 0  # the global id of their first class
 
 
-class Rows(NamedTuple):
-    """What each row of E is to become. With `scales` alone, the gradient of the loss."""
+class DlogitsCoefs(NamedTuple):
+    """Defines each row of `dlogits`. With `row_stats` alone, it is the plain loss's gradient.
 
-    scales: Tensor
-    mix: Tensor | None = None  # [n, 3]: a, b and c. The last two need a moment.
-    # [n, picks]: distinct global ids, or -1, and what to write there. The label is among them.
-    overrides: tuple[Tensor, Tensor] | None = None
+    Otherwise `dlogits[v] = exp_logits[v] * (a + b * (z[v] - offset)) + c * class_weight[v]`, except
+    that the gathered `ids`, among which is the target, get their `id_grads`.
+    """
 
-    def part(self, span: slice) -> "Rows":
-        overrides = self.overrides and (self.overrides[0][span], self.overrides[1][span])
-        return Rows(cut(self.scales, span), cut(self.mix, span), overrides)
+    row_stats: Tensor  # [n, NUM_ROW_STATS]
+    abc: Tensor | None = None  # [n, 3]; b and c need an `aux_sum`
+    ids: Tensor | None = None  # [n, 1 + K]: distinct global ids, or -1
+    id_grads: Tensor | None = None  # [n, 1 + K]
+
+    def chunk(self, span: slice) -> "DlogitsCoefs":
+        return DlogitsCoefs(
+            cut(self.row_stats, span),
+            cut(self.abc, span),
+            cut(self.ids, span),
+            cut(self.id_grads, span),
+        )
 
 
 class RowGather(NamedTuple):
-    """`out = table[rows].to(out.dtype) * factor[:, None]`, with zeros where a label is -1."""
+    """Describes `out = source[rows].to(out.dtype) * row_scale[:, None]`, 0 in ignored rows."""
 
-    table: Tensor
+    source: Tensor  # [any, H], with any strides
+    rows: Tensor  # [n]
+    labels: Tensor  # [n]
+    out: Tensor  # [n, H]
+    row_scale: Tensor | None = None  # [n]
+
+
+class IndexedRows(NamedTuple):
+    """Presents a strided tensor as a matrix, without a copy: row i is `matrix[rows[i]]`."""
+
+    matrix: Tensor
     rows: Tensor
-    labels: Tensor
-    out: Tensor
-    factor: Tensor | None = None
+
+    @classmethod
+    def of(cls, tensor: Tensor, positions: Tensor) -> "IndexedRows":
+        """Index the tokens at the flat `positions` of `tensor`, [..., width].
+
+        Where the tokens' dimensions do not merge, as after a transpose or a slice, the matrix has a
+        row at every address where a token could start, and the index picks the real ones.
+        """
+        if tensor.dim() == 2:
+            return cls(tensor, positions)
+        *shape, width = tensor.shape
+        dims = [(n, s) for n, s in zip(shape, tensor.stride(), strict=False) if n > 1]
+        merges = all(outer == n * inner for (_, outer), (n, inner) in itertools.pairwise(dims))
+        if merges or not tensor.numel():
+            return cls(tensor.view(math.prod(shape), width), positions)
+        unit = math.gcd(*(stride for _, stride in dims))
+        row_of = torch.zeros((), dtype=torch.int64, device=tensor.device)
+        for n, stride in dims:
+            row_of = row_of[..., None] + torch.arange(n, device=row_of.device) * (stride // unit)
+        height = 1 + sum((n - 1) * (stride // unit) for n, stride in dims)
+        matrix = tensor.as_strided((height, width), (unit, tensor.stride(-1)))
+        return cls(matrix, row_of.flatten()[positions])
+
+
+class Logits(NamedTuple):
+    """Holds this rank's part of logits that already exist, in the place of a GEMM's result."""
+
+    values: IndexedRows
+    width: int  # the real classes. Further columns are padding, and are never used.
+    start: int = 0  # the global id of the first class
+    epilogue: Epilogue = Epilogue()
+    class_weight: Tensor | None = None  # [width], contiguous, in acc_dtype
 
 
 class Backend(Protocol):
-    """Block operations. None waits for the device, and each gives the same bits every time.
+    """Lists all that a backend does, in the order of a step.
 
-    `x` is [n, H], and `e` is [n, columns of `classes`]. Their rows are at `sizes.pitch` or wider.
-    A blank slot's intermediate values may be anything, NaN too; its results are exact zeros.
+    No method waits for the device, and each gives the same bits every time. `x` is [n, H], and
+    `exp_logits` and `dlogits` are [n, V], with rows padded to `ROW_ALIGNMENT`. An ignored row's
+    intermediate values may be anything, even NaN, but its results are exact zeros.
     """
 
-    reads_count: bool
-    """Whether `forward_gemm` skips blank slots by itself, before the host knows how many."""
+    name: str
+    skips_ignored_rows: bool
+    """Whether `forward_gemm` reads `num_valid` itself, and so need not wait for the host."""
 
-    def write_sketch(
-        self, hidden: Tensor | None, rows: Tensor, count: Tensor, weight: Tensor | None, out: Tensor
-    ) -> None:
-        drift.write_sketch(hidden, rows, count, weight, out)
+    def compact_tokens(self, target: Tensor, ignore_index: int, header: Tensor) -> Tokens:
+        """Order the flat int64 `target` with its valid tokens first, keeping their order.
 
-    def write_stamp(self, call_number: Tensor, grad_output: Tensor | None, out: Tensor) -> None:
-        drift.write_stamp(call_number, grad_output, out)
-
-    def judge_stamp(self, summed: Tensor, ranks: int) -> Tensor:
-        return drift.judge_stamp(summed, ranks)
-
-    def sort(self, target: Tensor, ignore_index: int, summary: Tensor) -> Tokens:
-        """Give slots to the flat int64 `target`, keeping the order of the scored tokens.
-
-        `summary` starts with what `marks.summarise` gives. A bad label stays a scored token.
+        Write `checksums.summarize_ids` to the start of `header`. A bad label counts as valid.
         """
 
-    def gather(self, job: RowGather) -> None:
-        """Do that `job`."""
-
-    def begin(
-        self, job: RowGather, classes: VocabBlock, tokens: Tokens, reference: Tensor | None
+    def prologue(
+        self, gather: RowGather, block: VocabBlock, tokens: Tokens, max_estimate: Tensor | None
     ) -> Tensor:
-        """Gather `x`, with no factor, and return new `partial_stats`: empty sums, and the picks' logits.
+        """Gather `x`, and return `partial_stats` with empty sums and the gathered ids' logits.
 
-        A `reference` is filled with the largest finite logit among the first `NUM_SAMPLED` or more
-        classes but the label, or a little less. The weight is yet to be cast.
+        Fill `max_estimate`, [n], with about the largest finite logit among the first `NUM_SAMPLED`
+        or more classes, leaving out the target. The block's weight has not been cast yet.
         """
 
     def forward_gemm(
         self,
         x: Tensor,
-        classes: VocabBlock,
+        block: VocabBlock,
         tokens: Tokens,
-        reference: Tensor | None = None,
-        e: Tensor | None = None,
+        max_estimate: Tensor | None = None,
+        exp_logits: Tensor | None = None,
     ) -> TileStats:
-        """The first product, leaving out the label's column. Fills `e`, if given."""
+        """Compute a block's logits and return each tile's sums. Fill `exp_logits`, if given."""
 
-    def merge(self, tiles: TileStats, form: Form, partial_stats: Tensor) -> None:
-        """Add `tiles` to the sums in `partial_stats`."""
+    def reduce_tiles(self, tiles: TileStats, epilogue: Epilogue, partial_stats: Tensor) -> None:
+        """Add the tiles' sums to those in `partial_stats`."""
 
     def finalize_lse(
         self,
-        partial_stats: Tensor,
+        all_stats: Tensor,
         tokens: Tokens,
-        form: Form,
-        reference: Tensor | None,
-        lift: int,
-        scales: Tensor,
+        epilogue: Epilogue,
+        row_stats: Tensor,
+        stored: StoredLogits | None = None,
+        tiles: TileStats | None = None,
     ) -> None:
-        """From all ranks' shares, [ranks, n, columns or more], fill `scales`.
+        """Fill `row_stats` from all ranks' `partial_stats`, [ranks, n, 4 or more].
 
-        A row keeps `reference` as its offset, with no lift, if its `rest` is inside the window.
-        Any other row is scaled to a sum of `2**lift`.
+        A row keeps `max_estimate` as its offset if its sum is within `RESCALE_THRESHOLD` of that.
+        Any other row is to be rescaled to a sum of `2**fp16_shift`.
+
+        To save launches, this also does the steps on either side where it can: `reduce_tiles` for
+        the `tiles` of a single rank, and the plain loss's `fix_dlogits` for `stored.exp_logits`.
         """
-
-    def total(self, scales: Tensor, divisor: Tensor) -> Tensor:
-        """The sum of the losses over `divisor`.
-
-        This and `factors` are next to no work. Each stands for three calls of the host's.
-        """
-        return scales[:, LOSS].sum() / divisor
-
-    def factors(self, scales: Tensor, grad_output: Tensor, divisor: Tensor) -> Tensor:
-        """What makes each row of E the gradient of `total`, given its 0-d `grad_output`."""
-        return scales[:, ROW_SCALE] * (grad_output / divisor)
-
-    def recompute(
-        self, x: Tensor, classes: VocabBlock, tokens: Tokens, rows: Rows, e: Tensor
-    ) -> None:
-        """The first product again, straight to what the rows are to become."""
 
     def fix_dlogits(
         self,
-        e: Tensor,
-        classes: VocabBlock,
+        dlogits: Tensor,
+        block: VocabBlock,
         tokens: Tokens,
-        rows: Rows,
-        stored: StoredOffsets | None = None,
+        coefs: DlogitsCoefs,
+        stored: StoredLogits | None = None,
     ) -> None:
-        """Finish `e`: write the picks' entries, and zero the blank rows.
+        """Write the target's and the candidates' gradients, and zero the ignored rows, in place.
 
-        With `stored`, `e` comes from `forward_gemm`, and is first made what the rows are to be.
+        With `stored`, the matrix holds `exp_logits`, and rows that need it are rescaled first.
         """
 
-    def wgrad_block_scaled(
-        self, e: Tensor, x: Tensor, sums: Tensor, units: Tensor, *, add: bool, yields: bool
+    def sum_losses(self, row_stats: Tensor, divisor: Tensor) -> Tensor:
+        """Return the sum of the rows' losses over the 0-d `divisor`."""
+
+    def row_scales(self, row_stats: Tensor, grad_output: Tensor, divisor: Tensor) -> Tensor:
+        """Return `row_scale`, [n], for the 0-d `grad_output` of `sum_losses`."""
+
+    def recompute_dlogits(
+        self, x: Tensor, block: VocabBlock, tokens: Tokens, coefs: DlogitsCoefs, out: Tensor
     ) -> None:
-        """`sums = e.T @ x`, or `sums += e.T @ x`, for `sums` that are *packed* into float16.
+        """Repeat the forward GEMM, and write `dlogits`. `fix_dlogits` must follow."""
 
-        Each run of `SCALE_BLOCK` columns in a row counts in its own power of two, in `units`, in
-        which the run's largest measures 2**14 to 2**15.
-        It `yields` multiprocessors to a collective that runs beside it.
-        """
-
-    def has_fused_dgrad(self, e: Tensor, weight: Tensor) -> bool:
-        """Whether `fused_dgrad` serves these, and is faster than BLAS and two more passes."""
-        return False
-
-    def fused_dgrad(
+    def dgrad(
         self,
-        e: Tensor,
+        dlogits: Tensor,
         weight: Tensor,
-        factor: Tensor,
-        meanwhile: RowGather | None,
+        row_scale: Tensor,
+        gather: RowGather | None,
+        scratch: int,
         out: Tensor,
         tokens: Tokens | None,
     ) -> None:
-        """`scale(e @ weight, factor, out, tokens)` and `gather(meanwhile)`, as one."""
-        raise RuntimeError("this backend lacks the operation")
+        """Do `scale_rows(dlogits @ weight, row_scale, out, tokens)`, and any `gather` for wgrad.
 
-    def bias_grad(self, e: Tensor, factor: Tensor, labels: Tensor, out: Tensor) -> None:
-        """`out += factor @ e`, where `out` and `factor` are wide and contiguous."""
-
-    def scale(
-        self, source: Tensor, factor: Tensor | None, out: Tensor, tokens: Tokens | None = None
-    ) -> None:
-        """`out[tokens.positions] = source * factor[:, None]`, or row for row without `tokens`.
-
-        Both matrices are contiguous, and may share their bytes. A `factor` with two dimensions is
-        contiguous, and has one number for each `SCALE_BLOCK` columns.
+        Without `tokens`, `out` is in acc_dtype.
         """
+
+    def gather_rows(self, gather: RowGather) -> None:
+        """Copy hidden states into a GEMM's operand, as `gather` describes."""
+
+    def scale_rows(
+        self, source: Tensor, scale: Tensor | None, out: Tensor, tokens: Tokens | None = None
+    ) -> None:
+        """Set `out[tokens.positions] = source * scale[:, None]`, or row by row without `tokens`.
+
+        Both matrices are contiguous, and may share their bytes. A 2-D `scale` is contiguous, and
+        has one number for each `SCALE_BLOCK` columns.
+        """
+
+    def wgrad_block_scaled(
+        self, dlogits: Tensor, x: Tensor, acc: Tensor, scales: Tensor, *, add: bool, yields: bool
+    ) -> None:
+        """Write or add `dlogits.T @ x` to the block-scaled accumulator `acc`, [V, H] in float16.
+
+        Each `SCALE_BLOCK` columns of a row are multiples of a power of two in `scales`, chosen so
+        that their largest is 2**14 to 2**15. `yields` leaves SMs to a concurrent collective.
+        """
+
+    def bias_grad(self, dlogits: Tensor, row_scale: Tensor, labels: Tensor, out: Tensor) -> None:
+        """Add `row_scale @ dlogits` to `out`, [V], which is contiguous and in acc_dtype."""
+
+    # These serve logits that already exist. They store no `exp_logits`, and copy nothing.
+
+    def logits_stats(self, logits: Logits, tokens: Tokens) -> Tensor:
+        """Return this rank's `partial_stats`, [n, 4]."""
+
+    def logits_grad(
+        self,
+        logits: Logits,
+        tokens: Tokens,
+        coefs: DlogitsCoefs,
+        row_scale: Tensor,
+        out: IndexedRows,
+    ) -> None:
+        """Write `row_scale[:, None] * dlogits` to `out`, which may be the logits themselves."""
+
+    def softmax_grad_sum(
+        self, logits: Logits, lse: Tensor, log: bool, grad_output: IndexedRows
+    ) -> Tensor:
+        """Return each row's sum of `grad_output * softmax`, or of `grad_output` if `log`."""
+
+    def softmax(
+        self,
+        logits: Logits,
+        lse: Tensor,
+        log: bool,
+        out: IndexedRows,
+        grad_output: IndexedRows | None = None,
+        grad_sum: Tensor | None = None,
+    ) -> None:
+        """Write the softmax or its `log`; or their gradient, given all ranks' `softmax_grad_sum`.
+
+        `lse` is [n, 2]: row_max and log(sum_exp). Kept apart, they are exact for large logits.
+        """
+
+    # `drift` defines these, which notice ranks that have drifted apart.
+
+    def write_sketch(
+        self, hidden: IndexedRows | None, count: Tensor, weight: Tensor | None, out: Tensor
+    ) -> None:
+        """Write random projections of a few hidden states and weight rows to a header."""
+
+    def write_stamp(self, call_number: Tensor, grad_output: Tensor | None, out: Tensor) -> None:
+        """Write the values that are summed over the ranks along with dX."""
+
+    def judge_stamp(self, summed: Tensor, ranks: int) -> Tensor:
+        """Return the factor for the summed dX, 1 or NaN, and the fault that the stamps show."""

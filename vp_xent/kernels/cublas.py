@@ -1,4 +1,4 @@
-"""Matrix products whose sums are float32 or wider, in bounded memory. Both backends use them."""
+"""The GEMMs that go to BLAS. They accumulate in acc_dtype, with at most `scratch` extra bytes."""
 
 import math
 from collections.abc import Iterator
@@ -7,39 +7,29 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from vp_xent.kernels.api import acc_dtype_of, cut
-from vp_xent.sizes import spans
+from vp_xent.config import acc_dtype_of, spans
 
-# An output smaller than this leaves multiprocessors idle, so cuBLAS may split the sum. For a
-# 16-bit output, PyTorch's default lets it add the parts in 16 bits.
+# A smaller output leaves SMs idle, so cuBLAS may split K. For a 16-bit output, PyTorch's default
+# then lets it add the parts in 16 bits.
 _FILLS_THE_GPU = 2**23
 
 
-def generation(device: torch.device) -> int:
-    """The major compute capability of an NVIDIA card, and 0 for any other device."""
-    return _generation(device) if torch.compiler.is_compiling() else _known_generation(device)
-
-
-def _generation(device: torch.device) -> int:
+def read_compute_capability(device: torch.device) -> int:
+    """Return the major compute capability of an NVIDIA GPU, and 0 for any other device."""
     if device.type != "cuda" or torch.version.hip is not None:
         return 0
     return torch.cuda.get_device_capability(device)[0]
 
 
-_known_generation = cache(_generation)  # torch.compile would warn of it
+compute_capability = cache(read_compute_capability)
 
 
-def has_tensor_cores(device: torch.device) -> bool:
-    """Whether `device` multiplies both 16-bit types into float32."""
-    return generation(device) >= 8
+def gemm(a: Tensor, b: Tensor, out: Tensor, scratch: int, *, add: bool = False) -> None:
+    """Write or add `a @ b` to `out`, which is in acc_dtype and has contiguous rows.
 
-
-def multiply(a: Tensor, b: Tensor, out: Tensor, scratch: int, *, add: bool = False) -> None:
-    """`out = a @ b`, or `out += a @ b`, where `out` is wide and its rows are contiguous.
-
-    Operands that BLAS cannot take as they are go through tiles, of half of `scratch` in all.
+    Operands that BLAS cannot take as they are go through tiles, in half of `scratch`.
     """
-    dtype = a.dtype if a.dtype == out.dtype or has_tensor_cores(a.device) else out.dtype
+    dtype = a.dtype if a.dtype == out.dtype or compute_capability(a.device) >= 8 else out.dtype
     if a.numel() == 0:
         if not add:
             out.zero_()
@@ -47,69 +37,72 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, scratch: int, *, add: bool = Fal
         _blas(a, b, out, add)
     else:
         side = 1 << math.isqrt(scratch // (4 * dtype.itemsize)).bit_length() - 1
-        for terms in spans(0, a.shape[1], side):
-            for columns in spans(0, b.shape[1], side):
-                right = _for_blas(b[terms, columns], dtype)
+        for k in spans(0, a.shape[1], side):
+            for cols in spans(0, b.shape[1], side):
+                right = _for_blas(b[k, cols], dtype)
                 for rows in spans(0, a.shape[0], side):
-                    tile = out[rows, columns]
-                    _blas(_for_blas(a[rows, terms], dtype), right, tile, add or terms.start > 0)
+                    _blas(_for_blas(a[rows, k], dtype), right, out[rows, cols], add or k.start > 0)
                 del right
 
 
-def gemm_over_classes(
-    e: Tensor, b: Tensor, out: Tensor, scratch: int, *, add: bool = False
+def dgrad(dlogits: Tensor, weight: Tensor, out: Tensor, scratch: int, *, add: bool = False) -> None:
+    """Write or add `dlogits @ weight` to `out`, [n, H], for any number of classes."""
+    pieces = aligned_spans(0, dlogits.shape[1])
+    for cols in pieces:
+        a, b = (dlogits, weight) if len(pieces) == 1 else (dlogits[:, cols], weight[cols])
+        gemm(a, b, out, scratch, add=add or cols.start > 0)
+
+
+def gemm_and_downcast(
+    a: Tensor, b: Tensor, out: Tensor, scratch: int, scale: Tensor | None
 ) -> None:
-    """`multiply`, for a block of E, which may have an odd width."""
-    for span in aligned_spans(0, e.shape[1]):
-        multiply(e[:, span], cut(b, span), out, scratch, add=add or span.start > 0)
-
-
-def gemm_and_downcast(a: Tensor, b: Tensor, out: Tensor, scratch: int, unit: Tensor | None) -> None:
-    """`out = a @ b * unit`, rounded once, where `out` is a 16-bit matrix."""
-    native = has_tensor_cores(a.device) and a.dtype == out.dtype
-    if native and unit is None and out.numel() >= _FILLS_THE_GPU:
+    """Write `a @ b * scale` to the 16-bit `out`, with one rounding."""
+    is_native = a.dtype == out.dtype and scale is None and compute_capability(a.device) >= 8
+    if is_native and out.numel() >= _FILLS_THE_GPU:
         torch.mm(a, b, out=out)
-        return
-    for rows, total in in_strips(a, b, scratch, unit):
-        out[rows] = total
+    elif is_native and 8 * out.numel() <= scratch and _suits_blas(a, a.dtype):
+        out.copy_(torch.mm(a, b, out_dtype=torch.float32))  # one strip, in fewer calls
+    else:
+        for rows, strip in gemm_in_strips(a, b, scratch, scale):
+            out[rows] = strip
 
 
-def gemm_and_add(a: Tensor, b: Tensor, out: Tensor, scratch: int, unit: Tensor | None) -> None:
-    """`out += a @ b * unit`, where `out` is a float32 matrix with any strides."""
-    if unit is None and out.stride(1) == 1 and _suits_blas(out, acc_dtype_of(a.dtype)):
-        multiply(a, b, out, scratch, add=True)
+def gemm_and_add(a: Tensor, b: Tensor, out: Tensor, scratch: int, scale: Tensor | None) -> None:
+    """Add `a @ b * scale` to the float32 `out`, which may have any strides."""
+    if scale is None and out.stride(1) == 1 and _suits_blas(out, acc_dtype_of(a.dtype)):
+        gemm(a, b, out, scratch, add=True)
         return
-    for rows, total in in_strips(a, b, scratch, unit):
-        out[rows] += total.to(out.dtype)
+    for rows, strip in gemm_in_strips(a, b, scratch, scale):
+        out[rows] += strip.to(out.dtype)
+
+
+def gemm_in_strips(
+    a: Tensor, b: Tensor, scratch: int, scale: Tensor | None = None
+) -> Iterator[tuple[slice, Tensor]]:
+    """Yield each strip of rows of `a @ b * scale` in acc_dtype. All share one buffer."""
+    dtype, height, width = acc_dtype_of(a.dtype), a.shape[0], b.shape[1]
+    step = max(scratch // (2 * width * dtype.itemsize) // 8 * 8, 1)
+    buffer = a.new_empty(min(step, height), width, dtype=dtype)
+    for rows in spans(0, height, step):
+        strip = buffer[: rows.stop - rows.start]
+        gemm(a[rows], b, strip, scratch)
+        yield rows, strip if scale is None else strip.mul_(scale)
 
 
 def aligned_spans(start: int, stop: int) -> list[slice]:
-    """`start:stop`, with what exceeds a multiple of 8 set apart.
+    """Return `start:stop` in one or two pieces, of which the first is a multiple of 8.
 
-    An odd width puts cuBLAS on kernels of less than half the speed, however the rows are padded.
+    An odd size puts cuBLAS on kernels of less than half the speed, however the rows are padded.
     """
     even = stop - (stop - start) % 8
     return [slice(start, even), slice(even, stop)] if start < even < stop else [slice(start, stop)]
-
-
-def in_strips(
-    a: Tensor, b: Tensor, scratch: int, unit: Tensor | None = None
-) -> Iterator[tuple[slice, Tensor]]:
-    """Each strip of rows of `a @ b * unit` in turn, wide, and all in one buffer."""
-    wide, height, width = acc_dtype_of(a.dtype), a.shape[0], b.shape[1]
-    step = max(scratch // (2 * width * wide.itemsize) // 8 * 8, 1)
-    buffer = a.new_empty(min(step, height), width, dtype=wide)
-    for rows in spans(0, height, step):
-        total = buffer[: rows.stop - rows.start]
-        multiply(a[rows], b, total, scratch)
-        yield rows, total if unit is None else total.mul_(unit)
 
 
 def _blas(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
     if a.dtype == out.dtype:
         torch.addmm(out, a, b, beta=int(add), out=out)
     elif a.dtype == torch.float16 and (flags := torch.backends.cuda.matmul).allow_fp16_accumulation:
-        flags.allow_fp16_accumulation = False  # or PyTorch refuses a float32 output
+        flags.allow_fp16_accumulation = False  # Otherwise PyTorch refuses a float32 output.
         try:
             _blas(a, b, out, add)
         finally:
@@ -121,9 +114,9 @@ def _blas(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
 
 
 def _suits_blas(matrix: Tensor, dtype: torch.dtype) -> bool:
-    """Whether PyTorch would hand `matrix` to BLAS without copying all of it first."""
-    (rows, columns), (down, across) = matrix.shape, matrix.stride()
-    in_order = (across == 1 and down >= columns) or (down == 1 and across >= rows)
+    """Say whether PyTorch would hand `matrix` to BLAS without first copying all of it."""
+    (rows, cols), (stride_m, stride_n) = matrix.shape, matrix.stride()
+    in_order = (stride_n == 1 and stride_m >= cols) or (stride_m == 1 and stride_n >= rows)
     return in_order and matrix.dtype == dtype
 
 

@@ -13,39 +13,46 @@ in the same call, with the same `grad_output`.
 import torch
 from torch import Tensor
 
-from vp_xent.kernels.checksums import MIXERS
-from vp_xent.sizes import ceil_div
+from vp_xent.config import ceil_div
+from vp_xent.kernels.api import IndexedRows
+from vp_xent.kernels.checksums import mix
 
 SAMPLED_TOKENS, SAMPLED_ROWS = 32, 8
 SKETCH_SIZE = 2 * SAMPLED_TOKENS + SAMPLED_ROWS  # float32: projections, norms, weight projections
 # Replicas have drifted if most sampled projections differ by more than this part of their norm.
 HIDDEN_TOLERANCE = 0.05
 
-# A stamp is 1; then x and x**2 for the call's number, sum(grad_output) and sum(abs(grad_output)).
+# A stamp is 1; then x and x**2 for the call's number, and for a random projection and the 2-norm of
+# `grad_output`.
 STAMP_SIZE = 8
-CALL_NUMBERS = 61  # They wrap round early, so that 4096 ranks' squares add up exactly in float32.
-GRAD_TOLERANCE = 0.03  # the standard deviation over the ranks, relative to sum(abs(grad_output))
+CALL_NUMBERS = 64  # They wrap round early, so that 4096 ranks' squares add up exactly in float32.
+GRAD_TOLERANCE = 0.03  # the standard deviation over the ranks, relative to the 2-norm
+TINY_VARIANCE = 1e-34  # Below this, the squares are subnormal, and their roundings mean nothing.
 
 # What `judge_stamp` can find, and the error for it.
 SOUND, ABORTED, OUT_OF_ORDER, OTHER_SCALE = range(4)
 FAULTS = {
     ABORTED: "its collective was aborted, as when a rank has died",
     OUT_OF_ORDER: "the ranks ran the backward of different calls. Run them in one order on all",
-    OTHER_SCALE: "the ranks passed different grad_outputs. Scale the loss alike on all of them: "
+    OTHER_SCALE: "the ranks passed different grad_outputs. Weight and scale the loss alike on all: "
     "use ShardedGradScaler, since torch.amp.GradScaler changes its scale on one rank alone",
 }
 
 
 def write_sketch(
-    hidden: Tensor | None, rows: Tensor, count: Tensor, weight: Tensor | None, out: Tensor
+    hidden: IndexedRows | None, count: Tensor, weight: Tensor | None, out: Tensor
 ) -> None:
     """Write the parts of the float32 `out`, [SKETCH_SIZE], for the matrices that are given.
 
-    The scored tokens are `hidden[rows[:count]]`, where `count` is 0-d. `weight` is [V, H].
+    The valid tokens are the first `count[0]` rows of `hidden`. `weight` is [V, H].
     """
-    samples = torch.arange(SAMPLED_TOKENS, device=out.device)
+    samples, count = torch.arange(SAMPLED_TOKENS, device=out.device), count[0]
     if hidden is not None:
-        x = hidden[rows[samples * count // SAMPLED_TOKENS]].float().masked_fill_(count == 0, 0)
+        x = (
+            hidden.matrix[hidden.rows[samples * count // SAMPLED_TOKENS]]
+            .float()
+            .masked_fill_(count == 0, 0)
+        )
         out[SAMPLED_TOKENS : 2 * SAMPLED_TOKENS] = x.square().sum(1).sqrt_()
         out[:SAMPLED_TOKENS] = _project(x, samples)
     if weight is not None:
@@ -56,8 +63,7 @@ def write_sketch(
 def _project(matrix: Tensor, seeds: Tensor) -> Tensor:
     """Sum each row with the pseudo-random signs of its seed."""
     columns = torch.arange(matrix.shape[1], device=matrix.device)
-    mixed = (columns * MIXERS[0] + seeds[:, None]).mul_(MIXERS[1])
-    return torch.where(mixed.bitwise_xor_(mixed >> 32).mul_(MIXERS[0]) < 0, -matrix, matrix).sum(1)
+    return torch.where(mix(columns, seeds[:, None]) < 0, -matrix, matrix).sum(1)
 
 
 def hidden_drift(sketches: Tensor) -> Tensor:
@@ -87,8 +93,11 @@ def stamp_rows(hidden_size: int) -> int:
 
 def write_stamp(call_number: Tensor, grad_output: Tensor | None, out: Tensor) -> None:
     """Write this rank's stamp to each row of `out`, [copies, STAMP_SIZE]."""
-    grad = out.new_zeros(1) if grad_output is None else grad_output.to(out.dtype)
-    x = torch.stack([call_number.to(out.dtype), grad.sum(), grad.abs().sum()])
+    grad = out.new_zeros(1) if grad_output is None else grad_output.to(out.dtype).flatten()
+    index = torch.arange(len(grad), device=out.device)
+    weights = (mix(index, index + 1) >> 40) * 2**-22.25  # uniform, with a variance of 1
+    number = (call_number % CALL_NUMBERS).to(out.dtype)
+    x = torch.stack([number, (grad * weights).sum(), grad.square().sum().sqrt()])
     out[:, 0], out[:, 1:4], out[:, 4:7] = 1, x, x * x
 
 
@@ -96,7 +105,8 @@ def judge_stamp(summed: Tensor, ranks: int) -> Tensor:
     """From the sum of the ranks' stamps, return [1, SOUND], or else [NaN, the fault]."""
     sums, squares = summed[1:4].double(), summed[4:7].double()
     variance = squares - sums * sums / ranks
-    fault = torch.where((variance[1:] > GRAD_TOLERANCE**2 * squares[2]).any(), OTHER_SCALE, SOUND)
+    allowed = GRAD_TOLERANCE**2 * squares[2] + TINY_VARIANCE
+    fault = torch.where((variance[1:] > allowed).any(), OTHER_SCALE, SOUND)
     fault = torch.where(variance[0] != 0, OUT_OF_ORDER, fault)
     fault = torch.where(summed[0] != ranks, ABORTED, fault)
     return torch.stack([torch.where(fault == SOUND, 1, torch.nan), fault]).to(summed.dtype)

@@ -1,75 +1,64 @@
-"""The arithmetic on logits in plain PyTorch: for the plain backend's tiles, and for single picks.
+"""The epilogue's arithmetic in PyTorch, for the torch backend's tiles and for gathered logits.
 
-`triton.algebra` is its twin. A `gain` must broadcast against the logits.
+`triton.epilogue` has the same functions. Each `logit_scale` must broadcast against the logits.
 """
 
 import torch
 from torch import Tensor
 
-from vp_xent.kernels.api import LOG2_SCALE, MIN_LOGPROB, OFFSET, Form, Rows
+from vp_xent.kernels.api import LOG2_SCALE, MIN_LOGPROB, OFFSET, DlogitsCoefs, Epilogue
 
 
-def activate_(u: Tensor, gain: Tensor | None, form: Form) -> Tensor:
-    """Turn products, with their bias added, into logits."""
-    if form.softcap_scale is not None:
-        u.mul_(form.softcap_scale).tanh_()
-    return u if gain is None else u.mul_(gain)
+def to_logits_(u: Tensor, logit_scale: Tensor | None, epilogue: Epilogue) -> Tensor:
+    """Turn a GEMM's result, with its bias added, into logits in place."""
+    if epilogue.softcap_scale is not None:
+        u.mul_(epilogue.softcap_scale).tanh_()
+    return u if logit_scale is None else u.mul_(logit_scale)
 
 
-def sloped(values: Tensor, z: Tensor, gain: Tensor | None, form: Form) -> Tensor:
-    """`values` times 1 - tanh**2 at the logits `z`, in a form that is exactly 0 at the cap."""
-    if form.softcap_scale is None or gain is None:
-        return values
-    return (gain - z).mul_(gain + z).div_(gain * gain).clamp_(min=0).mul_(values)
+def softcap_grad(grad: Tensor, z: Tensor, logit_scale: Tensor | None, epilogue: Epilogue) -> Tensor:
+    """Multiply `grad` by 1 - tanh**2 at the logits `z`, in a form that is exactly 0 at the cap."""
+    if epilogue.softcap_scale is None or logit_scale is None:
+        return grad
+    cap = logit_scale
+    return (cap - z).mul_(cap + z).div_(cap * cap).clamp_(min=0).mul_(grad)
 
 
-def weighed(values: Tensor, class_weight: Tensor | None) -> Tensor:
-    return values if class_weight is None else values * class_weight
-
-
-def final(
-    z: Tensor, class_weight: Tensor | None, gain: Tensor | None, rows: Rows, form: Form
+def dlogits_of(
+    z: Tensor,
+    class_weight: Tensor | None,
+    logit_scale: Tensor | None,
+    coefs: DlogitsCoefs,
+    epilogue: Epilogue,
 ) -> Tensor:
-    """What a tile of logits becomes in E, but for the picks' entries."""
-    drops = z - rows.scales[:, OFFSET, None]
-    values = drops.exp().mul_(rows.scales[:, LOG2_SCALE, None].exp2())
-    if rows.mix is not None:
-        a, b, c = rows.mix.split(1, dim=1)
-        values *= drops.clamp_(min=MIN_LOGPROB).mul_(b).add_(a) if form.moment == "entropy" else a
-        if form.moment == "weighted":
-            values += weighed(c, class_weight)
-    return sloped(values, z, gain, form)
+    """Return `dlogits` for a tile of logits, [n, V], except at the gathered ids."""
+    shifted = z - coefs.row_stats[:, OFFSET, None]
+    grad = shifted.exp().mul_(coefs.row_stats[:, LOG2_SCALE, None].exp2())
+    if coefs.abc is not None:
+        a, b, c = coefs.abc.split(1, dim=1)
+        is_entropy = epilogue.aux_sum == "entropy"
+        grad *= shifted.clamp_(min=MIN_LOGPROB).mul_(b).add_(a) if is_entropy else a
+        if epilogue.aux_sum == "weighted":
+            grad += c if class_weight is None else c * class_weight
+    return softcap_grad(grad, z, logit_scale, epilogue)
 
 
-def locate(ids: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
-    """Whether each id is among `width` classes from `start`; its column there, or any column."""
-    column = (ids - start).clamp(0, width - 1)
-    return column == ids - start, column
+def merge_sum_exp(maxima: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
+    """Merge (row_max, sum_exp) pairs along the first dimension."""
+    row_max = maxima.amax(0)
+    return row_max, (maxima - row_max).exp_().mul_(sums).sum(0)
 
 
-def put_(block: Tensor, ids: Tensor, start: int, value: Tensor | float) -> None:
-    """Write `value` in each row at its id, [n, 1], where `block` has that column."""
-    held, column = locate(ids, start, block.shape[1])
-    rows = torch.arange(len(block), device=block.device)[:, None]
-    block[rows, column] = torch.where(held, value, block[rows, column])
-
-
-def add_up(tops: Tensor, totals: Tensor) -> tuple[Tensor, Tensor]:
-    """Add (top, total) pairs along the first dimension."""
-    top = tops.amax(0)
-    return top, (tops - top).exp_().mul_(totals).sum(0)
-
-
-def add_up_moments(
-    tops: Tensor, totals: Tensor, moments: Tensor, top: Tensor, form: Form
+def merge_aux_sums(
+    maxima: Tensor, sums: Tensor, aux_sums: Tensor, row_max: Tensor, epilogue: Epilogue
 ) -> Tensor:
-    """Add the moments that go with those pairs, for the `top` of their sum."""
-    if form.moment == "weighted":
-        return moments.sum(0)
-    drops = (tops - top).clamp_(min=MIN_LOGPROB)
-    return torch.addcmul(moments, totals, drops).mul_(drops.exp_()).sum(0)
+    """Merge the `aux_sums` that go with those pairs, against the merged `row_max`."""
+    if epilogue.aux_sum == "weighted":
+        return aux_sums.sum(0)
+    shifts = (maxima - row_max).clamp_(min=MIN_LOGPROB)
+    return torch.addcmul(aux_sums, sums, shifts).mul_(shifts.exp_()).sum(0)
 
 
-def row_peaks(matrix: Tensor) -> Tensor:
-    """The largest magnitude in each row, found without a temporary of the matrix's size."""
+def row_absmax(matrix: Tensor) -> Tensor:
+    """Return each row's largest magnitude, without a temporary of the matrix's size."""
     return torch.maximum(matrix.amax(-1), -matrix.amin(-1)).float()

@@ -1,4 +1,4 @@
-"""The block operations in plain PyTorch, for any device and dtype. `interface` defines them."""
+"""The backend in plain PyTorch, for any device and dtype. `api.Backend` defines each method."""
 
 from collections.abc import Iterator
 
@@ -6,286 +6,419 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vp_xent.config import FP16_SHIFT, SCALE_BLOCK, acc_dtype_of, ceil_div, spans
+from vp_xent.kernels import api, cublas, drift
 from vp_xent.kernels.api import (
     AUX_SUM,
     GATHERED,
-    LOG2_SCALE,
-    LOG2E,
-    MIN_LOGPROB,
-    OFFSET,
-    RESCALE_THRESHOLD,
     ROW_MAX,
     SUM_EXP,
-    TARGET_GRAD,
-    Backend,
-    Form,
+    DlogitsCoefs,
+    Epilogue,
+    IndexedRows,
+    Logits,
     RowGather,
-    Rows,
-    StoredOffsets,
+    StoredLogits,
     TileStats,
     Tokens,
     VocabBlock,
-    acc_dtype_of,
     cut,
-    fp16_shift,
-    shifted_logits_dtype,
 )
-from vp_xent.kernels.checksums import summarise
-from vp_xent.kernels.cublas import in_strips, multiply
+from vp_xent.kernels.checksums import summarize_ids
 from vp_xent.kernels.logit_math import (
-    activate_,
-    add_up,
-    add_up_moments,
-    final,
-    locate,
-    put_,
-    row_peaks,
-    sloped,
-    weighed,
+    dlogits_of,
+    merge_aux_sums,
+    merge_sum_exp,
+    row_absmax,
+    softcap_grad,
+    to_logits_,
 )
-from vp_xent.sizes import SCALE_BLOCK, ceil_div, spans
 
-_TILE = 512
+_BLOCK_N = 512
 
 
-class TorchBackend(Backend):
+class TorchBackend(api.Backend):
     """Works in strips of rows, so that its temporaries stay within `scratch` bytes."""
 
-    reads_count = False
+    name, skips_ignored_rows = "torch", False
+    write_sketch = staticmethod(drift.write_sketch)
+    write_stamp = staticmethod(drift.write_stamp)
+    judge_stamp = staticmethod(drift.judge_stamp)
 
     def __init__(self, scratch: int) -> None:
         self._scratch = scratch
 
-    def sort(self, target: Tensor, ignore_index: int, summary: Tensor) -> Tokens:
-        scored = target != ignore_index
-        positions = torch.argsort(~scored, stable=True)
-        labels = torch.where(scored, target.clamp(min=0), -1)[positions]
-        summary[:4] = summarise(target, scored)
-        return Tokens(positions, labels, summary, at_least_one=summary[0].clamp(min=1))
+    def compact_tokens(self, target: Tensor, ignore_index: int, header: Tensor) -> Tokens:
+        valid = target != ignore_index
+        positions = torch.argsort(~valid, stable=True)
+        labels = torch.where(valid, target.clamp(min=0), -1)[positions]
+        header[:4] = summarize_ids(target, valid)
+        divisor = header[0].clamp(min=1)
+        return Tokens(positions, labels, num_valid=header, size=len(target), mean_divisor=divisor)
 
-    def gather(self, job: RowGather) -> None:
-        table, rows, labels, out, factor = job
-        for strip in self._strips(out):
-            values = table[rows[strip]].to(out.dtype)
-            if factor is not None:
-                values = values * factor[strip, None]
-            out[strip] = values.masked_fill_(labels[strip, None] < 0, 0)
-
-    def begin(
-        self, job: RowGather, classes: VocabBlock, tokens: Tokens, reference: Tensor | None
+    def prologue(
+        self, gather: RowGather, block: VocabBlock, tokens: Tokens, max_estimate: Tensor | None
     ) -> Tensor:
-        self.gather(job)
-        x = job.out
-        if reference is not None:  # from a whole tile, which then rounds as it will later
-            tile = classes.weight[:_TILE].to(x.dtype)
-            few = classes._replace(weight=tile, form=Form(classes.form.softcap_scale))
-            reference[:] = self.forward_gemm(x, few, tokens).offsets[0]
-        wide, weight, picks = acc_dtype_of(x.dtype), classes.weight, tokens.picks
-        partial_stats = x.new_zeros(len(x), GATHERED + picks.shape[1], dtype=wide)
-        partial_stats[:, ROW_MAX] = torch.finfo(wide).min
+        self.gather_rows(gather)
+        x, weight, acc_dtype = gather.out, block.weight, acc_dtype_of(gather.out.dtype)
+        if max_estimate is not None:  # The sample is a whole tile, so it rounds as it will later.
+            epilogue = Epilogue(block.epilogue.softcap_scale)
+            sample = block._replace(weight=weight[:_BLOCK_N].to(x.dtype), epilogue=epilogue)
+            max_estimate[:] = self.forward_gemm(x, sample, tokens).offsets[0]
+        partial_stats = _empty_sums(x, tokens.size, tokens.ids.shape[1])
         if not len(weight):
             return partial_stats
-        held, columns = locate(picks, classes.start, len(weight))
+        is_local, cols = _locate(tokens.ids, block.start, len(weight))
         u = partial_stats[:, GATHERED:]
         for strip in self._strips(x):
-            for pick, column in enumerate(columns[strip].T):
-                u[strip, pick] = weight[column].to(x.dtype).to(wide).mul_(x[strip]).sum(1)
-        if classes.bias is not None:
-            u += classes.bias[columns]
-        activate_(u, _gain(tokens), classes.form).masked_fill_(~held, 0)
+            for k, col in enumerate(cols[strip].T):
+                u[strip, k] = weight[col].to(x.dtype).to(acc_dtype).mul_(x[strip]).sum(1)
+        if block.bias is not None:
+            u += block.bias[cols]
+        to_logits_(u, _logit_scale(tokens), block.epilogue).masked_fill_(~is_local, 0)
         return partial_stats
 
     def forward_gemm(
         self,
         x: Tensor,
-        classes: VocabBlock,
+        block: VocabBlock,
         tokens: Tokens,
-        reference: Tensor | None = None,
-        e: Tensor | None = None,
+        max_estimate: Tensor | None = None,
+        exp_logits: Tensor | None = None,
     ) -> TileStats:
-        form, lift = classes.form, fp16_shift(x.dtype)
-        tiles = TileStats.allocate(x, ceil_div(len(classes.weight), _TILE), len(x), form)
-        reference = _or_lowest(reference, tiles.offsets[0])
-        for strip, columns, z in self._logits(x, classes, tokens):
-            at, first = (columns.start // _TILE, strip), classes.start + columns.start
-            if tiles.leaders is not None:
-                _rank(z, first, tiles.leaders.logits[at], tiles.leaders.ids[at])
-            if tiles.moments is not None and form.moment == "weighted":
-                tiles.moments[at] = weighed(z, cut(classes.class_weight, columns)).sum(1)
+        epilogue = block.epilogue
+        tiles = TileStats.allocate(x, ceil_div(len(block.weight), _BLOCK_N), len(x), epilogue)
+        estimate = _or_lowest(max_estimate, tiles.offsets[0])
+        for strip, cols, z in self._logit_tiles(x, block, tokens):
+            at, first_id = (cols.start // _BLOCK_N, strip), block.start + cols.start
+            if tiles.top_k is not None:
+                _write_top_k(z, first_id, tiles.top_k.logits[at], tiles.top_k.ids[at])
+            if tiles.aux_sums is not None and epilogue.aux_sum == "weighted":
+                tiles.aux_sums[at] = _weighted_sum(z, cut(block.class_weight, cols))
 
-            put_(z, tokens.labels[strip, None], first, -torch.inf)
-            top = z.amax(1)
-            offset = torch.where(top - reference[strip] > RESCALE_THRESHOLD, top, reference[strip])
-            drops = z - offset[:, None]
-            values = drops.exp()
-            tiles.offsets[at], tiles.sums[at] = offset, values.sum(1)
-            if tiles.moments is not None and form.moment == "entropy":
-                tiles.moments[at] = drops.clamp(min=MIN_LOGPROB).mul_(values).sum(1)
+            _put_(z, tokens.labels[strip, None], first_id, -torch.inf)
+            tile_max = z.amax(1)
+            is_far = tile_max - estimate[strip] > api.RESCALE_THRESHOLD
+            offset = torch.where(is_far, tile_max, estimate[strip])
+            shifted = z - offset[:, None]
+            exps = shifted.exp()
+            tiles.offsets[at], tiles.sum_exp[at] = offset, exps.sum(1)
+            if tiles.aux_sums is not None and epilogue.aux_sum == "entropy":
+                tiles.aux_sums[at] = shifted.clamp(min=api.MIN_LOGPROB).mul_(exps).sum(1)
 
-            if e is not None and form.moment:
-                e.view(shifted_logits_dtype(e.dtype))[strip, columns] = drops
-            elif e is not None:
-                values = values.mul_(2**lift) if lift else values
-                e[strip, columns] = sloped(values, z, _gain(tokens, strip), form)
+            if exp_logits is not None and epilogue.aux_sum:
+                api.as_shifted_logits(exp_logits)[strip, cols] = shifted
+            elif exp_logits is not None:
+                exps = exps.mul_(2**FP16_SHIFT) if x.dtype == torch.float16 else exps
+                exp_logits[strip, cols] = softcap_grad(
+                    exps, z, _logit_scale(tokens, strip), epilogue
+                )
         return tiles
 
-    def merge(self, tiles: TileStats, form: Form, partial_stats: Tensor) -> None:
-        for strip in self._strips(tiles.sums.T):
-            tops = torch.cat([partial_stats[None, strip, ROW_MAX], tiles.offsets[:, strip]])
-            totals = torch.cat([partial_stats[None, strip, SUM_EXP], tiles.sums[:, strip]])
-            top, total = add_up(tops, totals)
-            if tiles.moments is not None:
-                moments = torch.cat([partial_stats[None, strip, AUX_SUM], tiles.moments[:, strip]])
-                partial_stats[strip, AUX_SUM] = add_up_moments(tops, totals, moments, top, form)
-            partial_stats[strip, ROW_MAX], partial_stats[strip, SUM_EXP] = top, total
+    def reduce_tiles(self, tiles: TileStats, epilogue: Epilogue, partial_stats: Tensor) -> None:
+        for strip in self._strips(tiles.sum_exp.T):
+            stats = partial_stats[strip]
+            maxima = torch.cat([stats[None, :, ROW_MAX], tiles.offsets[:, strip]])
+            sums = torch.cat([stats[None, :, SUM_EXP], tiles.sum_exp[:, strip]])
+            row_max, sum_exp = merge_sum_exp(maxima, sums)
+            if tiles.aux_sums is not None:
+                aux_sums = torch.cat([stats[None, :, AUX_SUM], tiles.aux_sums[:, strip]])
+                stats[:, AUX_SUM] = merge_aux_sums(maxima, sums, aux_sums, row_max, epilogue)
+            stats[:, ROW_MAX], stats[:, SUM_EXP] = row_max, sum_exp
 
     def finalize_lse(
         self,
-        partial_stats: Tensor,
+        all_stats: Tensor,
         tokens: Tokens,
-        form: Form,
-        reference: Tensor | None,
-        lift: int,
-        scales: Tensor,
+        epilogue: Epilogue,
+        row_stats: Tensor,
+        stored: StoredLogits | None = None,
+        tiles: TileStats | None = None,
     ) -> None:
-        top, total = add_up(partial_stats[..., ROW_MAX], partial_stats[..., SUM_EXP])
-        picked, log_total = partial_stats[..., GATHERED].sum(0), total.log()
-        gap = torch.where(picked == torch.inf, torch.nan, (top - picked) + log_total)
+        stored = stored or StoredLogits(fp16_shift=0)
+        fp16_shift, max_estimate = stored.fp16_shift, stored.max_estimate
+        if tiles is not None:  # This backend's tiles have no rows beyond the valid ones.
+            self.reduce_tiles(tiles, epilogue, all_stats[0])
+        row_max, sum_exp = merge_sum_exp(all_stats[..., ROW_MAX], all_stats[..., SUM_EXP])
+        z_target, log_sum = all_stats[..., GATHERED].sum(0), sum_exp.log()
+        gap = torch.where(z_target == torch.inf, torch.nan, (row_max - z_target) + log_sum)
         loss, miss = gap.clamp(min=0) + gap.abs().neg().exp().log1p(), gap.sigmoid()
 
-        reference = _or_lowest(reference, top)
-        stays = (top - reference) + log_total < RESCALE_THRESHOLD - 1
-        others = torch.where(stays, total * (top - reference).exp(), 2**lift)
-        columns = [
-            torch.where(stays, reference, top),
-            torch.where(stays, 0, lift - log_total * LOG2E),
-            sloped(-others, picked, tokens.gain, form),
-            torch.where(total == 0, miss, miss / others),
-            loss,
-        ]
-        scales.copy_(torch.stack(columns, 1).masked_fill_(tokens.labels[:, None] < 0, 0))
-
-    def recompute(
-        self, x: Tensor, classes: VocabBlock, tokens: Tokens, rows: Rows, e: Tensor
-    ) -> None:
-        for strip, columns, z in self._logits(x, classes, tokens):
-            weights, gain = cut(classes.class_weight, columns), _gain(tokens, strip)
-            e[strip, columns] = final(z, weights, gain, rows.part(strip), classes.form)
+        estimate = _or_lowest(max_estimate, row_max)
+        in_range = (row_max - estimate) + log_sum < api.RESCALE_THRESHOLD - 1
+        stored_sum = torch.where(in_range, sum_exp * (row_max - estimate).exp(), 2**fp16_shift)
+        row_stats[:, api.OFFSET] = torch.where(in_range, estimate, row_max)
+        row_stats[:, api.LOG2_SCALE] = torch.where(in_range, 0, fp16_shift - log_sum * api.LOG2E)
+        row_stats[:, api.TARGET_GRAD] = softcap_grad(
+            -stored_sum, z_target, tokens.logit_scale, epilogue
+        )
+        row_stats[:, api.ROW_SCALE] = torch.where(sum_exp == 0, miss, miss / stored_sum)
+        row_stats[:, api.LOSS] = loss
+        row_stats.masked_fill_(tokens.labels[:, None] < 0, 0)
+        if stored.exp_logits is not None:
+            block = VocabBlock(stored.exp_logits.T, stored.vocab_start, epilogue)
+            self.fix_dlogits(stored.exp_logits, block, tokens, DlogitsCoefs(row_stats), stored)
 
     def fix_dlogits(
         self,
-        e: Tensor,
-        classes: VocabBlock,
+        dlogits: Tensor,
+        block: VocabBlock,
         tokens: Tokens,
-        rows: Rows,
-        stored: StoredOffsets | None = None,
+        coefs: DlogitsCoefs,
+        stored: StoredLogits | None = None,
     ) -> None:
-        if stored is not None:  # all rows: to pick out those that need it would mean waiting
-            for strip in spans(0, len(e), self._tile_height(e.dtype)):
-                offsets, gain = stored.offsets[:, strip], _gain(tokens, strip)
-                _restate(e[strip], offsets, classes, gain, rows.part(strip))
-        ids, entries = rows.overrides or (tokens.labels[:, None], rows.scales[:, TARGET_GRAD, None])
-        for pick in range(ids.shape[1]):
-            put_(e, ids[:, pick, None], classes.start, entries[:, pick, None].to(e.dtype))
-        e.masked_fill_(tokens.labels[:, None] < 0, 0)
-
-    def wgrad_block_scaled(
-        self, e: Tensor, x: Tensor, sums: Tensor, units: Tensor, *, add: bool, yields: bool
-    ) -> None:
-        for strip, totals in in_strips(e.T, x, self._scratch):
-            for run, columns in enumerate(spans(0, x.shape[1], SCALE_BLOCK)):
-                total, unit = totals[:, columns], units[strip, run, None]
-                if add:
-                    total.addcmul_(sums[strip, columns], unit)
-                exponent = (row_peaks(total).abs_().view(torch.int32) >> 23) - fp16_shift(
-                    sums.dtype
+        if (
+            stored is not None and stored.tile_offsets is not None
+        ):  # To pick rows would take a wait.
+            for strip in spans(0, len(dlogits), self._block_m(dlogits.dtype)):
+                tile_offsets, logit_scale = (
+                    stored.tile_offsets[:, strip],
+                    _logit_scale(tokens, strip),
                 )
-                unit[:, 0] = (exponent.clamp(min=1) << 23).view(torch.float32)
-                sums[strip, columns] = total.div_(unit)
+                _rescale_(dlogits[strip], tile_offsets, block, logit_scale, coefs.chunk(strip))
+        ids, grads = tokens.labels[:, None] if coefs.ids is None else coefs.ids, _id_grads(coefs)
+        for k in range(ids.shape[1]):
+            _put_(dlogits, ids[:, k, None], block.start, grads[:, k, None].to(dlogits.dtype))
+        dlogits.masked_fill_(tokens.labels[:, None] < 0, 0)
 
-    def bias_grad(self, e: Tensor, factor: Tensor, labels: Tensor, out: Tensor) -> None:
-        factor = factor.masked_fill(labels < 0, 0)[:, None]
-        for strip in spans(0, len(e), self._tile_height(e.dtype)):
-            for columns in spans(0, e.shape[1], _TILE):
-                out[columns] += (e[strip, columns] * factor[strip]).sum(0)
+    def sum_losses(self, row_stats: Tensor, divisor: Tensor) -> Tensor:
+        return row_stats[:, api.LOSS].sum() / divisor
 
-    def scale(
-        self, source: Tensor, factor: Tensor | None, out: Tensor, tokens: Tokens | None = None
+    def row_scales(self, row_stats: Tensor, grad_output: Tensor, divisor: Tensor) -> Tensor:
+        return row_stats[:, api.ROW_SCALE] * (grad_output / divisor)
+
+    def recompute_dlogits(
+        self, x: Tensor, block: VocabBlock, tokens: Tokens, coefs: DlogitsCoefs, out: Tensor
+    ) -> None:
+        for strip, cols, z in self._logit_tiles(x, block, tokens):
+            weights, logit_scale = cut(block.class_weight, cols), _logit_scale(tokens, strip)
+            out[strip, cols] = dlogits_of(
+                z, weights, logit_scale, coefs.chunk(strip), block.epilogue
+            )
+
+    def dgrad(
+        self,
+        dlogits: Tensor,
+        weight: Tensor,
+        row_scale: Tensor,
+        gather: RowGather | None,
+        scratch: int,
+        out: Tensor,
+        tokens: Tokens | None,
+    ) -> None:
+        dx = out if tokens is None else row_scale.new_empty(len(dlogits), weight.shape[1])
+        cublas.dgrad(dlogits, weight, dx, scratch)
+        self.scale_rows(dx, row_scale, out, tokens)
+        if gather is not None:
+            self.gather_rows(gather)
+
+    def gather_rows(self, gather: RowGather) -> None:
+        for strip in self._strips(gather.out):
+            values = gather.source[gather.rows[strip]].to(gather.out.dtype)
+            if gather.row_scale is not None:
+                values = values * gather.row_scale[strip, None]
+            gather.out[strip] = values.masked_fill_(gather.labels[strip, None] < 0, 0)
+
+    def scale_rows(
+        self, source: Tensor, scale: Tensor | None, out: Tensor, tokens: Tokens | None = None
     ) -> None:
         for strip in self._strips(source):
             values = source[strip]
-            if factor is not None and factor.dim() == 2:
-                runs = torch.arange(out.shape[1], device=out.device) // SCALE_BLOCK
-                values = values * factor[strip, runs]
-            elif factor is not None:
-                values = values * factor[strip, None]
+            if scale is not None and scale.dim() == 2:
+                blocks = torch.arange(out.shape[1], device=out.device) // SCALE_BLOCK
+                values = values * scale[strip, blocks]
+            elif scale is not None:
+                values = values * scale[strip, None]
             if tokens is None:
                 out[strip] = values
             else:
-                blank = tokens.labels[strip, None] < 0
-                out[tokens.positions[strip]] = values.to(out.dtype).masked_fill(blank, 0)
+                ignored = tokens.labels[strip, None] < 0
+                out[tokens.positions[strip]] = values.to(out.dtype).masked_fill(ignored, 0)
+
+    def wgrad_block_scaled(
+        self, dlogits: Tensor, x: Tensor, acc: Tensor, scales: Tensor, *, add: bool, yields: bool
+    ) -> None:
+        for strip, dw in cublas.gemm_in_strips(dlogits.T, x, self._scratch):
+            for index, cols in enumerate(spans(0, x.shape[1], SCALE_BLOCK)):
+                total, scale = dw[:, cols], scales[strip, index, None]
+                if add:
+                    total.addcmul_(acc[strip, cols], scale)
+                exponent = (row_absmax(total).abs_().view(torch.int32) >> 23) - FP16_SHIFT
+                scale[:, 0] = (exponent.clamp(min=1) << 23).view(torch.float32)
+                acc[strip, cols] = total.div_(scale)
+
+    def bias_grad(self, dlogits: Tensor, row_scale: Tensor, labels: Tensor, out: Tensor) -> None:
+        row_scale = row_scale.masked_fill(labels < 0, 0)[:, None]
+        for strip in spans(0, len(dlogits), self._block_m(dlogits.dtype)):
+            for cols in spans(0, dlogits.shape[1], _BLOCK_N):
+                out[cols] += (dlogits[strip, cols] * row_scale[strip]).sum(0)
+
+    def logits_stats(self, logits: Logits, tokens: Tokens) -> Tensor:
+        stats = _empty_sums(logits.values.matrix, tokens.size, 1)
+        for strip, z in _logit_strips(logits, tokens) if logits.width else ():
+            labels = tokens.labels[strip, None]
+            is_local, col = _locate(labels, logits.start, logits.width)
+            stats[strip, GATHERED:] = z.gather(1, col).masked_fill_(~is_local, 0)
+            if logits.epilogue.aux_sum:
+                stats[strip, AUX_SUM] = _weighted_sum(z, logits.class_weight)
+            _put_(z, labels, logits.start, -torch.inf)
+            stats[strip, ROW_MAX] = row_max = z.amax(1).clamp_(min=torch.finfo(z.dtype).min)
+            stats[strip, SUM_EXP] = z.sub_(row_max[:, None]).exp_().sum(1)
+        return stats
+
+    def logits_grad(
+        self,
+        logits: Logits,
+        tokens: Tokens,
+        coefs: DlogitsCoefs,
+        row_scale: Tensor,
+        out: IndexedRows,
+    ) -> None:
+        for strip, z in _logit_strips(logits, tokens):
+            own, labels = coefs.chunk(strip), tokens.labels[strip, None]
+            grad = dlogits_of(
+                z, logits.class_weight, _logit_scale(tokens, strip), own, logits.epilogue
+            )
+            if logits.width:
+                _put_(grad, labels, logits.start, _id_grads(own))
+            _write(out, strip, grad.mul_(row_scale[strip, None]).masked_fill_(labels < 0, 0))
+
+    def softmax_grad_sum(
+        self, logits: Logits, lse: Tensor, log: bool, grad_output: IndexedRows
+    ) -> Tensor:
+        sums = lse.new_empty(len(lse))
+        for strip, z in _logit_strips(logits):
+            grad = _read(grad_output, strip, logits.width)
+            if not log:
+                grad *= z.sub_(lse[strip, :1]).sub_(lse[strip, 1:]).exp_()
+            sums[strip] = grad.sum(1)
+        return sums
+
+    def softmax(
+        self,
+        logits: Logits,
+        lse: Tensor,
+        log: bool,
+        out: IndexedRows,
+        grad_output: IndexedRows | None = None,
+        grad_sum: Tensor | None = None,
+    ) -> None:
+        for strip, z in _logit_strips(logits):
+            logprobs = z.sub_(lse[strip, :1]).sub_(lse[strip, 1:])
+            if grad_output is None or grad_sum is None:
+                _write(out, strip, logprobs if log else logprobs.exp_(), -torch.inf if log else 0)
+                continue
+            p, total = logprobs.exp_(), grad_sum[strip, None]
+            grad = _read(grad_output, strip, logits.width)
+            _write(out, strip, grad.sub_(p.mul_(total)) if log else grad.sub_(total).mul_(p))
 
     def _strips(self, matrix: Tensor) -> list[slice]:
-        """Strips of which five wide copies fit in the scratch space."""
+        """Return strips of rows, of which five copies in acc_dtype fit in the scratch space."""
         row_bytes = 5 * matrix.shape[1] * acc_dtype_of(matrix.dtype).itemsize
         return spans(0, len(matrix), self._scratch // max(row_bytes, 1))
 
-    def _tile_height(self, dtype: torch.dtype) -> int:
-        """Rows of a tile of which eight wide copies fit in the scratch space."""
-        return self._scratch // (8 * _TILE * acc_dtype_of(dtype).itemsize)
+    def _block_m(self, dtype: torch.dtype) -> int:
+        """Return the height of a tile, of which eight copies fit in the scratch space."""
+        return self._scratch // (8 * _BLOCK_N * acc_dtype_of(dtype).itemsize)
 
-    def _logits(
-        self, x: Tensor, classes: VocabBlock, tokens: Tokens
+    def _logit_tiles(
+        self, x: Tensor, block: VocabBlock, tokens: Tokens
     ) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Each tile of logits in turn, all in one buffer.
+        """Yield the rows, the columns and the logits of each tile. All share one buffer.
 
-        BLAS rounds by shape, so both passes must cut alike: the second relies on the first's sums.
+        BLAS rounds by shape, so a recomputation must cut alike: it relies on the forward's sums.
         """
-        weight, step = classes.weight, self._tile_height(x.dtype)
-        buffer = x.new_empty(
-            min(step, len(x)) * min(_TILE, len(weight)), dtype=acc_dtype_of(x.dtype)
-        )
-        for strip in spans(0, len(x), step):
-            for columns in spans(0, len(weight), _TILE):
-                height, width = strip.stop - strip.start, columns.stop - columns.start
+        weight, block_m = block.weight, self._block_m(x.dtype)
+        size = min(block_m, len(x)) * min(_BLOCK_N, len(weight))
+        buffer = x.new_empty(size, dtype=acc_dtype_of(x.dtype))
+        for strip in spans(0, len(x), block_m):
+            for cols in spans(0, len(weight), _BLOCK_N):
+                height, width = strip.stop - strip.start, cols.stop - cols.start
                 u = buffer[: height * width].view(height, width)
-                multiply(x[strip], weight[columns].T, u, self._scratch)
-                if classes.bias is not None:
-                    u += classes.bias[columns]
-                yield strip, columns, activate_(u, _gain(tokens, strip), classes.form)
+                cublas.gemm(x[strip], weight[cols].T, u, self._scratch)
+                if block.bias is not None:
+                    u += block.bias[cols]
+                yield strip, cols, to_logits_(u, _logit_scale(tokens, strip), block.epilogue)
 
 
-def _restate(
-    e: Tensor, offsets: Tensor, classes: VocabBlock, gain: Tensor | None, rows: Rows
+def _empty_sums(like: Tensor, n: int, num_ids: int) -> Tensor:
+    partial_stats = like.new_zeros(n, GATHERED + num_ids, dtype=acc_dtype_of(like.dtype))
+    partial_stats[:, ROW_MAX] = torch.finfo(partial_stats.dtype).min
+    return partial_stats
+
+
+def _rescale_(
+    stored: Tensor,
+    tile_offsets: Tensor,
+    block: VocabBlock,
+    logit_scale: Tensor | None,
+    coefs: DlogitsCoefs,
 ) -> None:
-    """Make what was stored what the rows are to become, in place."""
-    lift = (rows.scales[:, LOG2_SCALE, None] - fp16_shift(e.dtype)).exp2()
-    for index, columns in enumerate(spans(0, e.shape[1], _TILE)):
-        tile, offset = e[:, columns], offsets[index, :, None]
-        if classes.form.moment:
-            z, weights = (
-                tile.view(shifted_logits_dtype(e.dtype)) + offset,
-                cut(classes.class_weight, columns),
-            )
-            tile.copy_(final(z, weights, gain, rows, classes.form))
+    """Turn what the forward GEMM stored into `dlogits`, except at the gathered ids."""
+    fp16_shift = FP16_SHIFT * (stored.dtype == torch.float16)
+    scale = (coefs.row_stats[:, api.LOG2_SCALE, None] - fp16_shift).exp2()
+    for index, cols in enumerate(spans(0, stored.shape[1], _BLOCK_N)):
+        tile, offset = stored[:, cols], tile_offsets[index, :, None]
+        if block.epilogue.aux_sum:
+            z, weights = api.as_shifted_logits(tile) + offset, cut(block.class_weight, cols)
+            tile.copy_(dlogits_of(z, weights, logit_scale, coefs, block.epilogue))
         else:
-            change = (offset - rows.scales[:, OFFSET, None]).exp() * lift
-            tile.mul_(change if rows.mix is None else change * rows.mix[:, :1])
+            change = (offset - coefs.row_stats[:, api.OFFSET, None]).exp() * scale
+            tile.mul_(change if coefs.abc is None else change * coefs.abc[:, :1])
 
 
-def _rank(z: Tensor, first: int, logits: Tensor, ids: Tensor) -> None:
-    """Fill one list of `TopK` from a tile whose first class is `first`."""
-    top_k = logits.shape[1]
-    keys = z.nan_to_num(nan=torch.inf, posinf=torch.inf)
+def _write_top_k(z: Tensor, first_id: int, logits: Tensor, ids: Tensor) -> None:
+    """Fill one list of a `TopK` from the tile `z`."""
+    top_k, keys = logits.shape[1], z.nan_to_num(nan=torch.inf, posinf=torch.inf)
     if keys.shape[1] < top_k:
         keys = F.pad(keys, (0, top_k), value=-torch.inf)
-    best, columns = keys.sort(descending=True, stable=True)
-    logits[:], ids[:] = best[:, :top_k], first + columns[:, :top_k]
+    best, cols = keys.sort(descending=True, stable=True)
+    logits[:], ids[:] = best[:, :top_k], first_id + cols[:, :top_k]
 
 
-def _gain(tokens: Tokens, strip: slice = slice(None)) -> Tensor | None:
-    return None if tokens.gain is None else tokens.gain[strip, None]
+def _logit_strips(logits: Logits, tokens: Tokens | None = None) -> Iterator[tuple[slice, Tensor]]:
+    """Yield copies of a few rows in acc_dtype: few enough for a CPU's cache, or to fill a GPU."""
+    elements = 2**18 if logits.values.matrix.is_cpu else 2**22
+    for strip in spans(0, len(logits.values.rows), elements // max(logits.width, 1)):
+        u, scale = _read(logits.values, strip, logits.width), tokens and _logit_scale(tokens, strip)
+        yield strip, to_logits_(u, scale, logits.epilogue)
 
 
-def _or_lowest(reference: Tensor | None, like: Tensor) -> Tensor:
-    return torch.full_like(like, torch.finfo(like.dtype).min) if reference is None else reference
+def _read(source: IndexedRows, strip: slice, width: int) -> Tensor:
+    return source.matrix[source.rows[strip], :width].to(acc_dtype_of(source.matrix.dtype))
+
+
+def _write(out: IndexedRows, strip: slice, values: Tensor, padding: float = 0) -> None:
+    rows, width = out.rows[strip], values.shape[1]
+    out.matrix[rows, :width] = values.to(out.matrix.dtype)
+    if width < out.matrix.shape[1]:
+        out.matrix[:, width:].index_fill_(0, rows, padding)
+
+
+def _locate(ids: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
+    """Return whether each id is among `width` classes from `start`, and its column or any other."""
+    col = (ids - start).clamp(0, width - 1)
+    return col == ids - start, col
+
+
+def _put_(tile: Tensor, ids: Tensor, start: int, value: Tensor | float) -> None:
+    """Write `value` in each row at its id, [n, 1], if `tile` has that class."""
+    is_local, col = _locate(ids, start, tile.shape[1])
+    rows = torch.arange(len(tile), device=tile.device)[:, None]
+    tile[rows, col] = torch.where(is_local, value, tile[rows, col])
+
+
+def _weighted_sum(z: Tensor, class_weight: Tensor | None) -> Tensor:
+    return (z if class_weight is None else z * class_weight).sum(1)
+
+
+def _id_grads(coefs: DlogitsCoefs) -> Tensor:
+    return coefs.row_stats[:, api.TARGET_GRAD, None] if coefs.id_grads is None else coefs.id_grads
+
+
+def _logit_scale(tokens: Tokens, strip: slice = slice(None)) -> Tensor | None:
+    return None if tokens.logit_scale is None else tokens.logit_scale[strip, None]
+
+
+def _or_lowest(values: Tensor | None, like: Tensor) -> Tensor:
+    return torch.full_like(like, torch.finfo(like.dtype).min) if values is None else values

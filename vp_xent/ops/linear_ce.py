@@ -1,183 +1,260 @@
-"""The autograd formula that joins a schedule's forward and backward."""
+"""The fused head and loss: its two operators, and the autograd function that joins them.
 
-from collections.abc import Sequence
+START HERE. On each rank, with X = `hidden` [N, H] and W = this rank's `weight` [V, H], a step is:
+
+    forward    compact the valid tokens, and all-gather a header      core/batch.py
+               GEMM: exp_logits = exp(X @ W.T - offset)               core/forward.py
+               all-gather each token's (row_max, sum_exp): the loss   core/forward.py
+               fix up exp_logits in place, which gives dlogits        core/forward.py
+    backward   dgrad: dX = row_scale * (dlogits @ W)                  core/backward.py
+               start the all-reduce of dX                             core/backward.py
+               wgrad: dW = dlogits.T @ (row_scale * X), beside it     core/backward.py
+
+`kernels/api.py` has the algebra. Where `exp_logits` do not fit the memory budget, the planner picks
+one of the two ways in `core/schedules.py` to take the step a chunk of tokens at a time.
+"""
+
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from vp_xent.config import LossConfig, Operands, Targets
-from vp_xent.core.head import Step
-from vp_xent.ops import library
-from vp_xent.reading import may_wait
-from vp_xent.schedules import operators
-from vp_xent.schedules.operators import TENSORS
+from vp_xent import planner
+from vp_xent.config import LossConfig, Operands, Shapes, Targets
+from vp_xent.core import schedules
+from vp_xent.core.batch import Batch, begin_batch, fake_batch, resume_batch
+from vp_xent.core.forward import SoftmaxStats
+from vp_xent.core.head import Head
+from vp_xent.core.objectives import Results, objective_of
+from vp_xent.core.schedules import Grads, Saved
+from vp_xent.distributed import collectives
+from vp_xent.distributed.rank_check import may_wait
+from vp_xent.ops.library import differentiable, operator, save_tuples, saved_tuples
+from vp_xent.planner import Plan
 
 
-def run(
-    operands: Operands, targets: Targets, buffer: Tensor | None, call: LossConfig
-) -> Sequence[Tensor]:
-    """The call's results, attached to the graph."""
-    results: Sequence[Tensor]
-    if call.compiled:
-        results = torch.ops.vp_xent.step(buffer, *operands, *targets, *call)
-    else:
-        results = _Step.apply(buffer, call, *operands, *targets)
+class ForwardOutputs(NamedTuple):
+    results: Results
+    saved: Saved
+
+
+class Wanted(NamedTuple):
+    """Says which gradients one backward pass is to compute."""
+
+    hidden: bool
+    weight: bool
+    bias: bool
+
+
+def _plan(config: LossConfig, shapes: Shapes, num_tokens: int) -> Plan:
+    if config.dynamic:
+        return planner.plan_for_many_lengths(config, shapes, num_tokens)
+    return planner.make_plan(planner.problem_of(config, shapes, num_tokens), config.memory_budget)
+
+
+def _fake_forward(operands: Operands, targets: Targets, config: LossConfig) -> ForwardOutputs:
+    batch, hidden, gathered = fake_batch(targets, config), operands.hidden, None
+    if config.hidden_mode == "sequence":
+        gathered = batch.empty(batch.num_ranks, *hidden.shape, dtype=config.dtype)
+    # The planner caches by these shapes, so any that is symbolic gets fixed, but for a dynamic N.
+    shapes = Shapes.of(targets, operands)._replace(target=(), hidden=(int(hidden.shape[-1]),))
+    plan = _plan(config, shapes, batch.num_tokens if config.dynamic else int(batch.num_tokens))
+    head, stats = Head(batch, operands, plan, gathered), SoftmaxStats.allocate(batch)
+    headers = batch.empty(batch.num_ranks, len(batch.tokens.num_valid), dtype=torch.int64)
+    saved = schedules.allocate_saved(batch, head, stats, headers, divisor=batch.empty())
+    return ForwardOutputs(objective_of(batch).results(stats, saved.divisor), saved)
+
+
+def _gemm_flops(operands: Operands, targets: Targets, *_: object) -> int:
+    """Count one GEMM of a dense head, as an MFU needs, whatever is recomputed or ignored."""
+    return 2 * targets.target.numel() * operands.weight.numel()
+
+
+@operator(_fake_forward, flops=_gemm_flops)
+def linear_ce_forward(operands: Operands, targets: Targets, config: LossConfig) -> ForwardOutputs:
+    """Return the call's results, and what backward needs. Their shapes follow from the plan."""
+    shapes = Shapes.of(targets, operands)
+    plan = _plan(config, shapes, targets.target.numel())
+    batch, header = begin_batch(targets, config, shapes, plan.scratch, operands)
+
+    gathered = None
+    if config.hidden_mode == "sequence":
+        header.wait()  # The ranks must agree before any collective whose size could differ.
+        gathered = collectives.all_gather(operands.hidden.to(config.dtype), batch.group)
+    elif not (batch.backend.skips_ignored_rows and batch.num_tokens):
+        header.wait()  # Otherwise `forward_chunk` waits, once the GEMM is queued.
+
+    head = Head(batch, operands, plan, gathered)
+    schedule = schedules.forward_with_grads if plan.grad_in_forward else schedules.forward_and_save
+    results, saved = schedule(batch, head, header, objective_of(batch))
+    return ForwardOutputs(results, saved)
+
+
+def _fake_backward(
+    operands: Operands, targets: Targets, config: LossConfig, saved: Saved, *others: Any
+) -> Grads:
+    *_, wanted, buffer = others
+    hidden, weight, recomputes = operands.hidden, operands.weight, saved.row_stats is not None
+    return Grads(
+        hidden=hidden.new_empty(hidden.shape) if recomputes and wanted.hidden else None,
+        weight=weight.new_empty(weight.shape)
+        if recomputes and wanted.weight and buffer is None
+        else None,
+        bias=saved.divisor.new_empty(weight.shape[0]) if wanted.bias else None,
+    )
+
+
+def _backward_flops(operands: Operands, targets: Targets, *others: Any) -> int:
+    *_, wanted, _ = others
+    return int(wanted.hidden + wanted.weight) * _gemm_flops(operands, targets)
+
+
+@operator(
+    _fake_backward,
+    mutates=("saved_exp_logits", "saved_grad_hidden", "saved_grad_weight", "buffer"),
+    flops=_backward_flops,
+)
+def linear_ce_backward(
+    operands: Operands,
+    targets: Targets,
+    config: LossConfig,
+    saved: Saved,
+    grad_outputs: Results,
+    wanted: Wanted,
+    buffer: Tensor | None,
+) -> Grads:
+    """Return the `wanted` gradients, except those left in `saved` or added to `buffer`."""
+    plan = _plan(config, Shapes.of(targets, operands), targets.target.numel())
+    if wanted != (
+        config.hidden_requires_grad,
+        config.weight_requires_grad,
+        config.bias_requires_grad,
+    ):
+        config = config._replace(
+            hidden_requires_grad=wanted.hidden,
+            weight_requires_grad=wanted.weight,
+            bias_requires_grad=wanted.bias,
+        )
+    batch: Batch = resume_batch(targets, config, saved, plan.scratch)
+    head = Head(batch, operands, plan, saved.gathered_hidden)
+    if plan.grad_in_forward:
+        return schedules.backward_by_scaling(batch, head, saved, grad_outputs, buffer)
+    objective = objective_of(batch)
+    return schedules.backward_and_recompute(batch, head, objective, saved, grad_outputs, buffer)
+
+
+class LinearCrossEntropy(torch.autograd.Function):
+    """Joins the two operators, and keeps a retained graph right though backward is in place."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        buffer: Tensor | None,
+        targets: Targets,
+        config: LossConfig,
+    ) -> Results:
+        # All ranks must plan alike, though the compiler may take N for dynamic on only some.
+        if isinstance(targets.target.numel(), torch.SymInt) or (config.compiled and config.group):
+            config = config._replace(dynamic=True)
+        operands = Operands(hidden, weight, bias)
+        results, saved = linear_ce_forward(operands, targets, config)
+        save_tuples(ctx, operands, targets, saved)
+        # The buffer is no saved tensor, since other micro-batches may add to it in the meantime.
+        ctx.buffer, ctx.config = buffer, config
+        ctx.overwritten, ctx.first_half = set(), None  # See `_saved_for_this_pass`.
+        if config.top_k:
+            ctx.mark_non_differentiable(results.top_ids, results.top_logprobs)
+        ctx.set_materialize_grads(False)  # A statistic that goes unused then costs nothing.
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        operands, targets, saved = saved_tuples(ctx)
+        grad_outputs, wanted = Results(*grads), _wanted(ctx)
+        if not (saved.exp_logits is saved.grad_hidden is saved.grad_weight is None):
+            saved = _saved_for_this_pass(ctx, operands, targets, saved, grad_outputs, wanted)
+        buffer = ctx.buffer if wanted.weight else None
+        dx, dw, dbias = linear_ce_backward(
+            operands, targets, ctx.config, saved, grad_outputs, wanted, buffer
+        )
+        if saved.grad_hidden is not None:
+            dx = saved.grad_hidden.view(operands.hidden.shape)
+        if saved.grad_weight is not None:
+            dw = saved.grad_weight.view(operands.weight.dtype)
+        return dx, dw, None if dbias is None else dbias.to(operands.bias.dtype), None, None, None
+
+
+_apply = differentiable(LinearCrossEntropy)
+
+
+def linear_ce(
+    operands: Operands, buffer: Tensor | None, targets: Targets, config: LossConfig
+) -> Results:
+    """Return a checked call's results, attached to the autograd graph."""
+    # Under `autograd.grad`, the engine does not answer `_wanted` for a leaf, but does for its view.
+    needs_views = not config.compiled and torch.is_grad_enabled()
+    hidden, weight, bias = [
+        x.view_as(x) if needs_views and x is not None and x.requires_grad and x.is_leaf else x
+        for x in operands
+    ]
+    results: Results = _apply(hidden, weight, bias, buffer, targets, config)
     return results
 
 
-class _Step(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, buffer: Tensor | None, call: LossConfig, *tensors: Any
-    ) -> tuple[Tensor, ...]:
-        operands, targets = operators.grouped(tensors)
-        # Ranks must plan alike, though the compiler may have taken N for dynamic on only some.
-        if isinstance(targets.target.numel(), torch.SymInt) or (call.compiled and call.group):
-            call = call._replace(dynamic=True)
-        step = Step(operands, targets, call)
-        results, saved = _forward(step)
-        ctx.save_for_backward(*tensors, *saved)
-        # The buffer is no saved tensor: other micro-batches may add to it in the meantime.
-        ctx.buffer, ctx.call, ctx.plan = buffer, call, step.plan
-        ctx.spent, ctx.finished = set(), None  # see `_saved_for`
-        if call.top_k:
-            ctx.mark_non_differentiable(*results[-2:])
-        ctx.set_materialize_grads(False)  # a statistic that goes unused then costs nothing
-        return tuple(results)
+def _wanted(ctx: Any) -> Wanted:
+    """Ask the engine, since `backward(inputs=...)` may want fewer than `needs_input_grad` says.
 
-    @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        library.refuse_second_derivative()
-        tensors, wanted = ctx.saved_tensors, _wanted(ctx)
-        operands, targets = operators.grouped(tensors)
-        step = Step(operands, targets, ctx.call, ctx.plan)
-        saved, finished = _saved_for(ctx, step, tensors[TENSORS:], grad_outputs, wanted)
-        buffer = ctx.buffer if wanted[1] else None
-        hidden, weight, bias = _backward(step, grad_outputs, saved, buffer, wanted, finished)
-        if bias is not None and operands.bias is not None:
-            bias = bias.to(operands.bias.dtype)
-        return None, None, hidden, weight, bias, *[None] * (TENSORS - 3)
-
-
-def _wanted(ctx: Any) -> list[bool]:
-    """Return whether this pass asks for the gradient of hidden, of weight and of bias.
-
-    `backward(inputs=...)` and `autograd.grad` may ask for fewer than require a gradient, but
-    `needs_input_grad` does not tell. A compiled graph always computes all of them.
+    A compiled graph always computes all gradients.
     """
-    call = ctx.call
-    trains = [call.hidden_requires_grad, call.weight_requires_grad, call.bias_requires_grad]
-    if call.compiled or sum(trains) < 2 or torch.compiler.is_compiling():
-        return trains
-    edges = ctx.next_functions[ctx.buffer is not None :]  # one for each input that is a tensor
-    return [on and _is_on_the_way(edges[index][0]) for index, on in enumerate(trains)]
+    config = ctx.config
+    wanted = [config.hidden_requires_grad, config.weight_requires_grad, config.bias_requires_grad]
+    if sum(wanted) > 1 and not config.compiled and not torch.compiler.is_compiling():
+        for index, (node, _) in enumerate(ctx.next_functions[:3]):
+            wanted[index] = wanted[index] and torch._C._will_engine_execute_node(node)
+    return Wanted(*wanted)
 
 
-def _is_on_the_way(node: Any) -> bool:
-    try:
-        return torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # It refuses only a leaf whose gradient `autograd.grad` is to return.
-        return True
+def _saved_for_this_pass(
+    ctx: Any, operands: Operands, targets: Targets, saved: Saved, grads: Results, wanted: Wanted
+) -> Saved:
+    """Return what this pass reads, and note what it is about to overwrite.
 
-
-def _saved_for(
-    ctx: Any,
-    step: Step,
-    saved: Sequence[Any],
-    grad_outputs: Sequence[Tensor | None],
-    wanted: Sequence[bool],
-) -> tuple[Sequence[Any], bool]:
-    """Return the `Saved` values for this pass, and whether E is already finished for it.
-
-    Backward writes to what forward saved. A later pass on a retained graph repeats the forward,
-    unless it is the other half of a split backward, as in a zero-bubble pipeline.
+    If an earlier pass on a retained graph has overwritten something that this one needs, the
+    forward runs again. The second half of a split backward, as in a zero-bubble pipeline, does not
+    need that: the first half left it `dlogits` for the same `grads`.
     """
-    call = step.call
-    if step.plan.streamed:  # each gradient is scaled in place, by itself
-        in_place = {"hidden": wanted[0], "weight": wanted[1] and call.returns_weight}
-        writes = {name for name, on in in_place.items() if on}
-    else:
-        writes = {"E"} if operators.schedule_of(step).overwritten(step) else set()
+    uses = {"exp_logits": True, "grad_hidden": wanted.hidden, "grad_weight": wanted.weight}
+    written = {name for name, used in uses.items() if used and getattr(saved, name) is not None}
+    config, first_half, ctx.first_half = ctx.config, ctx.first_half, None
+    if first_half is not None and all(map(_are_equal, first_half.grads, grads)):
+        saved = first_half.saved
+    elif written & ctx.overwritten:
+        saved = linear_ce_forward(operands, targets, config).saved
+    ctx.overwritten |= written
 
-    earlier, ctx.finished = ctx.finished, None
-    finished = earlier is not None and all(map(_are_equal, earlier.grad_outputs, grad_outputs))
-    if finished:
-        saved = earlier.saved
-    elif writes & ctx.spent:
-        saved = _forward(step)[1]
-    ctx.spent |= writes
-    is_half = (
-        sum(wanted)
-        < call.hidden_requires_grad + call.weight_requires_grad + call.bias_requires_grad
-    )
-    can_compare = is_half and "E" in writes and may_wait(step.hidden.device, call.host_sync)
+    trained = config.hidden_requires_grad + config.weight_requires_grad + config.bias_requires_grad
+    is_half = "exp_logits" in written and sum(wanted) < trained
+    can_compare = is_half and may_wait(operands.hidden.device, config.host_sync)
     if can_compare and torch._C._autograd._get_current_graph_task_keep_graph():
-        copies = [each if each is None else each.clone() for each in grad_outputs]
-        ctx.finished = _Finished(saved, copies)
-    return saved, finished
+        dlogits = saved.dlogits if saved.exp_logits is None else saved.exp_logits
+        copies = Results(*[each if each is None else each.clone() for each in grads])
+        ctx.first_half = _FirstHalf(saved._replace(exp_logits=None, dlogits=dlogits), copies)
+    # `data` hides the writes from autograd's version check, for which `ctx.overwritten` stands in.
+    aliases: dict[str, Any] = dict.fromkeys(uses)
+    for name in written:
+        aliases[name] = tensor if (tensor := getattr(saved, name)) is None else tensor.data
+    return saved._replace(**aliases)
 
 
-class _Finished(NamedTuple):
-    """Saved values whose E is finished for these upstream gradients.
+class _FirstHalf(NamedTuple):
+    """Holds the `dlogits` for these `grads`. Saved-tensor hooks would unpack an unfixed copy."""
 
-    They are held here since hooks, as of checkpointing, would unpack an unfinished copy.
-    """
-
-    saved: Sequence[Any]
-    grad_outputs: Sequence[Tensor | None]
+    saved: Saved
+    grads: Results
 
 
 def _are_equal(first: Tensor | None, second: Tensor | None) -> bool:
     return first is second if first is None or second is None else torch.equal(first, second)
-
-
-def _forward(step: Step) -> tuple[Sequence[Tensor], Sequence[Any]]:
-    """The results and the schedule's `Saved`."""
-    if not _is_traced(step):
-        return operators.run_forward(step)
-    operators.teach_flop_counters()
-    return operators.separated(step, operators.forward(*step.operands, *step.targets, *step.call))
-
-
-def _backward(
-    step: Step,
-    grad_outputs: Sequence[Tensor | None],
-    saved: Sequence[Any],
-    buffer: Tensor | None,
-    wanted: list[bool],
-    finished: bool,
-) -> list[Tensor | None]:
-    """The `wanted` gradients of hidden, weight and bias, the last one wide."""
-    arguments, step = (*step.operands, *step.targets, *step.call), step.only_for(wanted)
-    schedule, call = operators.schedule_of(step), step.call
-    count = schedule.overwritten(step)
-    # `data` hides the write from autograd's version check, for which `ctx.spent` stands in.
-    spent, others = [each.data for each in saved[:count]], saved[count:]
-    if _is_traced(step, buffer, *grad_outputs):
-        operators.teach_flop_counters()
-        returned = operators.backward(
-            spent, buffer, others, grad_outputs, wanted, finished, *arguments
-        )
-    else:
-        returned = operators.run_backward(step, grad_outputs, [*spent, *others], buffer, finished)
-    left = schedule.gradients_in(step, schedule.Saved(*spent, *others))
-    returns = call.hidden_requires_grad, call.returns_weight, call.bias_requires_grad
-    return [
-        (b if a is None else a) if on else None
-        for a, b, on in zip(left, returned, returns, strict=True)
-    ]
-
-
-def _is_traced(step: Step, *others: Tensor | None) -> bool:
-    return step.call.compiled or library.is_traced(*step.operands, *step.targets, *others)
-
-
-# torch.compile cannot read `_Step`, whose backward keeps state. It can trace through an operator.
-torch.library.define("vp_xent::step", f"(Tensor? buffer, {operators.ARGUMENTS}) -> Tensor[]")
-
-
-@torch.library.impl("vp_xent::step", "CompositeImplicitAutograd")
-def _(buffer: Tensor | None, *arguments: Any) -> list[Tensor]:
-    operands, targets, call = operators.unflatten(arguments)
-    return list(_Step.apply(buffer, call, *operands, *targets))

@@ -24,9 +24,8 @@ from tests.cases import all_rows
 from tests.frameworks.models import assert_same_step
 from tests.harness import BF16, DEVICE, FP32, each, error
 from tests.patching import fused, warns_once
-from vp_xent import VocabShard, reference
+from vp_xent import VocabShard, functional, reference
 from vp_xent.integrations.megatron import patch, unpatch
-from vp_xent.ops import linear_ce
 
 PADDED, REAL = 256, 101  # on 2 ranks, the second holds only padding
 
@@ -228,7 +227,7 @@ def test_multi_token_prediction(monkeypatch):
     monkeypatch.setattr(multi_token_prediction, question, lambda _: False, raising=False)
     want = step(build(mtp_num_layers=1))
     assert any(name.startswith("mtp.") for name in want[1])
-    counted = mock.patch.object(linear_ce, "run", wraps=linear_ce.run)
+    counted = mock.patch.object(functional, "linear_ce", wraps=functional.linear_ce)
     with warns_once("its logits go into"), counted as fusion:
         assert_same_step(step(patch(build(mtp_num_layers=1))), want)
     assert fusion.call_count == 2

@@ -1,104 +1,99 @@
-"""The first product on Hopper's pipeline, which hides most of the epilogue behind the next tile."""
+"""The forward GEMM on Hopper, which overlaps one warpgroup's epilogue with the other's MMA."""
+
+from typing import Any
 
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from vp_xent.config import ceil_div
 from vp_xent.kernels.api import Tokens, VocabBlock
 from vp_xent.kernels.gluon import pipeline
-from vp_xent.kernels.gluon.pipeline import (
-    BLOCK_K,
-    BLOCK_M,
-    BLOCK_N,
-    HALF,
-    LOWER,
-    SUMS,
-    UPPER,
-    tiled,
-)
-from vp_xent.kernels.triton import gemm as portable
-from vp_xent.kernels.triton.epilogue import EpilogueArgs, finish, live_slots, of_slots
+from vp_xent.kernels.gluon.pipeline import ACC, BLOCK_K, BLOCK_M, BLOCK_N, HALF_M, LOWER, UPPER
+from vp_xent.kernels.triton import gemm
+from vp_xent.kernels.triton.common import grouped_tile
+from vp_xent.kernels.triton.epilogue import EpilogueArgs, epilogue, load_row_inputs
 from vp_xent.kernels.triton.gemm import GROUP_M
-from vp_xent.kernels.triton.launcher import launch
-from vp_xent.kernels.triton.tiling import gpu_of, suits_tma, tile_at
-from vp_xent.sizes import ceil_div
+from vp_xent.kernels.triton.launcher import gpu_of, launch, suits_tma
 
-DEPTH_FIRST = gl.constexpr("")
+LAYOUT = gl.constexpr("NT")
 
 
-@gluon.jit
-def _work(
-    half: gl.constexpr,
-    task: EpilogueArgs,
-    e: tma.tensor_descriptor,
-    ring: gl.tuple,
-    outs: gl.shared_memory_descriptor,
-    tiles: gl.tuple,
-    start: gl.tensor,
-    n: gl.tensor,
-    V: gl.tensor,
-    H: gl.tensor,
-) -> None:
-    stage, lap = 0, 0
-    for index in range(gl.program_id(0), tiles[0] * tiles[1], gl.num_programs(0)):
-        i, j = tile_at(index, tiles[0], tiles[1], GROUP_M)
-        row = i * BLOCK_M + half * HALF
-        rows = of_slots(task, row + gl.arange(0, HALF, gl.SliceLayout(1, SUMS)), n)
-        u, stage, lap = pipeline.multiply(half, ring, stage, lap, H, DEPTH_FIRST)
-        columns = gl.arange(0, BLOCK_N, gl.SliceLayout(0, SUMS))
-        place = e, outs.index(half), row, j * BLOCK_N
-        finish(u, task, rows, columns, j, start, n, V, pipeline.store, place, MAY_BRANCH=True)
-    tma.store_wait(0)
-
-
-@gluon.jit(do_not_specialize=["first_slot", "start", "n", "V"])
+@gluon.jit(do_not_specialize=["first_row", "vocab_start", "n", "V"])
 def _gluon_forward_gemm_kernel(
     x: tma.tensor_descriptor,
     w: tma.tensor_descriptor,
-    e: tma.tensor_descriptor,
-    task: EpilogueArgs,
-    first_slot: gl.tensor,
-    start: gl.tensor,
+    out: tma.tensor_descriptor,
+    args: EpilogueArgs,
+    first_row: gl.tensor,
+    vocab_start: gl.tensor,
     n: gl.tensor,
     V: gl.tensor,
     H: gl.tensor,
 ) -> None:
-    tiles = gl.cdiv(live_slots(task, first_slot, n), BLOCK_M), gl.cdiv(V, BLOCK_N)
-    ring, outs = pipeline.ring_for(x, w), pipeline.buffers(x if e is None else e, 2)
-    shared = ring, outs, tiles, start, n, V, H
+    """Compute `x @ w.T` from [n, H] and [V, H], for the valid rows only. `out` may be None."""
+    num_valid = gl.minimum(gl.maximum(gl.load(args.num_valid) - first_row, 0), n).to(gl.int32)
+    grid = gl.cdiv(num_valid, BLOCK_M), gl.cdiv(V, BLOCK_N)
+    pipe = pipeline.allocate_pipeline(x, w)
+    out_smem = pipeline.allocate_tiles(x if out is None else out, 2)
+    shared = pipe, out_smem, grid, vocab_start, n, V, H
     gl.warp_specialize(
         [
-            (_work, (UPPER, task, e) + shared),
-            (_work, (LOWER, task, e) + shared),
-            (pipeline.load, (x, w, ring, tiles, H, GROUP_M, DEPTH_FIRST)),
+            (_consumer, (UPPER, args, out) + shared),
+            (_consumer, (LOWER, args, out) + shared),
+            (pipeline.producer, (x, w, pipe, grid, H, GROUP_M, LAYOUT)),
         ],
         pipeline.WARPS,
         pipeline.REGISTERS,
     )
 
 
-def exp_product(
-    x: Tensor,
-    classes: VocabBlock,
-    tokens: Tokens,
-    e: Tensor | None,
-    task: EpilogueArgs,
-    **options: object,
+@gluon.jit
+def _consumer(
+    half: gl.constexpr,
+    args: EpilogueArgs,
+    out: tma.tensor_descriptor,
+    pipe: gl.tuple,
+    out_smem: gl.shared_memory_descriptor,
+    grid: gl.tuple,
+    vocab_start: gl.tensor,
+    n: gl.tensor,
+    V: gl.tensor,
+    H: gl.tensor,
 ) -> None:
-    weight = classes.weight
+    """Multiply one half of each tile, and run the epilogue on it."""
+    num_pid_m, num_pid_n = grid
+    stage, phase = 0, 0
+    for tile in range(gl.program_id(0), num_pid_m * num_pid_n, gl.num_programs(0)):
+        pid_m, pid_n = grouped_tile(tile, num_pid_m, num_pid_n, GROUP_M)
+        row = pid_m * BLOCK_M + half * HALF_M
+        # These loads come before the MMA, so that they have arrived when it ends.
+        rows = load_row_inputs(args, row + gl.arange(0, HALF_M, gl.SliceLayout(1, ACC)), n)
+        acc, stage, phase = pipeline.mma_loop(half, pipe, stage, phase, H, LAYOUT)
+        cols = gl.arange(0, BLOCK_N, gl.SliceLayout(0, ACC))
+        where = out, out_smem.index(half), row, pid_n * BLOCK_N
+        epilogue(acc, args, rows, cols, pid_n, vocab_start, n, V, pipeline.store, where, True)
+    tma.store_wait(0)
+
+
+def launch_gemm(
+    x: Tensor, block: VocabBlock, tokens: Tokens, out: Tensor | None, args: EpilogueArgs, **how: Any
+) -> None:
+    """Launch the Gluon kernel for 16-bit operands that TMA can load, and else the portable one."""
+    weight = block.weight
     if x.itemsize != 2 or not suits_tma(weight):
-        portable.exp_product(x, classes, tokens, e, task, **options)
+        gemm.launch_gemm(x, block, tokens, out, args, **how)
         return
-    (width, depth), n = weight.shape, tokens.size
+    (width, hidden_size), n = weight.shape, tokens.size
     tiles = ceil_div(n, BLOCK_M.value) * ceil_div(width, BLOCK_N.value)
     launch(
         _gluon_forward_gemm_kernel,
-        min(tiles, gpu_of(x.device).multiprocessors),
-        tiled(x, HALF, BLOCK_K),
-        tiled(weight, BLOCK_N, BLOCK_K),
-        None if e is None else tiled(e, HALF, BLOCK_N),
-        *(task, tokens.first, classes.start, n, width, depth),
-        **pipeline.LAUNCH,
-        **options,
+        min(tiles, gpu_of(x.device).num_sms),
+        pipeline.descriptor(x, HALF_M, BLOCK_K),
+        pipeline.descriptor(weight, BLOCK_N, BLOCK_K),
+        None if out is None else pipeline.descriptor(out, HALF_M, BLOCK_N),
+        *(args, tokens.first_row, block.start, n, width, hidden_size),
+        **pipeline.LAUNCH_OPTIONS,
+        **how,
     )

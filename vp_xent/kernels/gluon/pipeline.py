@@ -1,12 +1,14 @@
-"""The main loop of a product on Hopper: one warp loads, and two warpgroups multiply.
+"""The main loop that the three GEMMs share: one warp loads by TMA, and two warpgroups multiply.
 
 Each warpgroup owns half the rows of a 128 x 256 tile. They share the loads of the right operand,
 but never wait for each other. So they drift apart, by up to `STAGES` steps, until one has the
 tensor cores to itself while the other is in its epilogue.
 
-    loader    | load | load | load | load | load | load | load | load |
-    upper       | multiply ......... | epilogue | multiply ..........
-    lower            | multiply ............... | epilogue | multiply
+    producer  | load | load | load | load | load | load | load | load |
+    upper       | MMA .............. | epilogue | MMA ...............
+    lower            | MMA .................... | epilogue | MMA ....
+
+`LAYOUT` says how the operands lie: "NT" is `a @ b.T`, "NN" is `a @ b`, and "TN" is `a.T @ b`.
 """
 
 from functools import cache
@@ -19,144 +21,147 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from vp_xent.kernels.triton.common import triton_type
+from vp_xent.kernels.triton.common import TL_DTYPES, grouped_tile
+from vp_xent.kernels.triton.launcher import LARGEST_TILES
 from vp_xent.kernels.triton.releases import tma_copies
-from vp_xent.kernels.triton.tiling import LARGEST, tile_at
 
 tma_load, tma_store = tma_copies()
 
-BLOCK_M, BLOCK_N, BLOCK_K = map(gl.constexpr, LARGEST[:3])
-HALF, STAGES = gl.constexpr(LARGEST.rows // 2), gl.constexpr(LARGEST.stages)
-SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_N.value, 16]))
-# Three warpgroups start with 168 registers a thread, and the loader's hands most of them on.
-LAUNCH = {"num_warps": 4, "maxnreg": 168}
-WARPS, REGISTERS = gl.constexpr([4, 1]), gl.constexpr([240, 24])  # of LOWER and the loader
+BLOCK_M, HALF_M = gl.constexpr(LARGEST_TILES.block_m), gl.constexpr(LARGEST_TILES.block_m // 2)
+BLOCK_N, BLOCK_K = gl.constexpr(LARGEST_TILES.block_n), gl.constexpr(LARGEST_TILES.block_k)
+STAGES = gl.constexpr(LARGEST_TILES.num_stages)
+ACC = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_N.value, 16]))
 UPPER, LOWER = gl.constexpr(0), gl.constexpr(1)
+# Three warpgroups start with 168 registers for each thread, and the producer's gives most back.
+LAUNCH_OPTIONS = {"num_warps": 4, "maxnreg": 168}
+WARPS, REGISTERS = gl.constexpr([4, 1]), gl.constexpr([240, 24])  # of LOWER and of the producer
 
 
-def tiled(matrix: Tensor, rows: gl.constexpr, columns: gl.constexpr) -> TensorDescriptor:
-    block = [rows.value, columns.value]
-    return TensorDescriptor.from_tensor(matrix, block, _layout(matrix.dtype, *block))
+def descriptor(matrix: Tensor, rows: gl.constexpr, cols: gl.constexpr) -> TensorDescriptor:
+    """Return a TMA descriptor for tiles of [rows, cols] of `matrix`."""
+    block = [rows.value, cols.value]
+    return TensorDescriptor.from_tensor(matrix, block, _smem_layout(matrix.dtype, *block))
 
 
 @cache
-def _layout(dtype: torch.dtype, *block: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout.get_default_for(list(block), triton_type(dtype))
+def _smem_layout(dtype: torch.dtype, *block: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout.get_default_for(list(block), TL_DTYPES[dtype])
 
 
 @gluon.jit
-def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+def allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Return `COUNT` initialised mbarriers."""
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):
-        mbarrier.init(made.index(index), count=ARRIVALS)
-    return made
+        mbarrier.init(barriers.index(index), count=ARRIVALS)
+    return barriers
 
 
 @gluon.jit
-def buffers(matrix: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+def allocate_tiles(
+    matrix: tma.tensor_descriptor, COUNT: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """Return shared memory for `COUNT` tiles of `matrix`."""
     shape: gl.constexpr = [COUNT, matrix.block_shape[0], matrix.block_shape[1]]
     return gl.allocate_shared_memory(matrix.dtype, shape, matrix.layout)
 
 
 @gluon.jit
-def ring_for(a: tma.tensor_descriptor, b: tma.tensor_descriptor) -> gl.tuple:
-    """For each stage: two halves of a tile of `a`, a tile of `b`, and a barrier either way."""
-    full, free = barriers(STAGES, 1), barriers(STAGES, 2)
-    return buffers(a, 2 * STAGES), buffers(b, STAGES), full, free
+def allocate_pipeline(a: tma.tensor_descriptor, b: tma.tensor_descriptor) -> gl.tuple:
+    """Give each stage two half tiles of `a`, a tile of `b`, and a full and an empty barrier."""
+    full, empty = allocate_barriers(STAGES, 1), allocate_barriers(STAGES, 2)
+    return allocate_tiles(a, 2 * STAGES), allocate_tiles(b, STAGES), full, empty
 
 
 @gluon.jit
-def load(
+def producer(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
-    ring: gl.tuple,
-    tiles: gl.tuple,
-    depth: gl.tensor,
+    pipe: gl.tuple,
+    grid: gl.tuple,
+    K: gl.tensor,
     GROUP_M: gl.constexpr,
-    DEPTH_FIRST: gl.constexpr,
+    LAYOUT: gl.constexpr,
 ) -> None:
-    """The loader's part in a product.
-
-    `DEPTH_FIRST` names the operands whose rows are summed over: "" is `a @ b.T`, "b" is `a @ b`,
-    and "ab" is `a.T @ b`. Each warpgroup must call `multiply` for these tiles, in this order.
-    """
-    left, right, full, free = ring
-    stage, lap = 0, 0
-    for index in range(gl.program_id(0), tiles[0] * tiles[1], gl.num_programs(0)):
-        i, j = tile_at(index, tiles[0], tiles[1], GROUP_M)
-        for k in range(0, depth, BLOCK_K):
-            mbarrier.wait(free.index(stage), lap ^ 1)
-            barrier = full.index(stage)
+    """Load the operands of this program's tiles. Each warpgroup must call `mma_loop` for each."""
+    a_tiles, b_tiles, full, empty = pipe
+    num_pid_m, num_pid_n = grid
+    stage, phase = 0, 0
+    for tile in range(gl.program_id(0), num_pid_m * num_pid_n, gl.num_programs(0)):
+        pid_m, pid_n = grouped_tile(tile, num_pid_m, num_pid_n, GROUP_M)
+        for k in range(0, K, BLOCK_K):
+            mbarrier.wait(empty.index(stage), phase ^ 1)
+            barrier, m = full.index(stage), pid_m * BLOCK_M
             mbarrier.expect(barrier, 2 * a.block_type.nbytes + b.block_type.nbytes)
-            _fetch(a, i * BLOCK_M, k, barrier, left.index(2 * stage), DEPTH_FIRST == "ab")
-            _fetch(
-                a, i * BLOCK_M + HALF, k, barrier, left.index(2 * stage + 1), DEPTH_FIRST == "ab"
-            )
-            _fetch(b, j * BLOCK_N, k, barrier, right.index(stage), DEPTH_FIRST != "")
-            stage, lap = _next(stage, lap)
+            _load(a, m, k, barrier, a_tiles.index(2 * stage), LAYOUT == "TN")
+            _load(a, m + HALF_M, k, barrier, a_tiles.index(2 * stage + 1), LAYOUT == "TN")
+            _load(b, pid_n * BLOCK_N, k, barrier, b_tiles.index(stage), LAYOUT != "NT")
+            stage, phase = _advance(stage, phase)
 
 
 @gluon.jit
-def _fetch(
-    matrix: tma.tensor_descriptor,
-    outer: gl.tensor,
-    k: gl.tensor,
-    full: gl.shared_memory_descriptor,
-    tile: gl.shared_memory_descriptor,
-    DEPTH_FIRST: gl.constexpr,
-) -> None:
-    if DEPTH_FIRST:
-        tma_load(matrix, [k, outer], full, tile)
-    else:
-        tma_load(matrix, [outer, k], full, tile)
-
-
-@gluon.jit
-def _next(stage: gl.tensor, lap: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    wraps = stage == STAGES - 1
-    return gl.where(wraps, 0, stage + 1), lap ^ wraps.to(gl.int32)
-
-
-@gluon.jit
-def multiply(
+def mma_loop(
     half: gl.constexpr,
-    ring: gl.tuple,
+    pipe: gl.tuple,
     stage: gl.tensor,
-    lap: gl.tensor,
-    depth: gl.tensor,
-    DEPTH_FIRST: gl.constexpr,
+    phase: gl.tensor,
+    K: gl.tensor,
+    LAYOUT: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """This warpgroup's half of the next tile, and the next `stage` and `lap`. Both start at 0."""
-    left, right, full, free = ring
-    sums, before = gl.zeros((HALF, BLOCK_N), gl.float32, SUMS), 0
-    for k in range(0, depth, BLOCK_K):
-        a, b = left.index(2 * stage + half), right.index(stage)
-        mbarrier.wait(full.index(stage), lap)
-        if DEPTH_FIRST == "ab":
+    """Return this warpgroup's half of the next tile, [HALF_M, BLOCK_N], and the new state."""
+    a_tiles, b_tiles, full, empty = pipe
+    acc, previous = gl.zeros((HALF_M, BLOCK_N), gl.float32, ACC), 0
+    for k in range(0, K, BLOCK_K):
+        a, b = a_tiles.index(2 * stage + half), b_tiles.index(stage)
+        mbarrier.wait(full.index(stage), phase)
+        if LAYOUT == "TN":
             a = a.permute((1, 0))
-        if DEPTH_FIRST == "":
+        if LAYOUT == "NT":
             b = b.permute((1, 0))
-        queued = hopper.warpgroup_mma(a, b, sums, is_async=True)
-        sums = hopper.warpgroup_mma_wait(1, deps=(queued,))  # that is, for the step before
-        mbarrier.arrive(free.index(before), count=1, pred=k > 0)
-        before = stage
-        stage, lap = _next(stage, lap)
-    sums = hopper.warpgroup_mma_wait(0, deps=(sums,))
-    mbarrier.arrive(free.index(before), count=1)
-    return sums, stage, lap
+        queued = hopper.warpgroup_mma(a, b, acc, is_async=True)
+        acc = hopper.warpgroup_mma_wait(1, deps=(queued,))  # This waits for the previous step.
+        mbarrier.arrive(empty.index(previous), count=1, pred=k > 0)
+        previous = stage
+        stage, phase = _advance(stage, phase)
+    acc = hopper.warpgroup_mma_wait(0, deps=(acc,))
+    mbarrier.arrive(empty.index(previous), count=1)
+    return acc, stage, phase
 
 
 @gluon.jit
 def store(
     values: gl.tensor,
     matrix: tma.tensor_descriptor,
-    buffer: gl.shared_memory_descriptor,
+    smem: gl.shared_memory_descriptor,
     row: gl.tensor,
-    column: gl.tensor,
+    col: gl.tensor,
 ) -> None:
-    """Send half a tile on its way. Call `tma.store_wait(0)` before the program ends."""
+    """Start the store of half a tile. Call `tma.store_wait(0)` before the program ends."""
     if matrix is not None:
-        tma.store_wait(0)  # until the one before has left `buffer`
-        buffer.store(values)
+        tma.store_wait(0)  # The previous tile must have left `smem`.
+        smem.store(values)
         hopper.fence_async_shared()
-        tma_store(matrix, [row, column], buffer)
+        tma_store(matrix, [row, col], smem)
+
+
+@gluon.jit
+def _load(
+    matrix: tma.tensor_descriptor,
+    outer: gl.tensor,
+    k: gl.tensor,
+    full: gl.shared_memory_descriptor,
+    tile: gl.shared_memory_descriptor,
+    K_FIRST: gl.constexpr,
+) -> None:
+    """Start the load of one tile. `K_FIRST` says that the matrix's rows are summed over."""
+    if K_FIRST:
+        tma_load(matrix, [k, outer], full, tile)
+    else:
+        tma_load(matrix, [outer, k], full, tile)
+
+
+@gluon.jit
+def _advance(stage: gl.tensor, phase: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Return the next stage. The barriers' phase flips when the stages wrap round."""
+    wraps = stage == STAGES - 1
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)

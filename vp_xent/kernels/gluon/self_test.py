@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from vp_xent.kernels.api import Form, RowGather, Tokens, VocabBlock
+from vp_xent.config import ROW_ALIGNMENT, SCALE_BLOCK, ceil_div, round_up
+from vp_xent.kernels.api import Backend, Epilogue, RowGather, Tokens, VocabBlock
 from vp_xent.kernels.gluon import GluonBackend, dgrad
 from vp_xent.kernels.triton import TritonBackend
-from vp_xent.sizes import SCALE_BLOCK, ceil_div, pitch
 
 # Each size ends inside a tile, and takes more steps than the pipeline has stages.
 _N, _H, _V = 300, 272, 1101
@@ -15,33 +15,36 @@ _TOLERANCE = 2**-8  # relative, in the 2-norm: one rounding to bfloat16
 
 def compare_with_portable_kernels(device: torch.device) -> None:
     """Raise if a Gluon kernel does not compile, or disagrees with the portable backend."""
-    got, want = (_results(kernels, device) for kernels in (GluonBackend(), TritonBackend()))
+    got, want = (_results(backend, device) for backend in (GluonBackend(), TritonBackend()))
     for name in want:
         error = (got[name].float() - want[name].float()).norm() / want[name].float().norm()
         if not error <= _TOLERANCE:
             raise ArithmeticError(f"{name} is off by {error:.1e}")
 
 
-def _results(kernels: TritonBackend, device: torch.device) -> dict[str, Tensor]:
+def _results(backend: Backend, device: torch.device) -> dict[str, Tensor]:
     generator = torch.Generator(device).manual_seed(0)
 
     def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         return torch.randn(shape, generator=generator, device=device, dtype=dtype) / 4
 
-    x, weight, exp_logits = random(_N, _H), random(_V, _H), random(_N, pitch(_V))[:, :_V]
+    x, weight, exps = (
+        random(_N, _H),
+        random(_V, _H),
+        random(_N, round_up(_V, ROW_ALIGNMENT))[:, :_V],
+    )
     rows, row_scale = torch.arange(_N, device=device), random(_N, dtype=torch.float32)
-    tokens = Tokens(rows, labels=3 * rows, summary=rows.new_full((1,), _N))
-    classes = VocabBlock(weight, start=0, form=Form(), bias=None, class_weight=None)
-    tiles = kernels.forward_gemm(x, classes, tokens, e=exp_logits)
+    tokens = Tokens(rows, labels=3 * rows, num_valid=rows.new_full((1,), _N), size=_N)
+    tiles = backend.forward_gemm(x, VocabBlock(weight, 0, Epilogue()), tokens, exp_logits=exps)
 
     dx, scaled_x = random(_N, _H), random(_N, _H)
-    run = dgrad.fused if isinstance(kernels, GluonBackend) else dgrad.apart
+    run = dgrad.with_gluon if backend.name == "gluon" else backend.dgrad
     gather = RowGather(x, rows, tokens.labels, scaled_x, row_scale)
-    run(exp_logits, weight, row_scale, gather, dx, tokens)
+    run(exps, weight, row_scale, gather, 2**20, dx, tokens)
 
-    sums = random(_V, _H, dtype=torch.float16)
+    acc = random(_V, _H, dtype=torch.float16)
     scales = random(_V, ceil_div(_H, SCALE_BLOCK), dtype=torch.float32)
     for add in False, True:
-        kernels.wgrad_block_scaled(exp_logits, scaled_x, sums, scales, add=add, yields=False)
-    dw = sums * scales.repeat_interleave(SCALE_BLOCK, 1)[:, :_H]
-    return {"exp_logits": exp_logits, "the sum of exponentials": tiles.sums, "dX": dx, "dW": dw}
+        backend.wgrad_block_scaled(exps, scaled_x, acc, scales, add=add, yields=False)
+    dw = acc * scales.repeat_interleave(SCALE_BLOCK, 1)[:, :_H]
+    return {"exp_logits": exps, "sum_exp": tiles.sum_exp, "dX": dx, "dW": dw}

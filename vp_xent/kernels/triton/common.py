@@ -1,48 +1,37 @@
-"""Constants and conversions that the kernels share."""
-
-from functools import cache
+"""The constants and the device functions that several kernels share."""
 
 import torch
 import triton
 import triton.language as tl
 
-from vp_xent.kernels import api
+from vp_xent.kernels import api, checksums
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+TL_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 INF = tl.constexpr(float("inf"))
-LOWEST = tl.constexpr(torch.finfo(torch.float32).min)  # the offset of an empty sum
-LOG2E = tl.constexpr(api.LOG2E)
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)  # the row_max of an empty sum
+LOG2E, MIN_LOGPROB = tl.constexpr(api.LOG2E), tl.constexpr(api.MIN_LOGPROB)
 RESCALE_THRESHOLD = tl.constexpr(api.RESCALE_THRESHOLD)
-MIN_LOGPROB = tl.constexpr(api.MIN_LOGPROB)
+_MIX_A, _MIX_B = map(tl.constexpr, checksums.MIXERS)
 
-ROW_MAX = tl.constexpr(api.ROW_MAX)
-SUM_EXP = tl.constexpr(api.SUM_EXP)
-AUX_SUM = tl.constexpr(api.AUX_SUM)
-GATHERED = tl.constexpr(api.GATHERED)
-
-OFFSET = tl.constexpr(api.OFFSET)
-LOG2_SCALE = tl.constexpr(api.LOG2_SCALE)
-TARGET_GRAD = tl.constexpr(api.TARGET_GRAD)
-ROW_SCALE = tl.constexpr(api.ROW_SCALE)
-LOSS = tl.constexpr(api.LOSS)
-NUM_ROW_STATS = tl.constexpr(api.NUM_ROW_STATS)
+# The columns of `partial_stats` and of `row_stats`.
+ROW_MAX, SUM_EXP = tl.constexpr(api.ROW_MAX), tl.constexpr(api.SUM_EXP)
+AUX_SUM, GATHERED = tl.constexpr(api.AUX_SUM), tl.constexpr(api.GATHERED)
+OFFSET, LOG2_SCALE = tl.constexpr(api.OFFSET), tl.constexpr(api.LOG2_SCALE)
+TARGET_GRAD, ROW_SCALE = tl.constexpr(api.TARGET_GRAD), tl.constexpr(api.ROW_SCALE)
+LOSS, NUM_ROW_STATS = tl.constexpr(api.LOSS), tl.constexpr(api.NUM_ROW_STATS)
 
 
-@cache
-def triton_type(dtype: torch.dtype) -> tl.dtype:
-    return getattr(tl, str(dtype).removeprefix("torch."))
-
-
-def per_program(slots: int) -> int:
-    """`slots`, or many more in the interpreter, where each program costs milliseconds."""
-    return 128 if INTERPRETED else slots
+def rows_per_program(rows: int) -> int:
+    """Return `rows`, or many more in the interpreter, where each program costs milliseconds."""
+    return 128 if INTERPRETED else rows
 
 
 @triton.jit
-def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def downcast(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round float32 to the nearest `dtype`."""
-    if INTERPRETED and dtype == tl.bfloat16:  # the interpreter's own cast truncates
+    if INTERPRETED and dtype == tl.bfloat16:  # The interpreter's own cast truncates.
         bits = value.to(tl.uint32, bitcast=True)
         bits = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
         result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -52,22 +41,34 @@ def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def as_operand(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """In float32, what `value` becomes when autocast makes it a `dtype`."""
-    return narrow(value.to(tl.float32), dtype).to(tl.float32)
-
-
-@triton.jit
-def program_rows(SLOTS: tl.constexpr) -> tl.tensor:
-    """This program's slots, in 64 bits because they go on to be multiplied by strides."""
-    return tl.program_id(0).to(tl.int64) * SLOTS + tl.arange(0, SLOTS)
+def program_rows(BLOCK_M: tl.constexpr) -> tl.tensor:
+    """Return this program's rows, in 64 bits because they go on to be multiplied by strides."""
+    return tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
 
 
 @triton.jit
 def load_or(pointer: tl.tensor, at: tl.tensor, mask: tl.tensor, other: tl.constexpr) -> tl.tensor:
-    """Values from a float32 vector that may not have been given."""
+    """Load from a float32 vector, or return `other` if its pointer is None."""
     if pointer is None:
-        values = (at * 0).to(tl.float32) + other  # unlike `tl.full`, it has a layout in Gluon
+        values = (at * 0).to(tl.float32) + other  # Unlike `tl.full`, this has a layout in Gluon.
     else:
         values = tl.load(pointer + at, mask, other)
     return values
+
+
+@triton.jit
+def mix(values: tl.tensor, salts: tl.tensor) -> tl.tensor:
+    """Hash each int64 value together with its salt, as `checksums.mix` does."""
+    mixed = (values * _MIX_A + salts) * _MIX_B
+    return (mixed ^ (mixed >> 32)) * _MIX_A
+
+
+@triton.jit
+def grouped_tile(
+    tile: tl.tensor, num_pid_m: tl.tensor, num_pid_n: tl.tensor, GROUP_M: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return a tile's (pid_m, pid_n), in groups of rows whose operands then stay in L2."""
+    per_group = GROUP_M * num_pid_n
+    first_m = tile // per_group * GROUP_M
+    height = tl.minimum(num_pid_m - first_m, GROUP_M)
+    return first_m + tile % per_group % height, tile % per_group // height

@@ -1,18 +1,19 @@
-"""One launch each for the sketch, the stamp and its verdict. `vp_xent.drift` defines them."""
+"""One launch each for the sketch, the stamp and its verdict. `kernels.drift` defines them."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from vp_xent.kernels import drift
-from vp_xent.kernels.checksums import MIXERS
+from vp_xent.kernels.api import IndexedRows
+from vp_xent.kernels.triton.common import mix
 from vp_xent.kernels.triton.launcher import launch
 
-_MIX_A, _MIX_B = map(tl.constexpr, MIXERS)
 _TOKENS, _ROWS = tl.constexpr(drift.SAMPLED_TOKENS), tl.constexpr(drift.SAMPLED_ROWS)
 _GRAD_TOLERANCE = tl.constexpr(drift.GRAD_TOLERANCE)
 _SOUND, _ABORTED = tl.constexpr(drift.SOUND), tl.constexpr(drift.ABORTED)
 _OUT_OF_ORDER, _OTHER_SCALE = tl.constexpr(drift.OUT_OF_ORDER), tl.constexpr(drift.OTHER_SCALE)
+_TINY_VARIANCE, _CALL_NUMBERS = tl.constexpr(drift.TINY_VARIANCE), tl.constexpr(drift.CALL_NUMBERS)
 _BLOCK = tl.constexpr(1024)
 
 
@@ -25,14 +26,13 @@ def _project(
     for first in range(0, H, _BLOCK):
         h = (first + tl.arange(0, _BLOCK)).to(tl.int64)[None, :]
         x = tl.load(row_ptrs[:, None] + h * stride, h < H, 0.0).to(tl.float32)
-        mixed = (h * _MIX_A + seeds[:, None]) * _MIX_B
-        signed += tl.sum(tl.where((mixed ^ (mixed >> 32)) * _MIX_A < 0, -x, x), 1)
+        signed += tl.sum(tl.where(mix(h, seeds[:, None]) < 0, -x, x), 1)
         squares += tl.sum(x * x, 1)
     return signed, tl.sqrt(squares)
 
 
 @triton.jit(do_not_specialize=["V"])
-def _sketch(
+def _sketch_kernel(
     hidden_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     count_ptr: tl.tensor,
@@ -61,23 +61,18 @@ def _sketch(
 
 
 def write_sketch(
-    hidden: Tensor | None, rows: Tensor, count: Tensor, weight: Tensor | None, out: Tensor
+    hidden: IndexedRows | None, count: Tensor, weight: Tensor | None, out: Tensor
 ) -> None:
-    matrices = hidden, weight
-    strides = [
-        stride for each in matrices for stride in ((0, 0) if each is None else each.stride())
-    ]
-    shape = next(each.shape for each in reversed(matrices) if each is not None)
+    matrix, rows = hidden or (None, None)
+    last = weight if matrix is None else matrix
+    assert last is not None
     launch(
-        _sketch,
+        _sketch_kernel,
         _TOKENS.value // _ROWS.value + 1,
-        hidden,
-        rows,
-        count,
-        weight,
-        out,
-        *strides,
-        *shape,
+        *(matrix, rows, count, weight, out),
+        *((0, 0) if matrix is None else matrix.stride()),
+        *((0, 0, 0) if weight is None else (*weight.stride(), weight.shape[0])),
+        last.shape[1],
     )
 
 
@@ -85,7 +80,7 @@ def write_sketch(
     do_not_specialize=["stride_out", "n"],
     do_not_specialize_on_alignment=["call_number_ptr", "grad_ptr", "out_ptr"],
 )
-def _stamp(
+def _stamp_kernel(
     call_number_ptr: tl.tensor,
     grad_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -93,33 +88,36 @@ def _stamp(
     n: tl.tensor,
 ) -> None:
     """Write one copy of the stamp in each program, for the `n` values of `grad_output`."""
-    sums, sizes = tl.zeros((_BLOCK,), tl.float32), tl.zeros((_BLOCK,), tl.float32)
+    sums, squares = tl.zeros((_BLOCK,), tl.float32), tl.zeros((_BLOCK,), tl.float32)
     if grad_ptr is not None:
         for first in range(0, n, _BLOCK):
             at = first + tl.arange(0, _BLOCK)
             grad = tl.load(grad_ptr + at, at < n, 0.0)
-            sums, sizes = sums + grad, sizes + tl.abs(grad)
-    field, number = tl.arange(0, 8), tl.load(call_number_ptr).to(tl.float32)
-    x = tl.where(field % 3 == 1, number, tl.where(field % 3 == 2, tl.sum(sums), tl.sum(sizes)))
+            weights = (mix(at.to(tl.int64), at + 1) >> 40).to(tl.float32) * 2**-22.25
+            sums, squares = sums + grad * weights, squares + grad * grad
+    field, number = tl.arange(0, 8), (tl.load(call_number_ptr) % _CALL_NUMBERS).to(tl.float32)
+    norm = tl.sqrt(tl.sum(squares))
+    x = tl.where(field % 3 == 1, number, tl.where(field % 3 == 2, tl.sum(sums), norm))
     stamp = tl.where(field == 0, 1.0, tl.where(field < 4, x, x * x))
     tl.store(out_ptr + tl.program_id(0).to(tl.int64) * stride_out + field, stamp)
 
 
 def write_stamp(call_number: Tensor, grad_output: Tensor | None, out: Tensor) -> None:
     n = 0 if grad_output is None else grad_output.numel()
-    launch(_stamp, out.shape[0], call_number, grad_output, out, out.stride(0), n)
+    launch(_stamp_kernel, out.shape[0], call_number, grad_output, out, out.stride(0), n)
 
 
 @triton.jit
 def _variance(summed_ptr: tl.tensor, field: tl.constexpr, ranks: tl.tensor) -> tl.tensor:
+    """Return the sum over the ranks of the squared deviations of a stamp's `field`."""
     total = tl.load(summed_ptr + field).to(tl.float64)
     return tl.load(summed_ptr + field + 3).to(tl.float64) - total * total / ranks.to(tl.float64)
 
 
 @triton.jit(do_not_specialize=["ranks"], do_not_specialize_on_alignment=["summed_ptr"])
-def _judge(summed_ptr: tl.tensor, out_ptr: tl.tensor, ranks: tl.tensor) -> None:
+def _judge_kernel(summed_ptr: tl.tensor, out_ptr: tl.tensor, ranks: tl.tensor) -> None:
     """Write the factor for the summed gradient, 1 or NaN, and the fault that was found."""
-    allowed = _GRAD_TOLERANCE * _GRAD_TOLERANCE * tl.load(summed_ptr + 6)
+    allowed = _GRAD_TOLERANCE * _GRAD_TOLERANCE * tl.load(summed_ptr + 6) + _TINY_VARIANCE
     differs = (_variance(summed_ptr, 2, ranks) > allowed) | (
         _variance(summed_ptr, 3, ranks) > allowed
     )
@@ -132,5 +130,5 @@ def _judge(summed_ptr: tl.tensor, out_ptr: tl.tensor, ranks: tl.tensor) -> None:
 
 def judge_stamp(summed: Tensor, ranks: int) -> Tensor:
     out = summed.new_empty(2)
-    launch(_judge, 1, summed, out, ranks, num_warps=1)
+    launch(_judge_kernel, 1, summed, out, ranks, num_warps=1)
     return out

@@ -1,128 +1,191 @@
-"""What becomes of a tile of the first product while it is in registers, on every card."""
+"""What happens to a tile of logits while it is in registers. All kernels share this epilogue."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from vp_xent.kernels.triton.algebra import activate, final, sloped
 from vp_xent.kernels.triton.common import (
     INF,
+    INTERPRETED,
+    LOG2_SCALE,
     LOG2E,
     LOWEST,
     MIN_LOGPROB,
+    NUM_ROW_STATS,
+    OFFSET,
     RESCALE_THRESHOLD,
+    downcast,
     load_or,
-    narrow,
 )
 
 
 class EpilogueArgs(NamedTuple):
-    """One argument of the kernel: tensors on the host, and pointers on the device."""
+    """Bundles the epilogue's arguments: tensors on the host, and pointers on the device."""
 
-    scored: Any
+    AUX: Any  # `Epilogue.aux_sum`
+    OUT_DTYPE: Any  # of the stored tile
+    FP16_SHIFT: Any
     labels: Any
-    gain: Any
-    bias: Any
+    logit_scale: Any
     class_weight: Any
     softcap_scale: Any
-    KIND: Any  # of the moment
-    STORED: Any  # the type of what goes into E
-    FP16_SHIFT: Any
-    # To exponentiate:
-    reference: Any = None
+    bias: Any = None
+    num_valid: Any = None
+    # Forward reads the first of these, and writes the others: see `TileStats`.
+    max_estimate: Any = None
     offsets: Any = None
-    sums: Any = None
-    moments: Any = None
+    sum_exp: Any = None
+    aux_sums: Any = None
     top_k: Any = None
     top_logits: Any = None
     top_ids: Any = None
-    # To recompute:
-    scales: Any = None
-    mix: Any = None
+    # Backward reads these instead: see `DlogitsCoefs`.
+    row_stats: Any = None
+    abc: Any = None
 
 
 @triton.jit
-def live_slots(task: EpilogueArgs, first_slot: tl.tensor, n: tl.tensor) -> tl.tensor:
-    """How many of the `n` slots hold a scored token. The host does not know yet."""
-    return tl.minimum(tl.maximum(tl.load(task.scored) - first_slot, 0), n).to(tl.int32)
+def load_row_inputs(args: EpilogueArgs, rows: tl.tensor, n: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Return the rows with their label, logit_scale and max_estimate, for `epilogue`."""
+    label = tl.load(args.labels + rows, rows < n, -1).to(tl.int32)
+    logit_scale = load_or(args.logit_scale, rows, rows < n, 1.0)
+    return rows, label, logit_scale, load_or(args.max_estimate, rows, rows < n, LOWEST)
 
 
 @triton.jit
-def of_slots(task: EpilogueArgs, slots: tl.tensor, n: tl.tensor) -> tuple[tl.tensor, ...]:
-    """What `finish` needs of each slot. Read before the product, it is there in time."""
-    inside = slots < n
-    label = tl.load(task.labels + slots, inside, -1).to(tl.int32)
-    gain = load_or(task.gain, slots, inside, 1.0)
-    return slots, label, gain, load_or(task.reference, slots, inside, LOWEST)
-
-
-@triton.jit
-def finish(
-    u: tl.tensor,
-    task: EpilogueArgs,
-    rows: tl.tuple,
-    columns: tl.tensor,
-    j: tl.tensor,
-    start: tl.tensor,
+def epilogue(
+    acc: tl.tensor,
+    args: EpilogueArgs,
+    row_inputs: tl.tuple,
+    cols: tl.tensor,
+    pid_n: tl.tensor,
+    vocab_start: tl.tensor,
     n: tl.tensor,
     V: tl.tensor,
     store: tl.constexpr,
-    place: tl.tuple,
+    store_args: tl.tuple,
     MAY_BRANCH: tl.constexpr,
 ) -> None:
-    """Do the task on the products `u` of column tile `j`, and call `store(values, *place)`."""
-    slots, label, gain, reference = rows
-    first, inside, gain = j * u.shape[1], slots < n, gain[:, None]
-    if task.bias is not None:
-        u += tl.load(task.bias + first + columns, columns < V - first, 0.0)[None, :]
-    class_weight = load_or(task.class_weight, first + columns, columns < V - first, 1.0)[None, :]
-    z = activate(u, gain, task.softcap_scale)
+    """Turn `acc`, [BLOCK_M, BLOCK_N], into logits, and call `store(tile, *store_args)`.
 
-    if task.scales is not None:
-        wide = slots.to(tl.int64)[:, None]
-        values = final(z, class_weight, task.scales, task.mix, wide, wide < n, task.KIND)
-        store(narrow(sloped(values, z, gain, task.softcap_scale), task.STORED), *place)
+    In forward that tile is `exp_logits`, and each row's offset and sums go to `args`. In backward
+    it is `dlogits`. `cols` is `arange(BLOCK_N)` in the layout of `acc`.
+    """
+    rows, label, logit_scale, max_estimate = row_inputs
+    first, in_rows, logit_scale = pid_n * acc.shape[1], rows < n, logit_scale[:, None]
+    if args.bias is not None:
+        acc += tl.load(args.bias + first + cols, cols < V - first, 0.0)[None, :]
+    class_weight = load_or(args.class_weight, first + cols, cols < V - first, 1.0)[None, :]
+    z = to_logits(acc, logit_scale, args.softcap_scale)
+
+    if args.row_stats is not None:
+        rows_64 = rows.to(tl.int64)[:, None]
+        grad = dlogits_of(z, class_weight, args.row_stats, args.abc, rows_64, rows_64 < n, args.AUX)
+        grad = softcap_grad(grad, z, logit_scale, args.softcap_scale)
+        store(downcast(grad, args.OUT_DTYPE), *store_args)
     else:
-        # On tensor cores a thread's columns differ from its neighbours' in bits 1 and 2 alone.
-        # With those on the other side, each comparison is of one register with a constant.
-        common, own = columns[None, :] & ~6, columns[None, :] & 6
-        other, real = common != (label - start - first)[:, None] - own, common < V - first - own
-        at = j.to(tl.int64) * n + slots
-        if task.KIND == "weighted":
-            tl.store(task.moments + at, tl.sum(tl.where(real, z * class_weight, 0.0), 1), inside)
-        if task.top_ids is not None:  # set aside: registers cannot hold the tile twice
-            picked = tl.sum(tl.where(other, 0.0, z), 1)[:, None]
+        # In an MMA accumulator, a thread's columns differ from its neighbours' only in bits 1 and
+        # 2. With those bits on the other side, each comparison is of one register with a constant.
+        static_col, lane_col = cols[None, :] & ~6, cols[None, :] & 6
+        not_target = static_col != (label - vocab_start - first)[:, None] - lane_col
+        in_vocab = static_col < V - first - lane_col
+        at = pid_n.to(tl.int64) * n + rows
+        if args.AUX == "weighted":
+            weighted = tl.sum(tl.where(in_vocab, z * class_weight, 0.0), 1)
+            tl.store(args.aux_sums + at, weighted, in_rows)
+        if args.top_ids is not None:  # The registers cannot hold the tile both with and without it.
+            z_target = tl.sum(tl.where(not_target, 0.0, z), 1)[:, None]
         if not MAY_BRANCH:
-            z = tl.where(real, z, -INF)
-        elif V - first < u.shape[1]:
-            z = tl.where(common < V - first - own, z, -INF)
-        z = tl.where(other, z, -INF)
+            z = tl.where(in_vocab, z, -INF)
+        elif V - first < acc.shape[1]:
+            z = tl.where(static_col < V - first - lane_col, z, -INF)
+        z = tl.where(not_target, z, -INF)
 
-        top = tl.max(z, 1)
-        offset = tl.where(top - reference > RESCALE_THRESHOLD, top, reference)
-        drop = z - offset[:, None]
-        powers = tl.exp2(drop * LOG2E + task.FP16_SHIFT)
-        if task.KIND == "":
-            values = narrow(sloped(powers, z, gain, task.softcap_scale), task.STORED)
+        tile_max = tl.max(z, 1)
+        offset = tl.where(tile_max - max_estimate > RESCALE_THRESHOLD, tile_max, max_estimate)
+        shifted = z - offset[:, None]
+        exps = tl.exp2(shifted * LOG2E + args.FP16_SHIFT)
+        if args.AUX == "":
+            tile = downcast(softcap_grad(exps, z, logit_scale, args.softcap_scale), args.OUT_DTYPE)
         else:
-            values = narrow(drop, task.STORED)
-        total = tl.sum(powers, 1) * 0.5**task.FP16_SHIFT
-        if task.KIND == "entropy":
-            moment = tl.sum(powers * tl.maximum(drop, MIN_LOGPROB), 1) * 0.5**task.FP16_SHIFT
-            tl.store(task.moments + at, moment, inside)
-        store(values, *place)
-        tl.store(task.offsets + at, offset, inside)
-        tl.store(task.sums + at, total, inside)
+            tile = downcast(shifted, args.OUT_DTYPE)
+        sum_exp = tl.sum(exps, 1) * 0.5**args.FP16_SHIFT
+        if args.AUX == "entropy":
+            aux_sum = tl.sum(exps * tl.maximum(shifted, MIN_LOGPROB), 1) * 0.5**args.FP16_SHIFT
+            tl.store(args.aux_sums + at, aux_sum, in_rows)
+        store(tile, *store_args)
+        tl.store(args.offsets + at, offset, in_rows)
+        tl.store(args.sum_exp + at, sum_exp, in_rows)
 
-        if task.top_ids is not None:
-            z = tl.where(other, z, picked)
-            z = tl.where(real, tl.where(z == z, tl.maximum(z, LOWEST), INF), -INF)
-            at = j.to(tl.int64) * task.top_k * n + slots
-            for _ in range(task.top_k):  # the tile's list of `TopK`
+        if args.top_ids is not None:  # Each sweep finds the next entry of the tile's `TopK`.
+            z = tl.where(not_target, z, z_target)
+            z = tl.where(in_vocab, tl.where(z == z, tl.maximum(z, LOWEST), INF), -INF)
+            at = pid_n.to(tl.int64) * args.top_k * n + rows
+            for _ in range(args.top_k):
                 best = tl.max(z, 1)
-                column = tl.min(tl.where(z == best[:, None], columns[None, :], z.shape[1]), 1)
-                tl.store(task.top_logits + at, best, inside)
-                tl.store(task.top_ids + at, start + first + column, inside)
-                z = tl.where(common == column[:, None] - own, -INF, z)
+                col = tl.min(tl.where(z == best[:, None], cols[None, :], z.shape[1]), 1)
+                tl.store(args.top_logits + at, best, in_rows)
+                tl.store(args.top_ids + at, vocab_start + first + col, in_rows)
+                z = tl.where(static_col == col[:, None] - lane_col, -INF, z)
                 at += n
+
+
+@triton.jit
+def to_logits(u: tl.tensor, logit_scale: tl.tensor, softcap_scale: tl.tensor) -> tl.tensor:
+    """Turn a GEMM's result, with its bias added, into logits."""
+    if softcap_scale is not None:
+        u = _tanh(u * softcap_scale)
+    return u * logit_scale
+
+
+@triton.jit
+def softcap_grad(
+    grad: tl.tensor, z: tl.tensor, logit_scale: tl.tensor, softcap_scale: tl.tensor
+) -> tl.tensor:
+    """Multiply `grad` by 1 - tanh**2 at the logits `z`, in a form that is exactly 0 at the cap."""
+    if softcap_scale is not None:
+        room, inverse = tl.maximum(logit_scale - tl.abs(z), 0.0), 1.0 / logit_scale
+        grad *= room * tl.fma(room, -inverse * inverse, 2.0 * inverse)
+    return grad
+
+
+@triton.jit
+def dlogits_of(
+    z: tl.tensor,
+    class_weight: tl.tensor,
+    row_stats_ptr: tl.tensor,
+    abc_ptr: tl.tensor,
+    rows: tl.tensor,
+    in_rows: tl.tensor,
+    AUX: tl.constexpr,
+) -> tl.tensor:
+    """Return what `DlogitsCoefs` defines for the logits `z`, before the softcap's slope."""
+    stats_ptr = row_stats_ptr + rows * NUM_ROW_STATS
+    shifted = z - tl.load(stats_ptr + OFFSET, in_rows, 0.0)
+    grad = tl.exp2(tl.fma(shifted, LOG2E, tl.load(stats_ptr + LOG2_SCALE, in_rows, 0.0)))
+    if abc_ptr is not None:
+        abc_ptr += rows * 3
+        a = tl.load(abc_ptr, in_rows, 0.0)
+        if AUX == "entropy":
+            grad *= tl.fma(tl.maximum(shifted, MIN_LOGPROB), tl.load(abc_ptr + 1, in_rows, 0.0), a)
+        elif AUX == "weighted":
+            grad = tl.fma(grad, a, tl.load(abc_ptr + 2, in_rows, 0.0) * class_weight)
+        else:
+            grad *= a
+    return grad
+
+
+@triton.jit
+def _tanh(u: tl.tensor) -> tl.tensor:
+    """Compute tanh to float32's precision. The hardware's has 11 bits, too few under a cap."""
+    denominator = tl.exp2(u * (2 * LOG2E)) + 1.0
+    if INTERPRETED:
+        inverse = 1.0 / denominator
+    else:  # This takes one instruction, where a division takes five.
+        code: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
+        inverse = tl.inline_asm_elementwise(code, "=f,f", [denominator], tl.float32, True, 1)
+    far = tl.fma(inverse, -2.0, 1.0)
+    s = u * u  # Near 0 that difference cancels, so the Taylor series takes over.
+    near = tl.fma(tl.fma(tl.fma(s, 62 / 2835, -17 / 315), s, 2 / 15), s, -1 / 3)
+    return tl.where(s < 1 / 16, tl.fma(near * s, u, u), far)

@@ -1,9 +1,8 @@
-"""The first product, fused with its epilogue: logits exist only in float32 registers.
+"""The forward GEMM, fused with its epilogue, so that logits exist only in float32 registers."""
 
-The kernel is persistent. One program on each multiprocessor walks the tiles, and its loads run
-ahead into the next tile while it finishes the last. It reads the number of scored tokens from
-device memory, so it can be queued before the host knows that number.
-"""
+from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import torch
 import triton
@@ -11,176 +10,227 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from vp_xent.kernels.api import Tokens, VocabBlock
-from vp_xent.kernels.triton.common import INTERPRETED
-from vp_xent.kernels.triton.epilogue import EpilogueArgs, finish, live_slots, of_slots
-from vp_xent.kernels.triton.launcher import launch
-from vp_xent.kernels.triton.releases import fence_before_dot
-from vp_xent.kernels.triton.tiling import Gpu, gpu_of, suits_tma, tile_at, tiling_for
-from vp_xent.sizes import ceil_div, pitch
+from vp_xent.config import FP16_SHIFT, ROW_ALIGNMENT, ceil_div, round_up
+from vp_xent.kernels.api import DlogitsCoefs, TileStats, Tokens, VocabBlock, as_shifted_logits
+from vp_xent.kernels.triton.common import INTERPRETED, TL_DTYPES, grouped_tile
+from vp_xent.kernels.triton.epilogue import EpilogueArgs, epilogue, load_row_inputs
+from vp_xent.kernels.triton.launcher import gemm_config, gpu_of, launch, suits_tma
+from vp_xent.kernels.triton.releases import OMITS_FENCE, fence_before_dot
 
-GROUP_M = tl.constexpr(16)  # row tiles walked side by side, whose part of x then stays in L2
-
-
-@triton.jit
-def _load(
-    matrix: tl.tensor,
-    down: tl.tensor,
-    across: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    TMA: tl.constexpr,
-) -> tl.tensor:
-    """A tile of an operand, with zeros beyond its edges."""
-    if TMA:
-        tile = matrix.load([row, column])
-    else:
-        rows = (row + tl.arange(0, BLOCK_M))[:, None]
-        columns = (column + tl.arange(0, BLOCK_N))[None, :]
-        address = matrix + rows.to(tl.int64) * down + columns.to(tl.int64) * across
-        tile = tl.load(address, (rows < height) & (columns < width), 0.0)
-    if INTERPRETED:  # it has no bfloat16 arithmetic
-        tile = tile.to(tl.float32)
-    return tile
+GROUP_M = tl.constexpr(16)
 
 
-@triton.jit
-def _store(
-    tile: tl.tensor,
-    e: tl.tensor,
-    down: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-) -> None:
-    if e is not None:
-        if isinstance(e, tl.tensor_descriptor):
-            e.store([row, column], tile)
-        else:  # `width` takes in the rows' padding, which lets the stores be vectors
-            rows = (row + tl.arange(0, tile.shape[0]))[:, None]
-            columns = (column + tl.arange(0, tile.shape[1]))[None, :]
-            address = e + rows.to(tl.int64) * down + columns
-            tl.store(address, tile, (rows < height) & (columns < width))
-
-
-@triton.jit
-def _nearest_tf32(tile: tl.tensor) -> tl.tensor:
-    """Tensor cores truncate float32, which would shrink every logit but the label's."""
-    rounded = (tile.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)
-    return tl.where(tl.abs(tile) < 3e38, rounded, tile)
-
-
-@triton.jit(do_not_specialize=["first_slot", "start", "n", "V"])
+@triton.jit(do_not_specialize=["first_row", "vocab_start", "n", "V"])
 def _forward_gemm_kernel(
     x: tl.tensor,
     w: tl.tensor,
-    e: tl.tensor,
-    task: EpilogueArgs,
-    x_down: tl.tensor,
-    w_down: tl.tensor,
-    w_across: tl.tensor,
-    e_down: tl.tensor,
-    e_width: tl.tensor,
-    first_slot: tl.tensor,
-    start: tl.tensor,
+    out: tl.tensor,
+    args: EpilogueArgs,
+    stride_xm: tl.tensor,
+    stride_wn: tl.tensor,
+    stride_wk: tl.tensor,
+    stride_om: tl.tensor,
+    padded_V: tl.tensor,
+    first_row: tl.tensor,
+    vocab_start: tl.tensor,
     n: tl.tensor,
     V: tl.tensor,
     H: tl.tensor,
     PRECISION: tl.constexpr,
     TMA: tl.constexpr,
-    ASYNC_MMA: tl.constexpr,
+    FENCE: tl.constexpr,
     FLATTEN: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    row_tiles, column_tiles = tl.cdiv(live_slots(task, first_slot, n), BLOCK_M), tl.cdiv(V, BLOCK_N)
+    """Compute `x @ w.T` from [n, H] and [V, H], and hand each tile to the epilogue.
+
+    The kernel is persistent: each SM walks many tiles, and loads ahead into the next. It reads the
+    number of valid rows from device memory, so the host can queue it before knowing that number.
+    The matrices are TMA descriptors or pointers, and `out`, [n, V], may be None.
+    """
+    num_valid = tl.minimum(tl.maximum(tl.load(args.num_valid) - first_row, 0), n).to(tl.int32)
+    num_pid_m, num_pid_n = tl.cdiv(num_valid, BLOCK_M), tl.cdiv(V, BLOCK_N)
     programs = tl.num_programs(0)
     # The epilogue counts tiles for itself. Sharing the loop's index would tie it to the loads.
     finished = tl.program_id(0) - programs
-    for index in tl.range(tl.program_id(0), row_tiles * column_tiles, programs, flatten=FLATTEN):
-        i, j = tile_at(index, row_tiles, column_tiles, GROUP_M)
-        u = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for k in range(tl.cdiv(H, BLOCK_K)):
-            a = _load(x, x_down, 1, n, H, i * BLOCK_M, k * BLOCK_K, BLOCK_M, BLOCK_K, TMA)
-            b = _load(w, w_down, w_across, V, H, j * BLOCK_N, k * BLOCK_K, BLOCK_N, BLOCK_K, TMA)
+    for tile in tl.range(tl.program_id(0), num_pid_m * num_pid_n, programs, flatten=FLATTEN):
+        pid_m, pid_n = grouped_tile(tile, num_pid_m, num_pid_n, GROUP_M)
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for step in range(tl.cdiv(H, BLOCK_K)):
+            k = step * BLOCK_K
+            a = _load_tile(x, stride_xm, 1, n, H, pid_m * BLOCK_M, k, BLOCK_M, BLOCK_K, TMA)
+            b = _load_tile(w, stride_wn, stride_wk, V, H, pid_n * BLOCK_N, k, BLOCK_N, BLOCK_K, TMA)
             if PRECISION == "tf32":
-                a, b = _nearest_tf32(a), _nearest_tf32(b)
-            fence_before_dot(ASYNC_MMA and not TMA)
-            u = tl.dot(a, b.T, u, input_precision=PRECISION)
+                a, b = _round_to_tf32(a), _round_to_tf32(b)
+            if FENCE:
+                fence_before_dot()
+            acc = tl.dot(a, b.T, acc, input_precision=PRECISION)
 
         finished += programs
-        i, j = tile_at(finished, row_tiles, column_tiles, GROUP_M)
-        rows, columns = (
-            of_slots(task, i * BLOCK_M + tl.arange(0, BLOCK_M), n),
-            tl.arange(0, BLOCK_N),
-        )
-        place = e, e_down, n, e_width, i * BLOCK_M, j * BLOCK_N
-        # Triton 3.6 would wait for the product inside a branch, and only there.
-        finish(u, task, rows, columns, j, start, n, V, _store, place, MAY_BRANCH=False)
+        pid_m, pid_n = grouped_tile(finished, num_pid_m, num_pid_n, GROUP_M)
+        rows = load_row_inputs(args, pid_m * BLOCK_M + tl.arange(0, BLOCK_M), n)
+        cols = tl.arange(0, BLOCK_N)
+        where = out, stride_om, n, padded_V, pid_m * BLOCK_M, pid_n * BLOCK_N
+        # With a branch in the epilogue, Triton 3.6 would wait for the MMA only inside that branch.
+        epilogue(acc, args, rows, cols, pid_n, vocab_start, n, V, _store_tile, where, False)
 
 
-def exp_product(
-    x: Tensor,
-    classes: VocabBlock,
-    tokens: Tokens,
-    e: Tensor | None,
-    task: EpilogueArgs,
-    **options: object,
+@triton.jit
+def _load_tile(
+    matrix: tl.tensor,
+    stride_m: tl.tensor,
+    stride_k: tl.tensor,
+    M: tl.tensor,
+    K: tl.tensor,
+    m: tl.tensor,
+    k: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    """Load the tile at (m, k) of an [M, K] operand, with zeros beyond its edges."""
+    if TMA:
+        tile = matrix.load([m, k])
+    else:
+        rows, cols = (m + tl.arange(0, BLOCK_M))[:, None], (k + tl.arange(0, BLOCK_K))[None, :]
+        ptrs = matrix + rows.to(tl.int64) * stride_m + cols.to(tl.int64) * stride_k
+        tile = tl.load(ptrs, (rows < M) & (cols < K), 0.0)
+    if INTERPRETED:  # The interpreter has no bfloat16 arithmetic.
+        tile = tile.to(tl.float32)
+    return tile
+
+
+@triton.jit
+def _store_tile(
+    tile: tl.tensor,
+    out: tl.tensor,
+    stride_m: tl.tensor,
+    n: tl.tensor,
+    padded_V: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
 ) -> None:
-    weight = classes.weight
-    (width, depth), n = weight.shape, tokens.size
-    card, tiling = gpu_of(x.device), tiling_for(x.device, x.dtype)
-    tma = card.has_tma and suits_tma(weight)  # x and e are laid out to suit
+    """Store `tile` at (row, col) of `out`. Writing the rows' padding too allows vector stores."""
+    if out is not None:
+        if isinstance(out, tl.tensor_descriptor):
+            out.store([row, col], tile)
+        else:
+            rows = (row + tl.arange(0, tile.shape[0]))[:, None]
+            cols = (col + tl.arange(0, tile.shape[1]))[None, :]
+            tl.store(
+                out + rows.to(tl.int64) * stride_m + cols, tile, (rows < n) & (cols < padded_V)
+            )
 
-    def tiled(matrix: Tensor | None, *shape: int) -> object:
-        if tma and matrix is not None:
-            return TensorDescriptor.from_tensor(matrix, list(shape))
-        return matrix
 
-    tiles = ceil_div(n, tiling.rows) * ceil_div(width, tiling.columns)
+@triton.jit
+def _round_to_tf32(tile: tl.tensor) -> tl.tensor:
+    """Round to nearest. Tensor cores truncate, which would shrink every logit but the target's."""
+    rounded = (tile.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)
+    return tl.where(tl.abs(tile) < 3e38, rounded, tile)
+
+
+def launch_gemm(
+    x: Tensor, block: VocabBlock, tokens: Tokens, out: Tensor | None, args: EpilogueArgs, **how: Any
+) -> None:
+    weight, gpu = block.weight, gpu_of(x.device)
+    (width, hidden_size), n, config = weight.shape, tokens.size, gemm_config(gpu.major, x.dtype)
+    block_m, block_n, block_k = config.block_m, config.block_n, config.block_k
+    tma = gpu.major >= 9 and suits_tma(weight)  # x and `out` always suit TMA.
+    describe = TensorDescriptor.from_tensor
     launch(
         _forward_gemm_kernel,
-        min(tiles, card.multiprocessors),
-        tiled(x, tiling.rows, tiling.depth),
-        tiled(weight, tiling.columns, tiling.depth),
-        tiled(e, tiling.rows, tiling.columns),
-        task,
-        x.stride(0),
-        *weight.stride(),
-        0 if e is None else e.stride(0),
-        pitch(width),
-        tokens.first,
-        classes.start,
-        n,
-        width,
-        depth,
-        PRECISION=_precision(x.dtype, card),
+        min(ceil_div(n, block_m) * ceil_div(width, block_n), gpu.num_sms),
+        describe(x, [block_m, block_k]) if tma else x,
+        describe(weight, [block_n, block_k]) if tma else weight,
+        describe(out, [block_m, block_n]) if tma and out is not None else out,
+        args,
+        *(x.stride(0), *weight.stride(), 0 if out is None else out.stride(0)),
+        *(round_up(width, ROW_ALIGNMENT), tokens.first_row, block.start, n, width, hidden_size),
+        PRECISION="ieee" if x.itemsize == 2 or INTERPRETED else _float32_precision(gpu.major),
         TMA=tma,
-        ASYNC_MMA=card.has_tma,
-        FLATTEN=(task.top_k or 0) <= 1,  # else the epilogue has a loop of its own
-        BLOCK_M=tiling.rows,
-        BLOCK_N=tiling.columns,
-        BLOCK_K=tiling.depth,
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
-        **options,
+        FENCE=OMITS_FENCE and gpu.major >= 9 and not tma,
+        FLATTEN=(args.top_k or 0) <= 1,  # Otherwise the epilogue has a loop of its own.
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        BLOCK_K=block_k,
+        num_warps=config.num_warps,
+        num_stages=config.num_stages,
+        **how,
     )
 
 
-def _precision(dtype: torch.dtype, card: Gpu) -> str:
-    """How to multiply. Six products of bfloat16 parts keep all of float32's bits.
+def _float32_precision(major: int) -> str:
+    """Say how to multiply float32 on tensor cores, which are six times as fast as plain FMAs.
 
-    On tensor cores they are six times as fast as Triton's own float32 product. Three of TF32 parts
-    come as close to float64.
+    Six GEMMs on bfloat16 parts keep all its bits, and three on TF32 parts are as accurate.
     """
-    if dtype != torch.float32 or INTERPRETED:
-        return "ieee"
     if torch.backends.cuda.matmul.fp32_precision == "tf32":
         return "tf32"
-    return "tf32x3" if card.has_tensor_memory else "bf16x6"  # that memory cannot hold six sums
+    return "tf32x3" if major in (10, 11) else "bf16x6"  # Tensor memory cannot hold six results.
+
+
+def forward_gemm(
+    x: Tensor,
+    block: VocabBlock,
+    tokens: Tokens,
+    max_estimate: Tensor | None = None,
+    exp_logits: Tensor | None = None,
+    launcher: Callable[..., None] = launch_gemm,
+) -> TileStats:
+    """Implement `Backend.forward_gemm`. The Gluon backend passes its own `launcher`."""
+    block_n = gemm_config(gpu_of(x.device).major, x.dtype).block_n
+    num_tiles = ceil_div(block.weight.shape[0], block_n)
+    tiles = TileStats.allocate(x, num_tiles, tokens.size, block.epilogue)
+    if exp_logits is not None and block.epilogue.aux_sum:
+        exp_logits = as_shifted_logits(exp_logits)
+    args = _epilogue_args(
+        x,
+        block,
+        tokens,
+        exp_logits,
+        max_estimate=max_estimate,
+        offsets=tiles.offsets,
+        sum_exp=tiles.sum_exp,
+        aux_sums=tiles.aux_sums,
+    )
+    if (top_k := tiles.top_k) is not None:
+        args = args._replace(top_k=block.epilogue.top_k, top_logits=top_k.logits, top_ids=top_k.ids)
+    launcher(x, block, tokens, exp_logits, args)
+    return tiles
+
+
+def recompute_dlogits(
+    x: Tensor,
+    block: VocabBlock,
+    tokens: Tokens,
+    coefs: DlogitsCoefs,
+    out: Tensor,
+    launcher: Callable[..., None] = launch_gemm,
+) -> None:
+    """Implement `Backend.recompute_dlogits` with the same kernel and the other epilogue."""
+    args = _epilogue_args(x, block, tokens, out, row_stats=coefs.row_stats, abc=coefs.abc)
+    # In a fused `u * logit_scale - offset`, a huge logit would not round as the offset did.
+    launcher(x, block, tokens, out, args, enable_fp_fusion=False)
+
+
+def _epilogue_args(
+    x: Tensor, block: VocabBlock, tokens: Tokens, out: Tensor | None, **others: Tensor | None
+) -> EpilogueArgs:
+    return EpilogueArgs(
+        AUX=_constexpr(block.epilogue.aux_sum),
+        OUT_DTYPE=_constexpr_dtype((x if out is None else out).dtype),
+        FP16_SHIFT=_constexpr(FP16_SHIFT * (x.dtype == torch.float16)),
+        labels=tokens.labels,
+        logit_scale=tokens.logit_scale,
+        class_weight=block.class_weight,
+        softcap_scale=block.epilogue.softcap_scale,
+        bias=block.bias,
+        num_valid=tokens.num_valid,
+        **others,
+    )
+
+
+_constexpr = cache(tl.constexpr)
+_constexpr_dtype = cache(lambda dtype: tl.constexpr(TL_DTYPES[dtype]))

@@ -1,6 +1,8 @@
-"""The passes over logits that already exist. Each program loads one tile, and loops over nothing.
+"""The kernels on logits that already exist. Each program loads one tile, and has no loop.
 
-The loss's tiles end in the first product's own epilogue, which holds the options' arithmetic.
+The loss's tiles go through the forward GEMM's epilogue, which holds the options' arithmetic. In
+each kernel, `logits`, `out` and `grad_output` are (pointer, row indices, stride_m, stride_n), and
+`padded_V` counts the columns with the shard's padding.
 """
 
 from typing import Any
@@ -10,11 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vp_xent.kernels import api
-from vp_xent.kernels.api import Rows, TileStats, Tokens
-from vp_xent.kernels.passes import Logits, Passes, Softmax
-from vp_xent.kernels.triton import lse
-from vp_xent.kernels.triton.algebra import activate
+from vp_xent.config import ceil_div
+from vp_xent.kernels.api import DlogitsCoefs, IndexedRows, Logits, TileStats, Tokens
 from vp_xent.kernels.triton.common import (
     AUX_SUM,
     GATHERED,
@@ -26,256 +25,282 @@ from vp_xent.kernels.triton.common import (
     ROW_MAX,
     SUM_EXP,
     TARGET_GRAD,
-    narrow,
-    per_program,
+    downcast,
+    rows_per_program,
 )
-from vp_xent.kernels.triton.epilogue import EpilogueArgs, finish, of_slots
+from vp_xent.kernels.triton.epilogue import EpilogueArgs, epilogue, load_row_inputs, to_logits
 from vp_xent.kernels.triton.launcher import launch
-from vp_xent.sizes import ceil_div
-from vp_xent.tables import Table
+from vp_xent.kernels.triton.lse import reduce_tiles
 
-# A tile's rows and its most columns. With 64 logits for each thread, its reductions cost little.
-HEIGHT, WIDEST = per_program(1), 1024 if INTERPRETED else 8192
-_PER_WARP = 32 * 64
+TILE_ROWS, MAX_TILE_COLS = rows_per_program(1), 1024 if INTERPRETED else 8192
+_PER_WARP = 32 * 64  # With 64 logits for each thread, a tile's reductions cost little.
 
 
-@triton.jit
-def _own_tile(across: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tuple[Any, ...]:
-    """This program's slots, its tile's number in their rows, and the columns within the tile."""
-    slots = (tl.program_id(0) // across).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    return slots, tl.program_id(0) % across, tl.arange(0, BLOCK_N)
-
-
-@triton.jit
-def _address(table: tl.tuple, slots: tl.tensor, columns: tl.tensor, n: tl.tensor) -> tl.tensor:
-    """Of `columns`, [1 or BLOCK_M, any], in the rows of `slots`."""
-    values_ptr, rows_ptr, down, along = table
-    rows = tl.load(rows_ptr + slots, slots < n, 0)
-    return values_ptr + rows[:, None] * down + columns.to(tl.int64) * along
-
-
-@triton.jit
-def _discard(values: tl.tensor) -> None:
-    pass
-
-
-@triton.jit(do_not_specialize=["start", "n", "across"])
-def _read(
+@triton.jit(do_not_specialize=["vocab_start", "n", "num_pid_n"])
+def _logits_stats_kernel(
     logits: tl.tuple,
-    task: EpilogueArgs,
-    shares_ptr: tl.tensor,
-    start: tl.tensor,
+    args: EpilogueArgs,
+    partial_stats_ptr: tl.tensor,
+    vocab_start: tl.tensor,
     V: tl.tensor,
-    padded: tl.tensor,
+    padded_V: tl.tensor,
     n: tl.tensor,
-    across: tl.tensor,
+    num_pid_n: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    slots, j, columns = _own_tile(across, BLOCK_M, BLOCK_N)
-    _, labels, gain, reference = of_slots(task, slots, n)
-    label, first, tile = labels[:, None], j * BLOCK_N, (columns, j, start, n, V)
-    at = (first + columns)[None, :]
-    u = tl.load(_address(logits, slots, at, n), (label >= 0) & (at < padded)).to(tl.float32)
-    if tl.max(((labels >= start + first) & (labels - start - first < BLOCK_N)).to(tl.int32), 0):
-        finish(u, task, (slots, labels, gain, reference), *tile, _discard, (), True)
+    """Write a tile's sums. A row's first tile also starts its `partial_stats`, [n, 4]."""
+    rows, pid_n, cols = _program_tile(num_pid_n, BLOCK_M, BLOCK_N)
+    _, labels, logit_scale, estimate = load_row_inputs(args, rows, n)
+    label, first, tile = labels[:, None], pid_n * BLOCK_N, (cols, pid_n, vocab_start, n, V)
+    at = (first + cols)[None, :]
+    u = tl.load(_pointers(logits, rows, at, n), (label >= 0) & (at < padded_V)).to(tl.float32)
+    has_target = (labels >= vocab_start + first) & (labels - vocab_start - first < BLOCK_N)
+    if tl.max(has_target.to(tl.int32), 0):
+        epilogue(u, args, (rows, labels, logit_scale, estimate), *tile, _discard, (), True)
     elif tl.max(labels, 0) >= 0:
         # Given a label that is plainly elsewhere, the compiler drops a fifth of the instructions.
-        elsewhere = tl.zeros_like(labels) + (start + first - 1)
-        finish(u, task, (slots, elsewhere, gain, reference), *tile, _discard, (), True)
+        elsewhere = tl.zeros_like(labels) + (vocab_start + first - 1)
+        epilogue(u, args, (rows, elsewhere, logit_scale, estimate), *tile, _discard, (), True)
 
-    if j == 0:  # the shares, with sums that are empty until the tiles are merged in
-        held = (label >= start) & (label - start < V)
-        picked = tl.load(_address(logits, slots, label - start, n), held, 0.0).to(tl.float32)
-        picked = tl.where(held, activate(picked, gain[:, None], task.softcap_scale), 0.0)
-        share_ptr, inside = shares_ptr + slots[:, None] * (GATHERED + 1), slots[:, None] < n
-        tl.store(share_ptr + ROW_MAX, LOWEST, inside)
-        tl.store(share_ptr + SUM_EXP, 0.0, inside)
-        tl.store(share_ptr + AUX_SUM, 0.0, inside)
-        tl.store(share_ptr + GATHERED, picked, inside)
-
-
-@triton.jit
-def _store_gradient(
-    e: tl.tensor,
-    address: tl.tensor,
-    inside: tl.tensor,
-    counts: tl.tensor,
-    is_label: tl.tensor,
-    entry: tl.tensor,
-    factor: tl.tensor,
-) -> None:
-    gradient = tl.where(counts, tl.where(is_label, entry, e) * factor, 0.0)
-    tl.store(address, narrow(gradient, address.dtype.element_ty), inside)
+    if pid_n == 0:
+        is_local = (label >= vocab_start) & (label - vocab_start < V)
+        z = tl.load(_pointers(logits, rows, label - vocab_start, n), is_local, 0.0).to(tl.float32)
+        z = tl.where(is_local, to_logits(z, logit_scale[:, None], args.softcap_scale), 0.0)
+        stats_ptr, in_rows = partial_stats_ptr + rows[:, None] * (GATHERED + 1), rows[:, None] < n
+        tl.store(stats_ptr + ROW_MAX, LOWEST, in_rows)
+        tl.store(stats_ptr + SUM_EXP, 0.0, in_rows)
+        tl.store(stats_ptr + AUX_SUM, 0.0, in_rows)
+        tl.store(stats_ptr + GATHERED, z, in_rows)
 
 
-@triton.jit(do_not_specialize=["start", "n", "across"])
-def _differentiate(
+def logits_stats(logits: Logits, tokens: Tokens) -> Tensor:
+    matrix, grid = logits.values.matrix, _Grid(logits)
+    tiles = TileStats.allocate(matrix, grid.num_pid_n, tokens.size, logits.epilogue)
+    partial_stats = matrix.new_empty(tokens.size, GATHERED.value + 1, dtype=torch.float32)
+    args = _epilogue_args(
+        logits, tokens, offsets=tiles.offsets, sum_exp=tiles.sum_exp, aux_sums=tiles.aux_sums
+    )
+    # Without fused multiply-adds, forward and backward round the logits alike.
+    grid.launch(_logits_stats_kernel, args, partial_stats, logits.start, enable_fp_fusion=False)
+    reduce_tiles(tiles, logits.epilogue, partial_stats)
+    return partial_stats
+
+
+@triton.jit(do_not_specialize=["vocab_start", "n", "num_pid_n"])
+def _logits_grad_kernel(
     logits: tl.tuple,
     out: tl.tuple,
-    task: EpilogueArgs,
-    entries_ptr: tl.tensor,
-    factor_ptr: tl.tensor,
-    start: tl.tensor,
+    args: EpilogueArgs,
+    id_grads_ptr: tl.tensor,
+    row_scale_ptr: tl.tensor,
+    vocab_start: tl.tensor,
     V: tl.tensor,
-    padded: tl.tensor,
+    padded_V: tl.tensor,
     n: tl.tensor,
-    across: tl.tensor,
+    num_pid_n: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    slots, j, columns = _own_tile(across, BLOCK_M, BLOCK_N)
-    rows = of_slots(task, slots, n)
-    _, labels, _, _ = rows
-    label, at = labels[:, None], (j * BLOCK_N + columns)[None, :]
-    slot, counts = slots[:, None], (label >= 0) & (at < V)
-    u = tl.load(_address(logits, slots, at, n), (label >= 0) & (at < padded)).to(tl.float32)
-    if entries_ptr is None:
-        entry = tl.load(task.scales + slot * NUM_ROW_STATS + TARGET_GRAD, slot < n)
+    """Write a tile of the loss's gradient, with zeros in ignored rows and in the padding."""
+    rows, pid_n, cols = _program_tile(num_pid_n, BLOCK_M, BLOCK_N)
+    row_inputs = load_row_inputs(args, rows, n)
+    _, labels, _, _ = row_inputs
+    label, at = labels[:, None], (pid_n * BLOCK_N + cols)[None, :]
+    row, counts = rows[:, None], (label >= 0) & (at < V)
+    u = tl.load(_pointers(logits, rows, at, n), (label >= 0) & (at < padded_V)).to(tl.float32)
+    if id_grads_ptr is None:
+        target_grad = tl.load(args.row_stats + row * NUM_ROW_STATS + TARGET_GRAD, row < n)
     else:
-        entry = tl.load(entries_ptr + slot, slot < n)
-    factor, inside = tl.load(factor_ptr + slot, slot < n), (slot < n) & (at < padded)
-    place = _address(out, slots, at, n), inside, counts, at == label - start, entry, factor
-    finish(u, task, rows, columns, j, start, n, V, _store_gradient, place, True)
+        target_grad = tl.load(id_grads_ptr + row, row < n)
+    row_scale, mask = tl.load(row_scale_ptr + row, row < n), (row < n) & (at < padded_V)
+    is_target = at == label - vocab_start
+    where = _pointers(out, rows, at, n), mask, counts, is_target, target_grad, row_scale
+    epilogue(u, args, row_inputs, cols, pid_n, vocab_start, n, V, _store_grad, where, True)
 
 
 @triton.jit
-def _logprobs(
-    logits: tl.tuple,
-    norms_ptr: tl.tensor,
-    slots: tl.tensor,
-    at: tl.tensor,
-    held: tl.tensor,
-    n: tl.tensor,
-) -> tl.tensor:
-    z = tl.load(_address(logits, slots, at, n), held).to(tl.float32)
-    norm_ptr, inside = norms_ptr + 2 * slots[:, None], slots[:, None] < n
-    return (z - tl.load(norm_ptr, inside)) - tl.load(norm_ptr + 1, inside)
+def _store_grad(
+    dlogits: tl.tensor,
+    ptrs: tl.tensor,
+    mask: tl.tensor,
+    counts: tl.tensor,
+    is_target: tl.tensor,
+    target_grad: tl.tensor,
+    row_scale: tl.tensor,
+) -> None:
+    """Put the target's gradient into a tile of `dlogits`, and store it times `row_scale`."""
+    grad = tl.where(counts, tl.where(is_target, target_grad, dlogits) * row_scale, 0.0)
+    tl.store(ptrs, downcast(grad, ptrs.dtype.element_ty), mask)
 
 
-@triton.jit(do_not_specialize=["n", "across"])
-def _weigh(
+def logits_grad(
+    logits: Logits, tokens: Tokens, coefs: DlogitsCoefs, row_scale: Tensor, out: IndexedRows
+) -> None:
+    _Grid(logits).launch(
+        _logits_grad_kernel,
+        _with_strides(out),
+        _epilogue_args(logits, tokens, row_stats=coefs.row_stats, abc=coefs.abc),
+        *(coefs.id_grads, row_scale, logits.start),
+        enable_fp_fusion=False,
+    )
+
+
+@triton.jit(do_not_specialize=["n", "num_pid_n"])
+def _softmax_grad_sum_kernel(
     logits: tl.tuple,
     grad_output: tl.tuple,
-    norms_ptr: tl.tensor,
-    parts_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    tile_sums_ptr: tl.tensor,
     V: tl.tensor,
-    padded: tl.tensor,
+    padded_V: tl.tensor,
     n: tl.tensor,
-    across: tl.tensor,
+    num_pid_n: tl.tensor,
     LOG: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    slots, j, columns = _own_tile(across, BLOCK_M, BLOCK_N)
-    at = (j * BLOCK_N + columns)[None, :]
-    held = (slots[:, None] < n) & (at < padded)
-    pulls = tl.load(_address(grad_output, slots, at, n), held).to(tl.float32)
+    """Write a tile's part of `softmax_grad_sum` to `tile_sums`, [n, num_pid_n]."""
+    rows, pid_n, cols = _program_tile(num_pid_n, BLOCK_M, BLOCK_N)
+    at = (pid_n * BLOCK_N + cols)[None, :]
+    mask = (rows[:, None] < n) & (at < padded_V)
+    grad = tl.load(_pointers(grad_output, rows, at, n), mask).to(tl.float32)
     if not LOG:
-        pulls *= tl.exp2(_logprobs(logits, norms_ptr, slots, at, held, n) * LOG2E)
-    tl.store(parts_ptr + slots * across + j, tl.sum(tl.where(at < V, pulls, 0.0), 1), slots < n)
+        grad *= tl.exp2(_load_logprobs(logits, lse_ptr, rows, at, mask, n) * LOG2E)
+    total = tl.sum(tl.where(at < V, grad, 0.0), 1)
+    tl.store(tile_sums_ptr + rows * num_pid_n + pid_n, total, rows < n)
 
 
-@triton.jit(do_not_specialize=["n", "across"])
-def _normalise(
+def softmax_grad_sum(logits: Logits, lse: Tensor, log: bool, grad_output: IndexedRows) -> Tensor:
+    grid = _Grid(logits)
+    tile_sums = lse.new_empty(len(lse), grid.num_pid_n)
+    grid.launch(_softmax_grad_sum_kernel, _with_strides(grad_output), lse, tile_sums, LOG=log)
+    return tile_sums.sum(1)
+
+
+@triton.jit(do_not_specialize=["n", "num_pid_n"])
+def _softmax_kernel(
     logits: tl.tuple,
     out: tl.tuple,
     grad_output: tl.tuple,
-    norms_ptr: tl.tensor,
-    sums_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    grad_sum_ptr: tl.tensor,
     V: tl.tensor,
-    padded: tl.tensor,
+    padded_V: tl.tensor,
     n: tl.tensor,
-    across: tl.tensor,
+    num_pid_n: tl.tensor,
     LOG: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    slots, j, columns = _own_tile(across, BLOCK_M, BLOCK_N)
-    at, inside = (j * BLOCK_N + columns)[None, :], slots[:, None] < n
-    held, real = inside & (at < padded), columns[None, :] < V - j * BLOCK_N
-    logprobs = _logprobs(logits, norms_ptr, slots, at, held, n)
-    if sums_ptr is None:
-        values = tl.where(real, logprobs, -INF)
+    """Write a tile of the softmax or its log; or of their gradient, given `grad_sum`, [n]."""
+    rows, pid_n, cols = _program_tile(num_pid_n, BLOCK_M, BLOCK_N)
+    at, in_rows = (pid_n * BLOCK_N + cols)[None, :], rows[:, None] < n
+    mask, in_vocab = in_rows & (at < padded_V), cols[None, :] < V - pid_n * BLOCK_N
+    logprobs = _load_logprobs(logits, lse_ptr, rows, at, mask, n)
+    if grad_sum_ptr is None:
+        values = tl.where(in_vocab, logprobs, -INF)
         if not LOG:
             values = tl.exp2(values * LOG2E)
     else:
-        pulls = tl.load(_address(grad_output, slots, at, n), held).to(tl.float32)
-        p, total = tl.exp2(logprobs * LOG2E), tl.load(sums_ptr + slots[:, None], inside)
-        values = tl.where(real, pulls - p * total if LOG else (pulls - total) * p, 0.0)
-    address = _address(out, slots, at, n)
-    tl.store(address, narrow(values, address.dtype.element_ty), held)
+        grad = tl.load(_pointers(grad_output, rows, at, n), mask).to(tl.float32)
+        p, total = tl.exp2(logprobs * LOG2E), tl.load(grad_sum_ptr + rows[:, None], in_rows)
+        values = tl.where(in_vocab, grad - p * total if LOG else (grad - total) * p, 0.0)
+    ptrs = _pointers(out, rows, at, n)
+    tl.store(ptrs, downcast(values, ptrs.dtype.element_ty), mask)
 
 
-class TritonPasses(Passes):
-    def read(self, logits: Logits, tokens: Tokens) -> Tensor:
-        values, grid = logits.table.values, _Grid(logits)
-        tiles = TileStats.allocate(values, grid.across, tokens.size, logits.form)
-        partial_stats = values.new_empty(tokens.size, api.GATHERED + 1, dtype=torch.float32)
-        task = _task(logits, tokens, None, *tiles[:3])
-        arguments = _lowered(logits.table), task, partial_stats, logits.start
-        grid.launch(_read, *arguments, enable_fp_fusion=False)  # both passes must round z alike
-        lse.merge(tiles, logits.form, partial_stats)
-        return partial_stats
+def softmax(
+    logits: Logits,
+    lse: Tensor,
+    log: bool,
+    out: IndexedRows,
+    grad_output: IndexedRows | None = None,
+    grad_sum: Tensor | None = None,
+) -> None:
+    grad = None if grad_output is None else _with_strides(grad_output)
+    _Grid(logits).launch(_softmax_kernel, _with_strides(out), grad, lse, grad_sum, LOG=log)
 
-    def differentiate(
-        self, logits: Logits, tokens: Tokens, rows: Rows, factor: Tensor, out: Table
-    ) -> None:
-        _Grid(logits).launch(
-            _differentiate,
-            *(_lowered(logits.table), _lowered(out)),
-            _task(logits, tokens)._replace(scales=rows.scales, mix=rows.mix),
-            *(rows.overrides and rows.overrides[1], factor),
-            logits.start,
-            enable_fp_fusion=False,
-        )
 
-    def weigh(self, logits: Logits, softmax: Softmax, grad_output: Table) -> Tensor:
-        grid, tables = _Grid(logits), (_lowered(logits.table), _lowered(grad_output))
-        parts = softmax.norms.new_empty(grid.n, grid.across)
-        grid.launch(_weigh, *tables, softmax.norms, parts, LOG=softmax.log)
-        return parts.sum(1)
+@triton.jit
+def _program_tile(
+    num_pid_n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Return this program's rows, its tile's number in those rows, and the tile's own columns."""
+    rows = (tl.program_id(0) // num_pid_n).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    return rows, tl.program_id(0) % num_pid_n, tl.arange(0, BLOCK_N)
 
-    def normalise(
-        self, logits: Logits, softmax: Softmax, out: Table, pull: tuple[Table, Tensor] | None = None
-    ) -> None:
-        grad_output, total = (None, None) if pull is None else (_lowered(pull[0]), pull[1])
-        _Grid(logits).launch(
-            _normalise,
-            *(_lowered(logits.table), _lowered(out), grad_output, softmax.norms, total),
-            LOG=softmax.log,
-        )
+
+@triton.jit
+def _pointers(indexed: tl.tuple, rows: tl.tensor, cols: tl.tensor, n: tl.tensor) -> tl.tensor:
+    """Return the addresses of `cols`, [1 or BLOCK_M, any], in these compacted rows."""
+    base, indices_ptr, stride_m, stride_n = indexed
+    indices = tl.load(indices_ptr + rows, rows < n, 0)
+    return base + indices[:, None] * stride_m + cols.to(tl.int64) * stride_n
+
+
+@triton.jit
+def _load_logprobs(
+    logits: tl.tuple,
+    lse_ptr: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    mask: tl.tensor,
+    n: tl.tensor,
+) -> tl.tensor:
+    """Load a tile of logits, and subtract the two parts of its rows' log-sum-exp in turn."""
+    z = tl.load(_pointers(logits, rows, cols, n), mask).to(tl.float32)
+    ptrs, in_rows = lse_ptr + 2 * rows[:, None], rows[:, None] < n
+    return (z - tl.load(ptrs, in_rows)) - tl.load(ptrs + 1, in_rows)
+
+
+@triton.jit
+def _discard(tile: tl.tensor) -> None:
+    """Stand in for the epilogue's store, since forward keeps no exponentials here."""
 
 
 class _Grid:
-    """Tiles that cover the padding too. Even a shard with no columns has one for each row.
+    """Covers the logits with tiles. Even a shard with no columns has one for each row.
 
-    Padding is loaded and discarded: a mask that ends at an odd class would rule out wide loads.
+    Padding is loaded and discarded: a mask that ended at an odd class would rule out vector loads.
     """
 
     def __init__(self, logits: Logits) -> None:
-        self.n = logits.table.rows.shape[0]
-        self.widths = logits.width, logits.table.values.shape[1]  # without padding, and with it
-        padded = max(self.widths[1], 1)
-        self.columns = min(max(triton.next_power_of_2(padded), 64), WIDEST)
-        self.across = ceil_div(padded, self.columns)
-        # Without wide loads each logit takes an address too, and 64 would not fit in registers.
-        down, along = logits.table.values.stride()
-        wide = along == 1 and down % 16 == padded % 16 == 0
-        self.warps = max(self.columns * (1 if wide else 2) // _PER_WARP, 1)
+        self._logits, matrix = logits, logits.values.matrix
+        padded = max(matrix.shape[1], 1)
+        self._block_n = min(max(triton.next_power_of_2(padded), 64), MAX_TILE_COLS)
+        self.num_pid_n = ceil_div(padded, self._block_n)
+        # Without vector loads each logit takes an address too, and 64 would not fit in registers.
+        is_vectorized = matrix.stride(1) == 1 and matrix.stride(0) % 16 == padded % 16 == 0
+        self._num_warps = max(self._block_n * (1 if is_vectorized else 2) // _PER_WARP, 1)
 
-    def launch(self, kernel: Any, *arguments: object, **named: object) -> None:
-        named |= {"BLOCK_M": HEIGHT, "BLOCK_N": self.columns, "num_warps": self.warps}
-        programs = ceil_div(self.n, HEIGHT) * self.across
-        launch(kernel, programs, *arguments, *self.widths, self.n, self.across, **named)
+    def launch(self, kernel: Any, *args: object, **constants: object) -> None:
+        """Launch `kernel` with the logits before `args`, and the sizes after them."""
+        values, n = self._logits.values, self._logits.values.rows.shape[0]
+        launch(
+            kernel,
+            ceil_div(n, TILE_ROWS) * self.num_pid_n,
+            *(_with_strides(values), *args),
+            *(self._logits.width, values.matrix.shape[1], n, self.num_pid_n),
+            BLOCK_M=TILE_ROWS,
+            BLOCK_N=self._block_n,
+            num_warps=self._num_warps,
+            **constants,
+        )
 
 
-def _lowered(table: Table) -> tuple[object, ...]:
-    return *table, *table.values.stride()
+def _with_strides(indexed: IndexedRows) -> tuple[object, ...]:
+    return indexed.matrix, indexed.rows, *indexed.matrix.stride()
 
 
-def _task(logits: Logits, tokens: Tokens, *others: Tensor | None) -> EpilogueArgs:
-    """E stays in float32 registers, and so needs no headroom."""
-    constants = map(tl.constexpr, (logits.form.moment, tl.float32, 0))
-    vectors = tokens.labels, tokens.gain, None, logits.class_weight
-    return EpilogueArgs(None, *vectors, logits.form.softcap_scale, *constants, *others)
+def _epilogue_args(logits: Logits, tokens: Tokens, **others: Tensor | None) -> EpilogueArgs:
+    return EpilogueArgs(
+        AUX=tl.constexpr(logits.epilogue.aux_sum),
+        OUT_DTYPE=tl.constexpr(tl.float32),  # The tile stays in registers.
+        FP16_SHIFT=tl.constexpr(0),
+        labels=tokens.labels,
+        logit_scale=tokens.logit_scale,
+        class_weight=logits.class_weight,
+        softcap_scale=logits.epilogue.softcap_scale,
+        **others,
+    )

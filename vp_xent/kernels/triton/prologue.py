@@ -1,13 +1,13 @@
-"""One read of the hidden states makes their operand, their reference and the labels' logits."""
+"""The two kernels that run before the forward GEMM: the compaction and the prologue."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from vp_xent.config import ceil_div
 from vp_xent.kernels import api
 from vp_xent.kernels.api import RowGather, Tokens, VocabBlock
-from vp_xent.kernels.triton.algebra import activate
 from vp_xent.kernels.triton.common import (
     AUX_SUM,
     GATHERED,
@@ -16,120 +16,180 @@ from vp_xent.kernels.triton.common import (
     LOWEST,
     ROW_MAX,
     SUM_EXP,
+    TL_DTYPES,
+    downcast,
     load_or,
-    narrow,
-    per_program,
+    mix,
     program_rows,
-    triton_type,
+    rows_per_program,
 )
-from vp_xent.kernels.triton.launcher import launch
-from vp_xent.kernels.triton.releases import fence_before_dot
-from vp_xent.kernels.triton.tiling import gpu_of
-from vp_xent.sizes import ceil_div
+from vp_xent.kernels.triton.epilogue import to_logits
+from vp_xent.kernels.triton.launcher import LARGE_SMEM, gpu_of, launch
+from vp_xent.kernels.triton.releases import OMITS_FENCE, fence_before_dot
 
-_NUM_SAMPLED = tl.constexpr(api.NUM_SAMPLED)
-
-
-@triton.jit
-def _operand(address: tl.tensor, mask: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
-    values = tl.load(address, mask, 0.0)
-    if values.dtype != OPERAND:
-        values = narrow(values.to(tl.float32), OPERAND)
-    return values
+_NUM_SAMPLED, _BLOCK_M = tl.constexpr(api.NUM_SAMPLED), rows_per_program(64)
 
 
-@triton.jit(do_not_specialize=["start", "n", "V"])
+@triton.jit(do_not_specialize=["n", "ignore_index"], do_not_specialize_on_alignment=["target_ptr"])
+def _compact_tokens_kernel(
+    target_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    labels_ptr: tl.tensor,
+    header_ptr: tl.tensor,
+    mean_divisor_ptr: tl.tensor,
+    n: tl.tensor,
+    ignore_index: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Give each of the `n` tokens its compacted row, and summarize the labels in the header.
+
+    Valid tokens fill the rows from the front and ignored ones from the back, so their count is not
+    needed in advance. One program is enough, since a token takes only 8 bytes here.
+    """
+    count = tl.zeros((), tl.int32)
+    lowest, highest = tl.zeros((BLOCK,), tl.int64), tl.zeros((BLOCK,), tl.int64)
+    checksum = tl.zeros((BLOCK,), tl.int64)
+    for first in range(0, n, BLOCK):
+        position = first + tl.arange(0, BLOCK)
+        mask = position < n
+        label = tl.load(target_ptr + position, mask, 0)
+        valid = mask & (label != ignore_index)
+        so_far = count + tl.cumsum(valid.to(tl.int32), 0)
+        row = tl.where(valid, so_far - 1, n - 1 - (position - so_far))
+        tl.store(positions_ptr + row, position, mask)
+        tl.store(labels_ptr + row, tl.where(valid, tl.maximum(label, 0), -1), mask)
+
+        count = tl.max(so_far, 0)
+        lowest = tl.minimum(lowest, tl.where(valid, label, 0))
+        highest = tl.maximum(highest, tl.where(valid, label, 0))
+        checksum += tl.where(mask, mix(label, position), 0)
+    tl.store(mean_divisor_ptr, tl.maximum(count, 1).to(tl.float32))
+    tl.store(header_ptr, count)
+    tl.store(header_ptr + 1, tl.min(lowest, 0))
+    tl.store(header_ptr + 2, tl.max(highest, 0))
+    tl.store(header_ptr + 3, tl.sum(checksum, 0))
+
+
+def compact_tokens(target: Tensor, ignore_index: int, header: Tensor) -> Tokens:
+    n = target.shape[0]
+    positions, labels = target.new_empty(n), target.new_empty(n)
+    divisor = target.new_empty((), dtype=torch.float32)
+    args = target, positions, labels, header, divisor, n, ignore_index
+    launch(_compact_tokens_kernel, 1, *args, BLOCK=2048, num_warps=16)
+    return Tokens(positions, labels, num_valid=header, size=n, mean_divisor=divisor)
+
+
+@triton.jit(do_not_specialize=["vocab_start", "n", "V"])
 def _prologue_kernel(
-    table_ptr: tl.tensor,
-    rows_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    max_estimate_ptr: tl.tensor,
+    hidden_ptr: tl.tensor,
+    hidden_rows_ptr: tl.tensor,
     w_ptr: tl.tensor,
     bias_ptr: tl.tensor,
-    gain_ptr: tl.tensor,
-    picks_ptr: tl.tensor,
-    shares_ptr: tl.tensor,
-    x_ptr: tl.tensor,
-    reference_ptr: tl.tensor,
+    logit_scale_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    partial_stats_ptr: tl.tensor,
     softcap_scale: tl.tensor,
-    table_down: tl.tensor,
-    table_across: tl.tensor,
-    w_down: tl.tensor,
-    w_across: tl.tensor,
-    x_down: tl.tensor,
-    picks: tl.tensor,
-    start: tl.tensor,
+    stride_hm: tl.tensor,
+    stride_hk: tl.tensor,
+    stride_wn: tl.tensor,
+    stride_wk: tl.tensor,
+    stride_xm: tl.tensor,
+    num_ids: tl.tensor,
+    vocab_start: tl.tensor,
     n: tl.tensor,
     V: tl.tensor,
     H: tl.tensor,
-    OPERAND: tl.constexpr,
+    DTYPE: tl.constexpr,
     SLACK: tl.constexpr,
-    PAIRS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    ASYNC_MMA: tl.constexpr,
+    FENCE: tl.constexpr,
 ) -> None:
-    """With `x_ptr`, for each slot and its label. Without, for each slot and each other pick."""
-    slots, pick = program_rows(PAIRS), 0
-    if x_ptr is None:
-        slots, pick = slots // (picks - 1), 1 + slots % (picks - 1)
-    inside = slots < n
-    pick_id = tl.load(picks_ptr + slots * picks + pick, inside, -1)
-    own, scored, probes = pick_id - start, pick_id >= 0, tl.arange(0, _NUM_SAMPLED)
-    held, rows = (own >= 0) & (own < V), tl.load(rows_ptr + slots, scored, 0)
+    """In one read of the hidden states, write `x`, each target's logit and `max_estimate`.
 
-    terms = tl.zeros((PAIRS, BLOCK_K), tl.float32)
-    probed, sizes = (
-        tl.zeros((PAIRS, _NUM_SAMPLED), tl.float32),
-        tl.zeros((PAIRS, _NUM_SAMPLED), tl.float32),
-    )
+    A second launch, without `x_ptr`, computes the candidates' logits: one for each lane.
+    """
+    rows, k = program_rows(BLOCK_M), 0
+    if x_ptr is None:
+        rows, k = rows // (num_ids - 1), 1 + rows % (num_ids - 1)
+    in_rows = rows < n
+    class_id = tl.load(ids_ptr + rows * num_ids + k, in_rows, -1)
+    col, valid, sample = class_id - vocab_start, class_id >= 0, tl.arange(0, _NUM_SAMPLED)
+    is_local, hidden_rows = (col >= 0) & (col < V), tl.load(hidden_rows_ptr + rows, valid, 0)
+
+    terms = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
+    sampled = tl.zeros((BLOCK_M, _NUM_SAMPLED), tl.float32)
+    sampled_abs = tl.zeros((BLOCK_M, _NUM_SAMPLED), tl.float32)
     for first in tl.range(0, H, BLOCK_K, num_stages=STAGES):
         h = first + tl.arange(0, BLOCK_K)[None, :]
-        x_at, w_at = table_ptr + h.to(tl.int64) * table_across, w_ptr + h.to(tl.int64) * w_across
-        x = _operand(x_at + rows[:, None] * table_down, scored[:, None] & (h < H), OPERAND)
-        w = _operand(w_at + own[:, None] * w_down, held[:, None] & (h < H), OPERAND)
+        h_ptrs, w_ptrs = hidden_ptr + h.to(tl.int64) * stride_hk, w_ptr + h.to(tl.int64) * stride_wk
+        x = _load_as(h_ptrs + hidden_rows[:, None] * stride_hm, valid[:, None] & (h < H), DTYPE)
+        w = _load_as(w_ptrs + col[:, None] * stride_wn, is_local[:, None] & (h < H), DTYPE)
         terms += x.to(tl.float32) * w.to(tl.float32)
         if x_ptr is not None:
-            tl.store(x_ptr + slots[:, None] * x_down + h, x, inside[:, None] & (h < H))
-        if reference_ptr is not None:
-            few = probes.to(tl.int64)[:, None]
-            w = _operand(w_at + few * w_down, (few < V) & (h < H), OPERAND)
-            if INTERPRETED:  # it has no bfloat16 arithmetic
+            tl.store(x_ptr + rows[:, None] * stride_xm + h, x, in_rows[:, None] & (h < H))
+        if max_estimate_ptr is not None:
+            sample_64 = sample.to(tl.int64)[:, None]
+            w = _load_as(w_ptrs + sample_64 * stride_wn, (sample_64 < V) & (h < H), DTYPE)
+            if INTERPRETED:  # The interpreter has no bfloat16 arithmetic.
                 x, w = x.to(tl.float32), w.to(tl.float32)
-            fence_before_dot(ASYNC_MMA)
-            probed, sizes = tl.dot(x, w.T, probed), tl.dot(tl.abs(x), tl.abs(w).T, sizes)
+            if FENCE:
+                fence_before_dot()
+            sampled = tl.dot(x, w.T, sampled)
+            sampled_abs = tl.dot(tl.abs(x), tl.abs(w).T, sampled_abs)
 
-    gain, share_ptr = load_or(gain_ptr, slots, scored, 1.0), shares_ptr + slots * (GATHERED + picks)
-    z = activate(tl.sum(terms, 1) + load_or(bias_ptr, own, held, 0.0), gain, softcap_scale)
-    tl.store(share_ptr + GATHERED + pick, tl.where(held, z, 0.0), inside)
+    logit_scale = load_or(logit_scale_ptr, rows, valid, 1.0)
+    stats_ptr = partial_stats_ptr + rows * (GATHERED + num_ids)
+    u = tl.sum(terms, 1) + load_or(bias_ptr, col, is_local, 0.0)
+    z = to_logits(u, logit_scale, softcap_scale)
+    tl.store(stats_ptr + GATHERED + k, tl.where(is_local, z, 0.0), in_rows)
     if x_ptr is not None:
-        tl.store(share_ptr + ROW_MAX, LOWEST, inside)
-        tl.store(share_ptr + SUM_EXP, 0.0, inside)
-        tl.store(share_ptr + AUX_SUM, 0.0, inside)
-    if reference_ptr is not None:
-        u = (probed - SLACK * sizes) + load_or(bias_ptr, probes, probes < V, 0.0)[None, :]
-        z = activate(u, gain[:, None], softcap_scale)
-        counts = (probes[None, :] != own[:, None]) & (probes < V)[None, :] & (tl.abs(z) < INF)
-        tl.store(reference_ptr + slots, tl.max(tl.where(counts, z, LOWEST), 1), inside)
+        tl.store(stats_ptr + ROW_MAX, LOWEST, in_rows)
+        tl.store(stats_ptr + SUM_EXP, 0.0, in_rows)
+        tl.store(stats_ptr + AUX_SUM, 0.0, in_rows)
+    if max_estimate_ptr is not None:
+        # This dot rounds differently from the GEMM. Among huge logits that alone could lift the
+        # estimate so far that all exponentials underflow, so a bound on the rounding is taken off.
+        u = (sampled - SLACK * sampled_abs) + load_or(bias_ptr, sample, sample < V, 0.0)[None, :]
+        z = to_logits(u, logit_scale[:, None], softcap_scale)
+        counts = (sample[None, :] != col[:, None]) & (sample < V)[None, :] & (tl.abs(z) < INF)
+        tl.store(max_estimate_ptr + rows, tl.max(tl.where(counts, z, LOWEST), 1), in_rows)
 
 
-def begin(job: RowGather, classes: VocabBlock, tokens: Tokens, reference: Tensor | None) -> Tensor:
-    table, rows, x, weight, n = job.table, job.rows, job.out, classes.weight, tokens.size
-    ids, each = tokens.labels if tokens.named is None else tokens.named, per_program(64)
-    picks, sizes = ids.numel() // n, (*table.stride(), *weight.stride(), x.stride(0))
-    partial_stats = x.new_empty(n, GATHERED.value + picks, dtype=torch.float32)
-    for pairs, outputs in (n, (x, reference)), (n * (picks - 1), (None, None)):
-        if pairs:
+@triton.jit
+def _load_as(ptrs: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Load values, and cast them as autocast would."""
+    values = tl.load(ptrs, mask, 0.0)
+    if values.dtype != DTYPE:
+        values = downcast(values.to(tl.float32), DTYPE)
+    return values
+
+
+def prologue(
+    gather: RowGather, block: VocabBlock, tokens: Tokens, max_estimate: Tensor | None
+) -> Tensor:
+    hidden, x, weight, n = gather.source, gather.out, block.weight, tokens.size
+    ids = tokens.labels if tokens.gathered_ids is None else tokens.gathered_ids
+    num_ids, major = ids.numel() // n, gpu_of(x.device).major
+    partial_stats = x.new_empty(n, api.GATHERED + num_ids, dtype=torch.float32)
+    for lanes, x_out, estimate_out in (n, x, max_estimate), (n * (num_ids - 1), None, None):
+        if lanes:
             launch(
                 _prologue_kernel,
-                ceil_div(pairs, each),
-                *(table, rows, weight, classes.bias, tokens.gain, ids, partial_stats, *outputs),
-                classes.form.softcap_scale,
-                *(*sizes, picks, classes.start, n, *weight.shape),
-                OPERAND=triton_type(x.dtype),
-                SLACK=api.slack(x.dtype),
-                PAIRS=each,
-                BLOCK_K=256 // max(table.itemsize, weight.itemsize),
-                STAGES=4 if gpu_of(x.device).is_roomy else 2,
-                ASYNC_MMA=gpu_of(x.device).has_tma,
+                ceil_div(lanes, _BLOCK_M),
+                *(x_out, estimate_out, hidden, gather.rows, weight, block.bias, tokens.logit_scale),
+                *(ids, partial_stats, block.epilogue.softcap_scale),
+                *(*hidden.stride(), *weight.stride(), x.stride(0)),
+                *(num_ids, block.start, n, *weight.shape),
+                DTYPE=TL_DTYPES[x.dtype],
+                SLACK=2**-8 if x.dtype == torch.float32 else 2**-14,  # float32 may run as TF32.
+                BLOCK_M=_BLOCK_M,
+                BLOCK_K=256 // max(hidden.itemsize, weight.itemsize),
+                STAGES=4 if major in LARGE_SMEM else 2,
+                FENCE=OMITS_FENCE and major >= 9,
                 num_warps=8,
             )
     return partial_stats

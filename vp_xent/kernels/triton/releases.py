@@ -13,7 +13,8 @@ IS_TESTED = (3, 6) <= RELEASE[:2] <= (3, 9)
 """Any other release must pass a self-test to get the Gluon kernels, and is launched through
 Triton's own dispatch."""
 
-_OMITS_FENCE = tl.constexpr(RELEASE < (3, 7, 1) and not triton.knobs.runtime.interpret)
+OMITS_FENCE = RELEASE < (3, 7, 1) and not triton.knobs.runtime.interpret
+"""Whether a kernel must call `fence_before_dot` itself, from Hopper on."""
 
 
 def _drop_default_arguments() -> None:
@@ -42,12 +43,11 @@ def tma_copies() -> tuple[Any, Any]:
 
 
 @triton.jit
-def fence_before_dot(ASYNC_MMA: tl.constexpr) -> None:
+def fence_before_dot() -> None:
     """Make operands that `cp.async` has written to shared memory visible to the next `tl.dot`.
 
     From Hopper on, tensor cores read shared memory through the async proxy, which needs a fence
     after such a write. Triton inserts that fence by itself from 3.7.1 on.
     """
-    if ASYNC_MMA and _OMITS_FENCE:
-        code: tl.constexpr = "fence.proxy.async.shared::cta; mov.u32 $0, 0;"
-        tl.inline_asm_elementwise(code, "=r", [], tl.int32, is_pure=False, pack=1)
+    code: tl.constexpr = "fence.proxy.async.shared::cta; mov.u32 $0, 0;"
+    tl.inline_asm_elementwise(code, "=r", [], tl.int32, is_pure=False, pack=1)

@@ -1,18 +1,54 @@
-"""The wgrad GEMM into the block-scaled accumulator, for a Hopper GPU on which Gluon fails."""
+"""The bias's gradient, and the block-scaled wgrad for a Hopper GPU on which Gluon fails."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from vp_xent.kernels.api import fp16_shift
-from vp_xent.kernels.triton.common import INTERPRETED
-from vp_xent.kernels.triton.launcher import launch
-from vp_xent.kernels.triton.tiling import LARGEST
-from vp_xent.sizes import SCALE_BLOCK, ceil_div
+from vp_xent.config import FP16_SHIFT, ROW_ALIGNMENT, SCALE_BLOCK, ceil_div, round_up
+from vp_xent.kernels.triton.common import INTERPRETED, rows_per_program
+from vp_xent.kernels.triton.launcher import LARGEST_TILES, launch
 
-_FP16_SHIFT = tl.constexpr(fp16_shift(torch.float16))
+_FP16_SHIFT = tl.constexpr(FP16_SHIFT)
+
+
+@triton.jit(do_not_specialize=["n", "V"])
+def _bias_grad_kernel(
+    dlogits_ptr: tl.tensor,
+    row_scale_ptr: tl.tensor,
+    labels_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    stride_m: tl.tensor,
+    padded_V: tl.tensor,
+    n: tl.tensor,
+    V: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Add `row_scale @ dlogits` to `out`, [V], in float32 and in a fixed order."""
+    cols = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for first in range(0, n, BLOCK_M):
+        rows = (first + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
+        valid = tl.load(labels_ptr + rows, rows < n, -1) >= 0
+        row_scale = tl.where(valid, tl.load(row_scale_ptr + rows, rows < n, 0.0), 0.0)
+        mask = (rows < n) & (cols < padded_V)[None, :]  # Reading the padding allows vector loads.
+        dlogits = tl.load(dlogits_ptr + rows * stride_m + cols[None, :], mask, 0.0)
+        acc += dlogits.to(tl.float32) * row_scale
+    tl.store(out_ptr + cols, tl.load(out_ptr + cols, cols < V) + tl.sum(acc, 0), cols < V)
+
+
+def bias_grad(dlogits: Tensor, row_scale: Tensor, labels: Tensor, out: Tensor) -> None:
+    (n, width), block_n = dlogits.shape, rows_per_program(64)
+    launch(
+        _bias_grad_kernel,
+        ceil_div(width, block_n),
+        *(dlogits, row_scale, labels, out),
+        *(dlogits.stride(0), round_up(width, ROW_ALIGNMENT), n, width),
+        BLOCK_M=256,
+        BLOCK_N=block_n,
+        num_warps=8,
+    )
 
 
 @triton.jit
@@ -26,10 +62,10 @@ def block_scaled(total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit(do_not_specialize=["n", "V", "add"])
 def _wgrad_kernel(
-    e: tl.tensor_descriptor,
+    dlogits: tl.tensor_descriptor,
     x: tl.tensor_descriptor,
-    sums: tl.tensor_descriptor,
-    units_ptr: tl.tensor,
+    out: tl.tensor_descriptor,
+    scales_ptr: tl.tensor,
     n: tl.tensor,
     V: tl.tensor,
     H: tl.tensor,
@@ -38,41 +74,41 @@ def _wgrad_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Compute one [BLOCK_M, BLOCK_N] tile of `e.T @ x`, and add it to `sums` or overwrite them."""
+    """Write or add one tile of `dlogits.T @ x` to the block-scaled accumulator `out`, [V, H]."""
     num_pid_n = tl.cdiv(H, BLOCK_N)
     pid_m, pid_n = tl.program_id(0) // num_pid_n, tl.program_id(0) % num_pid_n
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for k in range(0, n, BLOCK_K):
-        a, b = e.load([k, pid_m * BLOCK_M]), x.load([k, pid_n * BLOCK_N])
+        a, b = dlogits.load([k, pid_m * BLOCK_M]), x.load([k, pid_n * BLOCK_N])
         if INTERPRETED:  # The interpreter has no bfloat16 arithmetic.
             a, b = a.to(tl.float32), b.to(tl.float32)
         acc = tl.dot(a.T, b, acc)
 
     rows = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
-    unit_ptr = units_ptr + rows.to(tl.int64) * num_pid_n + pid_n
+    scale_ptr = scales_ptr + rows.to(tl.int64) * num_pid_n + pid_n
     if add:
-        before = sums.load([pid_m * BLOCK_M, pid_n * BLOCK_N]).to(tl.float32)
-        acc += before * tl.load(unit_ptr, rows < V, 0.0)[:, None]
-    values, unit = block_scaled(acc)
-    sums.store([pid_m * BLOCK_M, pid_n * BLOCK_N], values)
-    tl.store(unit_ptr, unit, rows < V)
+        before = out.load([pid_m * BLOCK_M, pid_n * BLOCK_N]).to(tl.float32)
+        acc += before * tl.load(scale_ptr, rows < V, 0.0)[:, None]
+    values, scale = block_scaled(acc)
+    out.store([pid_m * BLOCK_M, pid_n * BLOCK_N], values)
+    tl.store(scale_ptr, scale, rows < V)
 
 
 def wgrad_block_scaled(
-    e: Tensor, x: Tensor, sums: Tensor, units: Tensor, *, add: bool, yields: bool
+    dlogits: Tensor, x: Tensor, acc: Tensor, scales: Tensor, *, add: bool, yields: bool
 ) -> None:
-    """Each program computes one tile, so the kernel always yields to a collective."""
-    block_m, block_k = LARGEST.rows, LARGEST.depth
+    """Launch a program for each tile, which always yields SMs to a collective."""
+    block_m, block_k = LARGEST_TILES.block_m, LARGEST_TILES.block_k
     launch(
         _wgrad_kernel,
-        ceil_div(len(sums), block_m) * units.shape[1],
-        TensorDescriptor.from_tensor(e, [block_k, block_m]),
+        ceil_div(len(acc), block_m) * scales.shape[1],
+        TensorDescriptor.from_tensor(dlogits, [block_k, block_m]),
         TensorDescriptor.from_tensor(x, [block_k, SCALE_BLOCK]),
-        TensorDescriptor.from_tensor(sums, [block_m, SCALE_BLOCK]),
-        *(units, len(x), *sums.shape, int(add)),
+        TensorDescriptor.from_tensor(acc, [block_m, SCALE_BLOCK]),
+        *(scales, len(x), *acc.shape, int(add)),
         BLOCK_M=block_m,
         BLOCK_N=SCALE_BLOCK,
         BLOCK_K=block_k,
-        num_warps=LARGEST.warps,
-        num_stages=LARGEST.stages,
+        num_warps=LARGEST_TILES.num_warps,
+        num_stages=LARGEST_TILES.num_stages,
     )

@@ -16,15 +16,15 @@ from tests.harness import (
     leaf,
     scheduled,
 )
-from vp_xent.core.accumulators import BlockScaledWgrad
+from vp_xent.core.accumulators import BlockScaledAccumulator
 from vp_xent.planner import MAX_BLOCK_SCALED_CHUNKS
 
 
 @pytest.fixture(params=["torch", "triton"] if HOPPER else ["torch"])
 def backend(request, monkeypatch):
     """Those that pack. The test fails unless it did."""
-    finished, finish = [], BlockScaledWgrad.finish
-    monkeypatch.setattr(BlockScaledWgrad, "finish", lambda *a: finished.append(finish(*a)))
+    finished, finish = [], BlockScaledAccumulator.finish
+    monkeypatch.setattr(BlockScaledAccumulator, "finish", lambda *a: finished.append(finish(*a)))
     yield request.param
     assert finished
 
@@ -37,9 +37,9 @@ def row_errors(got, want):
 def test_the_most_chunks_add_little_error(backend, width):
     inputs = draw(128 * MAX_BLOCK_SCALED_CHUNKS, width, 701, BF16, ignored=0)
     want = exact(*inputs)[2]
-    with scheduled("kept"):
+    with scheduled("saved"):
         at_once = fused(*inputs, backend=backend)[2]
-    with scheduled("streamed"):
+    with scheduled("in_forward"):
         packed = fused(*inputs, backend=backend)[2]
     assert error(packed, want) < 1.06 * error(at_once, want)
 
@@ -48,7 +48,7 @@ def test_each_class_keeps_its_own_range(backend):
     hidden, weight, target = draw(512, 264, 600, BF16, spread=1)
     bias = -torch.linspace(0, 50, 600, device=DEVICE).to(BF16)
     inputs = hidden, weight, target.clamp(max=9)
-    with scheduled("streamed"):
+    with scheduled("in_forward"):
         got = fused(*inputs, bias=bias, backend=backend)[2]
     want = exact(*inputs, bias=bias)[2]
     assert want[-1].norm() < 1e-19 * want[0].norm()
@@ -59,7 +59,7 @@ def test_a_feature_a_million_times_larger_leaves_the_others_their_precision(back
     hidden, weight, target = draw(512, 64, 600, BF16)
     sizes = torch.ones(64, device=DEVICE, dtype=BF16).index_fill(0, target.new_tensor(3), 2**20)
     inputs = leaf(hidden * sizes), leaf(weight / sizes), target
-    with scheduled("streamed"):
+    with scheduled("in_forward"):
         got = fused(*inputs, backend=backend)[2]
     assert row_errors(got.T, exact(*inputs)[2].T).max() < 4.5e-3
 
@@ -70,13 +70,13 @@ def test_chunks_of_very_different_sizes(backend, first):
     target.clamp_(min=1)[:128] = 0
     inputs, class_weight = (hidden, weight, target), torch.ones(600, device=DEVICE)
     class_weight[0] = first
-    with scheduled("streamed"):
+    with scheduled("in_forward"):
         check(*inputs, reduction="sum", class_weight=class_weight, backend=backend)
 
 
 @each("grad_output", 2.0**-60, 2.0**60)
 def test_any_upstream_gradient(backend, grad_output):
-    with scheduled("streamed"):
+    with scheduled("in_forward"):
         check(*draw(300, 64, 600, BF16), grad_output, backend=backend)
 
 
@@ -85,6 +85,6 @@ def test_any_upstream_gradient(backend, grad_output):
 def test_a_state_that_is_not_finite_shows(backend, token, value):
     hidden, weight, target = draw(300, 64, 600, BF16, ignored=0)
     hidden.data[token, 5] = value
-    with scheduled("streamed"):
+    with scheduled("in_forward"):
         grad_weight = fused(hidden, weight, target, backend=backend)[2]
     assert not grad_weight.isfinite().all(1).any()

@@ -1,0 +1,318 @@
+"""The two orders in which a step can run `forward_chunk` and `backward_chunk`.
+
+*Save and recompute.* Forward saves the columns of `exp_logits` that fit the budget, and backward
+recomputes the others. This serves any `grad_output`. It takes three GEMMs if all columns are saved,
+and four if none is.
+
+*Gradient in forward.* Forward takes each chunk backward at once, and reuses its `exp_logits` for
+the next. This takes three GEMMs at any N. But `grad_output` comes too late to enter dW's sum, so it
+must be one number, or the weight and the bias must be frozen. Backward only scales the gradients.
+
+Neither knows an option. The `objective` turns forward's statistics into results, and their
+gradients into `dlogits`.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from vp_xent.config import ROW_ALIGNMENT, ceil_div, round_up
+from vp_xent.core import accumulators
+from vp_xent.core.accumulators import WgradAccumulator, wgrad_scale
+from vp_xent.core.backward import DgradReducer, GradSinks, backward_chunk
+from vp_xent.core.batch import Batch
+from vp_xent.core.forward import SoftmaxStats, forward_chunk
+from vp_xent.core.head import Head
+from vp_xent.core.objectives import Objective, Results
+from vp_xent.distributed.rank_check import Header, may_wait
+from vp_xent.kernels.api import DlogitsCoefs, StoredLogits, Tokens, VocabBlock, cut
+from vp_xent.planner import MIN_BLOCK_N
+
+_known_counts = WeakTensorKeyDictionary()  # the values of `Saved.num_rows` that are on a device
+
+
+class Saved(NamedTuple):
+    """Holds what backward needs. The plan gives the sizes, however many tokens are ignored."""
+
+    positions: Tensor  # These three are the batch's `Tokens`.
+    labels: Tensor
+    num_valid: Tensor
+    divisor: Tensor
+    # Save and recompute has these. Forward fixes up `dlogits` itself, unless they depend on
+    # `grad_output`. It then leaves `exp_logits`, [N, saved classes], and their offsets.
+    dlogits: Tensor | None = None
+    exp_logits: Tensor | None = None
+    offsets: Tensor | None = None  # [1 + tiles, N]: max_estimate, then the tiles' offsets
+    row_stats: Tensor | None = None
+    extra_stats: Tensor | None = None
+    gathered_hidden: Tensor | None = None
+    num_rows: Tensor | None = None  # 0-d: the compacted rows that forward worked on
+    headers: Tensor | None = None  # all ranks', for the stamp on dX
+    # Gradient in forward has these: the gradients for a `grad_output` of 1.
+    grad_hidden: Tensor | None = None  # [local tokens, H]
+    grad_weight: Tensor | None = None  # as bytes, since a copy as 16-bit floats could alter them
+    wgrad_overflow: Tensor | None = None  # from `allocate_overflow`
+    grad_bias: Tensor | None = None
+    hidden_scales: Tensor | None = None  # [N]: each row is a multiple of this; 0 if it is ignored
+    weight_scale: Tensor | None = None  # 0-d: the accumulator's
+
+
+class Grads(NamedTuple):
+    hidden: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None  # in acc_dtype
+
+
+def forward_and_save(
+    batch: Batch, head: Head, header: Header, objective: Objective
+) -> tuple[Results, Saved]:
+    """Run forward for save and recompute."""
+    stats, divisor = SoftmaxStats.allocate(batch), header.nan_if_invalid(objective.divisor())
+    saved, start = allocate_saved(batch, head, stats, header.all_fields, divisor), 0
+    while start < header.num_valid:  # The wait, in the first chunk, may lower that count.
+        tokens = batch.tokens.chunk(start, min(start + head.plan.chunk_size, header.num_valid))
+        exp_logits, start = _saved_rows(head, saved, tokens), start + head.plan.chunk_size
+        tokens, stored = forward_chunk(head, tokens, header, exp_logits, stats)
+        if stored is not None and saved.offsets is not None:
+            _save_offsets(stored, saved.offsets[:, tokens.rows])
+        del stored
+
+    assert saved.num_rows is not None
+    saved.num_rows.fill_(header.num_valid)
+    if batch.config.compiled:
+        _known_counts[saved.num_rows] = header.num_valid
+    if header.num_valid < batch.num_tokens:
+        stats.row_stats[header.num_valid :].zero_()
+    return objective.results(stats, divisor), saved
+
+
+def backward_and_recompute(
+    batch: Batch,
+    head: Head,
+    objective: Objective,
+    saved: Saved,
+    grad_outputs: Results,
+    buffer: Tensor | None,
+) -> Grads:
+    """Run backward for save and recompute."""
+    assert saved.row_stats is not None and saved.num_rows is not None
+    config = batch.config
+    if config.compiled:
+        num_rows, divisor = _rows_of_compiled_forward(batch, saved.num_rows, saved.divisor)
+    else:
+        num_rows, divisor = int(saved.num_rows), saved.divisor
+    valid = batch.tokens.chunk(0, num_rows)
+    stats = SoftmaxStats(saved.row_stats, saved.extra_stats).chunk(valid.rows)
+    coefs, row_scale = objective.dlogits(valid, stats, grad_outputs, divisor, head)
+
+    dx, grad_weight = None, None
+    dw: WgradAccumulator | None = None
+    if config.hidden_requires_grad:
+        stamped = None if saved.headers is None else _flat_grad_output(batch, valid, grad_outputs)
+        dx = DgradReducer(head, num_rows, saved.headers, stamped)
+    scale = wgrad_scale(head, valid, row_scale) if head.fp16_shift else None
+    if buffer is not None:
+        dw = accumulators.BufferAccumulator(head, buffer, scale)
+    elif config.weight_requires_grad:
+        grad_weight = batch.empty(*head.weight.shape, dtype=head.weight.dtype)
+        dw = accumulators.DenseAccumulator(head, grad_weight, scale)
+    dbias = batch.empty(head.weight.shape[0]).zero_() if config.bias_requires_grad else None
+
+    for start in range(0, num_rows, head.plan.chunk_size):
+        tokens = valid.chunk(start, start + head.plan.chunk_size)
+        dlogits = _saved_rows(head, saved, tokens)
+        own = coefs if tokens is valid else coefs.chunk(tokens.rows)
+        if saved.exp_logits is not None and saved.offsets is not None and head.saved_cols.stop:
+            table = saved.offsets[:, tokens.rows]
+            estimate = table[0] if head.uses_max_estimate else None
+            stored = StoredLogits(head.fp16_shift, max_estimate=estimate, tile_offsets=table[1:])
+            _fix_dlogits(head, tokens, dlogits, own, stored)
+        recompute = partial(_recompute_dlogits, batch, tokens, own)
+        sinks = GradSinks(dx, dw, dbias)
+        backward_chunk(head, tokens, dlogits, cut(row_scale, tokens.rows), sinks, recompute)
+        if dx is not None:
+            dx.wait_and_store()
+
+    if dw is not None:
+        if not num_rows:
+            dw.clear()
+        dw.finish()
+    return Grads(None if dx is None else dx.finish(num_rows), grad_weight, dbias)
+
+
+def forward_with_grads(
+    batch: Batch, head: Head, header: Header, objective: Objective
+) -> tuple[Results, Saved]:
+    """Run forward for gradient in forward, which does all the work."""
+    stats, divisor = SoftmaxStats.allocate(batch), header.nan_if_invalid(objective.divisor())
+    saved = allocate_saved(batch, head, stats, header.all_fields, divisor)
+    everyone, unit_grad = batch.tokens, Results(loss=batch.empty().fill_(1))
+
+    dx, scale = None, None
+    if saved.hidden_scales is not None:
+        saved.hidden_scales[everyone.positions] = (everyone.labels >= 0).to(batch.acc_dtype)
+        scales = saved.hidden_scales if head.hidden.dtype == torch.float16 else None
+        dx = DgradReducer(
+            head, header.num_valid, header.all_fields, None, saved.grad_hidden, scales
+        )
+    if saved.weight_scale is not None:  # It must suit all chunks, so it comes from a bound.
+        scale = wgrad_scale(head, everyone, objective.row_scale_bound(divisor) / 2**head.fp16_shift)
+        saved.weight_scale.fill_(1 if scale is None else scale)
+    dw = _accumulator_in(head, saved)
+    sinks = GradSinks(dx, dw, None if saved.grad_bias is None else saved.grad_bias.zero_())
+
+    exp_logits, start = head.new_matrix(head.plan.chunk_size, batch.local_vocab), 0
+    while start < header.num_valid:  # The wait, in the first chunk, may lower that count.
+        tokens = everyone.chunk(start, min(start + head.plan.chunk_size, header.num_valid))
+        tokens, stored = forward_chunk(head, tokens, header, exp_logits, stats)
+        if not tokens.size:
+            break
+        dlogits, start = cut(exp_logits, slice(0, tokens.size)), start + head.plan.chunk_size
+        coefs, row_scale = objective.dlogits(
+            tokens, stats.chunk(tokens.rows), unit_grad, divisor, head
+        )
+        if stored is not None:
+            _fix_dlogits(head, tokens, dlogits, coefs, stored)
+        del stored
+        backward_chunk(head, tokens, dlogits, row_scale, sinks)
+        if dx is not None:
+            dx.wait_and_store()
+
+    if dx is not None:
+        dx.finish(header.num_valid)
+    if dw is not None and not header.num_valid:
+        dw.clear()
+    if header.num_valid < batch.num_tokens:
+        stats.row_stats[header.num_valid :].zero_()
+    return objective.results(stats, divisor), saved
+
+
+def backward_by_scaling(
+    batch: Batch, head: Head, saved: Saved, grad_outputs: Results, buffer: Tensor | None
+) -> Grads:
+    """Run gradient-in-forward's backward, which scales the saved gradients in place."""
+    grad = batch.empty().zero_() if grad_outputs.loss is None else grad_outputs.loss
+    if saved.grad_hidden is not None and saved.hidden_scales is not None and head.local_tokens:
+        scales = torch.where(saved.hidden_scales == 0, 0, saved.hidden_scales * grad.flatten())
+        batch.backend.scale_rows(saved.grad_hidden, scales[head.local_positions], saved.grad_hidden)
+    if buffer is not None and saved.wgrad_overflow is not None:
+        scale = grad if saved.weight_scale is None else saved.weight_scale * grad
+        accumulators.add_to_buffer(head, saved.wgrad_overflow, scale, buffer)
+    elif saved.grad_weight is not None and (dw := _accumulator_in(head, saved)) is not None:
+        dw.finish(grad)
+    if saved.grad_bias is None or not batch.config.bias_requires_grad:
+        return Grads(None, None, None)
+    grad_bias = saved.grad_bias * grad
+    grad_bias[batch.local_vocab :].zero_()  # The padding gets 0 even if `grad` is not finite.
+    return Grads(None, None, grad_bias)
+
+
+def allocate_saved(
+    batch: Batch, head: Head, stats: SoftmaxStats, headers: Tensor, divisor: Tensor
+) -> Saved:
+    """Return the `Saved` of the plan's schedule, unfilled. The operator's fake uses it too."""
+    config, tokens, n = batch.config, batch.tokens, batch.num_tokens
+    shared = tokens.positions, tokens.labels, tokens.num_valid, divisor
+    if head.plan.grad_in_forward:
+        rows, row_bytes = head.weight.shape[0], head.hidden_size * head.weight.itemsize
+        has_dx, has_dw = config.hidden_requires_grad, config.weight_requires_grad
+        dx_shape, returns_dw = (
+            (head.local_tokens, head.hidden_size),
+            has_dw and not config.has_grad_buffer,
+        )
+        return Saved(
+            *shared,
+            grad_hidden=batch.empty(*dx_shape, dtype=head.hidden.dtype) if has_dx else None,
+            grad_weight=batch.empty(rows, row_bytes, dtype=torch.uint8) if returns_dw else None,
+            wgrad_overflow=accumulators.allocate_overflow(head),
+            grad_bias=batch.empty(rows) if config.bias_requires_grad else None,
+            hidden_scales=batch.empty(n) if has_dx else None,
+            weight_scale=batch.empty() if has_dw and head.fp16_shift else None,
+        )
+    # This goes by the plan and not by this rank's classes, since all must repeat a forward
+    # together.
+    fixes_late = stats.extra is not None and head.plan.saved_cols > 0
+    matrix = batch.empty(n, round_up(head.saved_cols.stop, ROW_ALIGNMENT), dtype=head.dtype)
+    return Saved(
+        *shared,
+        dlogits=None if fixes_late else matrix,
+        exp_logits=matrix if fixes_late else None,
+        offsets=batch.empty(1 + ceil_div(head.saved_cols.stop, MIN_BLOCK_N), n)
+        if fixes_late
+        else None,
+        row_stats=stats.row_stats,
+        extra_stats=stats.extra,
+        gathered_hidden=head.gathered_hidden,
+        num_rows=torch.empty(
+            (), dtype=torch.int64, device=divisor.device if config.compiled else "cpu"
+        ),
+        headers=headers
+        if config.hidden_requires_grad and config.hidden_mode != "partial"
+        else None,
+    )
+
+
+def _saved_rows(head: Head, saved: Saved, tokens: Tokens) -> Tensor:
+    """Return a chunk of the saved matrix, without its rows' padding."""
+    matrix = cut(saved.dlogits if saved.exp_logits is None else saved.exp_logits, tokens.rows)
+    assert matrix is not None
+    width = head.saved_cols.stop
+    return matrix if matrix.shape[1] == width else matrix.narrow(1, 0, width)
+
+
+def _fix_dlogits(
+    head: Head, tokens: Tokens, exp_logits: Tensor, coefs: DlogitsCoefs, stored: StoredLogits
+) -> None:
+    """Write the target's gradient into `exp_logits`, and rescale the rows that need it."""
+    block = head.block(head.saved_cols, cast=False)
+    head.batch.backend.fix_dlogits(exp_logits, block, tokens, coefs, stored)
+
+
+def _recompute_dlogits(
+    batch: Batch, tokens: Tokens, coefs: DlogitsCoefs, x: Tensor, block: VocabBlock, out: Tensor
+) -> None:
+    batch.backend.recompute_dlogits(x, block, tokens, coefs, out)
+    batch.backend.fix_dlogits(out, block, tokens, coefs)
+
+
+def _save_offsets(stored: StoredLogits, table: Tensor) -> None:
+    if stored.tile_offsets is not None:
+        table[1 : 1 + len(stored.tile_offsets)] = stored.tile_offsets[:, : table.shape[1]]
+    if stored.max_estimate is not None:
+        table[0] = stored.max_estimate
+
+
+def _rows_of_compiled_forward(batch: Batch, count: Tensor, divisor: Tensor) -> tuple[int, Tensor]:
+    """Return how many rows backward works on, and its divisor.
+
+    A compiler may put forward in a CUDA graph, whose replay cannot write to the host. So a compiled
+    call saves the count on the device, and reads it there only if it gets back another tensor.
+    """
+    if not may_wait(count.device, batch.config.host_sync):
+        # A forward that did wait has left some rows unwritten, which must not pass for gradients.
+        return batch.num_tokens, torch.where(count == batch.num_tokens, divisor, torch.nan)
+    known = _known_counts.get(count)
+    return int(count) if known is None else known, divisor
+
+
+def _flat_grad_output(batch: Batch, tokens: Tokens, grad_outputs: Results) -> Tensor | None:
+    """Return the valid tokens' gradients of all results in one contiguous tensor, for the stamp."""
+    given = [each for each in grad_outputs if each is not None]
+    if not given or (len(given) == 1 and not given[0].dim()):
+        return given[0] if given else None
+    by_token = [batch.compact(each, tokens).unsqueeze(-1).flatten(1) for each in given]
+    return torch.cat(by_token, 1).masked_fill_(tokens.labels[:, None] < 0, 0)
+
+
+def _accumulator_in(head: Head, saved: Saved) -> WgradAccumulator | None:
+    """Return the accumulator over the tensors that gradient in forward saves."""
+    overflow, scale = saved.wgrad_overflow, saved.weight_scale
+    if saved.grad_weight is None:  # The sums are bound for a buffer, or the weight is frozen.
+        return None if overflow is None else accumulators.DenseAccumulator(head, overflow, scale)
+    out = saved.grad_weight.view(head.weight.dtype)
+    if head.plan.block_scaled and overflow is not None:
+        return accumulators.BlockScaledAccumulator(head, out, overflow)
+    return accumulators.DenseAccumulator(head, out, scale, overflow)

@@ -1,1 +1,0 @@
-"""The schedules, which are about to move to `core`."""
