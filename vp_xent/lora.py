@@ -36,15 +36,21 @@ def why_unfusable(layer: Any) -> str:
         if name in layer.lora_variant:
             return f"its head has a variant of LoRA, {type(layer.lora_variant[name]).__name__}"
     for part in layer.base_layer, *[layer.lora_B[name] for name in names]:
-        kind = type(part)
-        if kind.forward is not nn.Linear.forward:
-            return f"its head is a {kind.__module__}.{kind.__name__}, not an nn.Linear"
+        if reason := why_not_linear(part):
+            return reason
         if is_intercepted(part):
             return "a part of the LoRA on its head is sharded, offloaded or hooked by itself"
-        for parameter in part.parameters():
-            dense = type(parameter) in (nn.Parameter, Tensor) or is_dtensor(parameter)
-            if not dense or parameter.dtype not in FLOATS:
-                return "the weight of its head is quantized, or a tensor subclass"
+    return ""
+
+
+def why_not_linear(layer: nn.Module) -> str:
+    """Return why `layer` is no `nn.Linear` with dense floating-point parameters, or "" if it is."""
+    if (kind := type(layer)).forward is not nn.Linear.forward:
+        return f"its head is a {kind.__module__}.{kind.__name__}, not an nn.Linear"
+    for parameter in layer._parameters.values():
+        dense = type(parameter) in (nn.Parameter, Tensor) or is_dtensor(parameter)
+        if parameter is not None and (not dense or parameter.dtype not in FLOATS):
+            return "the weight of its head is quantized, or a tensor subclass"
     return ""
 
 
@@ -72,9 +78,13 @@ def operands(layer: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]
 
 def is_intercepted(module: nn.Module) -> bool:
     """Return whether calling `module` runs a hook, or another `forward` than its class's."""
+    return count_hooks(module) > 0 or "forward" in module.__dict__
+
+
+def count_hooks(module: nn.Module) -> int:
+    """Return the number of forward and backward hooks on `module` itself."""
     before = len(module._forward_pre_hooks) + len(module._backward_pre_hooks)
-    after = len(module._forward_hooks) + len(module._backward_hooks)
-    return before + after > 0 or "forward" in module.__dict__
+    return before + len(module._forward_hooks) + len(module._backward_hooks)
 
 
 def _active_adapters(layer: Any) -> list[str]:
