@@ -24,7 +24,7 @@ def fused():
 
 def is_lazy(logits):
     return type(logits) is LazyLogits and not (
-        logits.state.call.computed or logits.state.call.cached
+        logits.state.call.attached or logits.state.call.detached
     )
 
 

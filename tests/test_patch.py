@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.harness import BF16, DEVICE, draw, each, error, slow
 from tests.patching import fused, is_lazy, warns_once
@@ -526,21 +527,118 @@ def test_an_output_that_is_walked_cast_or_printed_computes_no_logits():
         assert output.logits.to(BF16).float().requires_grad
 
 
+def fused_optimizer_step(model):
+    step(model)
+    torch.optim.AdamW(model.parameters(), fused=True).step()
+
+
+WRITES = {
+    "in place": lambda model: model.lm_head.bias.detach().add_(1),
+    "replaced": lambda model: setattr(model.lm_head.weight, "data", model.lm_head.weight.data + 1),
+    "a row of data": lambda model: model.lm_head.weight.data[V - 1].add_(1),
+    "a column of data": lambda model: model.lm_head.weight.data[:, 5].add_(1),
+    "the data of a bias": lambda model: model.lm_head.bias.data[7].add_(1),
+    "fused optimizer": fused_optimizer_step,
+}
+
+
 @each("compiled", False, True)
-@each("event", "backward", "written", "replaced")
-def test_logits_that_can_no_longer_be_those_of_the_forward_raise(event, compiled):
+@each("write", *WRITES)
+def test_logits_that_can_no_longer_be_those_of_the_forward_raise(write, compiled):
     torch.compiler.reset()
     model, inputs = patch(Model()), draw((3, 5), 16, V)[::2]
     call = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
-    output, head = Output(**call(*inputs)), model.lm_head
-    if event == "backward":
-        output.loss.backward()
-    elif event == "written":
-        head.bias.detach().add_(1)
-    else:
-        head.weight.data = head.weight.data + 1
-    with pytest.raises(RuntimeError, match=r"vp_xent .* backward has begun.* Read them earlier"):
-        output.logits.sum()
+    logits = call(*inputs)["logits"]
+    WRITES[write](model)
+    with pytest.raises(RuntimeError, match=r"vp_xent .* changed in place.* logits\.detach\(\)"):
+        logits.sum()
+
+
+def test_logits_are_right_after_backward_and_outlive_a_step_if_detached():
+    want, model = output_of(Naming()).logits, patch(Naming())
+    output = output_of(model)
+    output.loss.backward()
+    with warns_once("its output's logits are read"):
+        kept = output.logits.detach()
+    fused_optimizer_step(model)
+    assert torch.equal(kept, want)
+
+
+@pytest.mark.filterwarnings("ignore:vp_xent")
+def test_a_head_that_holds_nan_has_not_changed():
+    model = patch(Naming())
+    model.lm_head.weight.data[0] = torch.nan
+    assert output_of(model).logits.isnan().sum() == 3 * 5
+
+
+def test_the_loss_and_the_logits_that_it_read_may_be_written_in_place():
+    def call(model, states, labels):
+        output = model(states.flatten(0, 1), labels.flatten())
+        output["loss"] /= 4
+        output["logits"] /= 2
+        return {"loss": output["loss"] + output["logits"].square().mean()}
+
+    stock, model = Model(F.cross_entropy).double(), patch(Model(F.cross_entropy))
+    with warns_once("its output's logits are read"):
+        got, want = (step(each, functools.partial(call, each)) for each in (model, stock))
+    assert max(map(error, got, want)) < 2e-5
+
+
+def test_evaluation_mode_is_stock_unless_an_option_needs_the_fused_loss():
+    def second_derivative(model):
+        weight = model.body.weight
+        (first,) = torch.autograd.grad(output_of(model).loss, weight, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), weight)[0]
+
+    model = patch(Naming(), memory_budget=2**20).eval()
+    with warns_once("evaluation mode"):
+        assert torch.equal(second_derivative(model), second_derivative(Naming()))
+        assert type(output_of(model).logits) is torch.Tensor
+    for options in {"strict": True}, {"z_loss": 1e-9}:
+        with fused():
+            assert_like_stock(Model().eval(), **options)
+
+
+def test_a_copy_of_the_backbone_is_free_of_the_patch():
+    model, states = patch(Model(), z_loss=0.1), draw((3, 5), 16, V)[0]
+    want = Model().body(states)
+    for copied in copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each)):
+        assert torch.equal(copied(model.body)(states), want)
+        with pytest.raises(ValueError, match=r"cannot apply z_loss.* bypassed"):
+            copied(model).body(states)
+    assert torch.equal(model.eval().body(states), want)
+
+
+def test_a_fused_loss_allows_one_auxiliary_call_before_its_backward():
+    def call(model, states, labels):
+        return {"loss": model(states, labels)["loss"] + model.body(states).square().mean()}
+
+    stock, model = Model().double(), patch(Model(), z_loss=1e-9)
+    with fused():
+        for _ in range(2):
+            got, want = (step(each, functools.partial(call, each)) for each in (model, stock))
+            assert max(map(error, got, want)) < 2e-5
+    states, _, labels = draw((3, 5), 16, V)
+    for earlier in lambda: step(model), lambda: call(model, states, labels):
+        earlier()
+        with pytest.raises(ValueError, match=r"z_loss.* bypassed.* output_hidden_states"):
+            model.body(states)
+
+
+def test_a_hook_on_all_modules_reaches_the_head():
+    def doubled(module, _, result):
+        return 2 * result if getattr(module, "out_features", 0) == V else None
+
+    with nn.modules.module.register_module_forward_hook(doubled), warns_once("all modules have"):
+        assert_like_stock(Model())
+
+
+@pytest.mark.filterwarnings("ignore:vp_xent")
+def test_the_hooks_of_the_flop_counter_do_not_drop_an_option():
+    model = patch(Model(), z_loss=0.1)
+    want = step(model)
+    with FlopCounterMode(display=False):
+        assert max(map(error, step(model), want)) < 2e-5
 
 
 def test_a_data_parallel_replica_runs_itself():

@@ -1,4 +1,4 @@
-"""`patch` and `unpatch` for other frameworks' models. Import the module of the one that you use.
+"""Patches for other frameworks' models. Each module's `patch` and `unpatch` are its public names.
 
 Both patches work alike. In a forward with labels and gradients, the head does not run when the
 model calls it. It returns `LazyLogits`, which record what the model does to them. When they reach a
@@ -7,6 +7,4 @@ cross-entropy, the head computes the fused loss inside its own hooks. Any other 
     _patching   wraps one model's forward, notices a bypass, and undoes the patch
     _deferral   runs one forward with a deferred head, or falls back to the stock path
     _logits     defines `LazyLogits`
-
-Only `patch` and `unpatch` are public.
 """

@@ -1,20 +1,18 @@
 """One forward in which the call of the head is deferred, and the ways back to the stock path."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules import module as base
 
 from vp_xent import cross_entropy
 from vp_xent.integrations import _logits
-from vp_xent.integrations._logits import LazyState, Step, TracedLogits
+from vp_xent.integrations._logits import LazyState, RecordedOp, TracedLogits
 from vp_xent.integrations._patching import Function, Patch, redirected
-
-_IMMUTABLE = Tensor, int, float, str, type(None)
 
 
 class Head(NamedTuple):
@@ -30,11 +28,11 @@ class Head(NamedTuple):
     call: Function
 
 
-def run(patch: Patch, head: Head | str, stock: Function, args: Any, kwargs: Any) -> Any:
-    """Run the forward `stock`. If `head` is a string, it says why the loss cannot be fused."""
-    head = patch.too_late or head
+def run(find: Function, patch: Patch, model: nn.Module, stock: Any, args: Any, kwargs: Any) -> Any:
+    """Run the forward `stock`. `find(model)` returns the `Head`, or why it cannot be fused."""
+    head = patch.restart_reason or _why_global_hooks_matter() or find(model)
     if isinstance(head, str):
-        patch.fall_back(head)
+        patch.report_unfused(head)
         return stock(*args, **kwargs)
     calls: list[HeadCall] = []
     called, hooks = [], _logits.saved_tensor_hooks()
@@ -47,42 +45,43 @@ def run(patch: Patch, head: Head | str, stock: Function, args: Any, kwargs: Any)
     def deferred_head(*args: Any, **kwargs: Any) -> Any:
         called.append(True)
         if _logits.in_autograd_function() or _logits.saved_tensor_hooks() != hooks:
-            patch.fall_back(f"it calls {head.name} under checkpointing, or in an autograd function")
+            patch.report_unfused(f"it calls {head.name} under checkpointing or a custom backward")
         elif not torch.is_grad_enabled():
-            patch.warn(f"it calls {head.name} with gradients off")
+            patch.report_logits(f"it calls {head.name} with gradients off")
         elif (result := head.call(defer, *args, **kwargs)) is not None:
             return result
         else:
-            patch.fall_back(f"it calls {head.name} in a way that is not understood")
+            patch.report_unfused(f"it calls {head.name} in a way that is not understood")
         return head.module(*args, **kwargs)
 
     try:
         with redirected(head.owner._modules, head.name, head.module, deferred_head):
             output = stock(*args, **kwargs)
         if not called:
-            patch.fall_back(f"its loss does not come from a call of {head.name}")
+            patch.report_unfused(f"its loss does not come from a call of {head.name}")
         # Under torch.compile, nn.CrossEntropyLoss reads its input unseen.
-        if not all([len(each.losses + each.computed) > 0 for each in calls]):
-            patch.too_late = "its logits are not seen to go into a cross-entropy"
+        if not all([each.num_losses + len(each.attached) > 0 for each in calls]):
+            patch.restart_reason = "its logits are not seen to go into a cross-entropy"
     except Exception:
-        if not patch.too_late:
+        if not patch.restart_reason:
             raise
     finally:
         for each in calls:
             each.running = False
-    if not patch.too_late:
-        is_final = all([not each.traced and not each.computed for each in calls])
+    if not patch.restart_reason:
+        is_final = all([not each.traced and not each.attached for each in calls])
         return output if is_final else _for_caller(output)
-    if not all([isinstance(each, _IMMUTABLE) for each in (*args, *kwargs.values())]):
+    given = [each for each in (*args, *kwargs.values()) if each is not None]
+    if not all([isinstance(each, (Tensor, int, float, str)) for each in given]):
         raise RuntimeError(
-            f"vp_xent cannot fuse the loss of {patch.name}: {patch.too_late}. Nor can it restart "
-            "the forward, which may have changed an argument such as a cache. Unpatch the model"
+            f"vp_xent cannot fuse the loss of {patch.name}: {patch.restart_reason}. Nor can it "
+            "restart a forward that may have changed an argument such as a cache. Unpatch the model"
         )
-    return run(patch, head, stock, args, kwargs)
+    return run(find, patch, model, stock, args, kwargs)
 
 
 class HeadCall:
-    """Holds one deferred call of a head, and the steps that the model has applied to its result.
+    """Holds one deferred call of a head, and the operations recorded on its result.
 
     `fused(hidden, target, **options)` returns the loss. `head` is the weight and any bias if they
     stay usable after the forward, and otherwise a function from `hidden` to the stock logits.
@@ -97,129 +96,114 @@ class HeadCall:
         self.head = F.linear if self.repeatable else head
         self.inputs: list[Tensor] = [hidden, *head] if self.repeatable else [hidden]
         self.running, self.traced = True, torch.compiler.is_compiling()
-        self.autocast, self.hooks = _autocast(hidden), _logits.saved_tensor_hooks()
-        self.guard = _logits.Guard()
-        if not self.traced:
-            self.guard.arm(self.inputs, [])
-        self.steps: list[Step] = []
-        self.losses: list[Tensor] = []
-        self.computed: list[Tensor] = []  # These are the logits after each step, with their graph.
-        self.cached: list[Tensor] = []  # These have no graph, and serve reads after the forward.
+        kind, self.hooks = hidden.device.type, _logits.saved_tensor_hooks()
+        self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self.with_autocast = partial(torch.autocast, kind, self.autocast, self.autocast is not None)
+        self.fingerprint = _logits.Fingerprint()
+        self.fingerprint.take(self.inputs)
+        self.ops: list[RecordedOp] = []
+        self.num_losses, self.loss_has_gradient, self.gradient_is_watched = 0, False, False
+        # Once computed, these hold the head's result and then that of each operation.
+        self.attached: list[Tensor] = []  # These are in the autograd graph, in place of lazy ones.
+        self.detached: list[Tensor] = []  # These are only the values of lazy ones.
 
     def can_fuse(self) -> bool:
-        return self.running and len(self.computed) == 0 and torch.is_grad_enabled()
+        return self.running and len(self.attached) == 0 and torch.is_grad_enabled()
 
     def loss(self, logits: TracedLogits, target: Tensor, **options: Any) -> Tensor:
         """Compute the fused loss, with the model's own `options` and those of the patch."""
         state, options = logits.state, self.patch.merge(options)
         self._check()
-        with self._as_when_called():
-            loss: Tensor = self.fused(state.hidden, target, **state.transform.options(), **options)
+        with self.with_autocast():
+            loss: Tensor = self.fused(state.hidden, target, **state.options(), **options)
         if self.repeatable and not self.traced:
             options.pop("memory_budget", None)
             unfused = partial(cross_entropy, target=target.to(loss.device), **options)
-            loss = _logits.apply(_LossOfLogits, loss, logits, unfused, self.guard)
-        self.losses.append(loss if self.traced else loss.detach())
+            # The caller may divide the loss in place, and `data` has a version of its own.
+            loss = _logits.with_backward(loss.data, partial(self._backward, unfused), loss, logits)
+            self.patch.bypass_hook.allows_one = True
+        self.num_losses += 1
         return loss
 
-    def compute(self, use: str) -> list[Tensor]:
+    def _backward(self, unfused: Function, ctx: Any, grad_output: Tensor) -> list[Tensor | None]:
+        """Pass the gradient on to the fused loss, or to the logits if theirs is being watched."""
+        self.loss_has_gradient, self.patch.bypass_hook.allows_one = True, False
+        if self.gradient_is_watched:
+            return [None, *_logits.vjp(unfused, ctx.saved_tensors[1:], grad_output)]
+        return [grad_output, None]
+
+    def compute_attached(self, use: str) -> list[Tensor]:
         """Call the head with autograd on, for an operation that the fused loss cannot absorb."""
-        if len(self.computed) == 0 or (self.running and _logits.in_autograd_function()):
+        if len(self.attached) == 0 or (self.running and _logits.in_autograd_function()):
             self._check()
-            keeps_options = len(self.losses) > 0 and (self.running or not torch.is_grad_enabled())
-            report = self.patch.warn if keeps_options else self.patch.fall_back
+            keeps_options = self.num_losses > 0 and (self.running or not torch.is_grad_enabled())
+            report = self.patch.report_logits if keeps_options else self.patch.report_unfused
             report(f"its logits go into {use}")
             with torch.enable_grad():
-                self.computed = self._replay(self.inputs)
-        return self.computed
+                self.attached = self._replay(self.inputs)
+        return self.attached
 
-    def values(self) -> list[Tensor]:
+    def compute_detached(self) -> list[Tensor]:
         """Return the values for an operation that autograd has already recorded on lazy logits."""
         if self.running:
             self._fail("its logits go into a custom autograd function, vmap or TorchScript")
-        if not (self.computed or self.cached):
-            self._check_inputs(self.guard.backward_began)
-            self.patch.warn("its output's logits are read")
+        if not (self.attached or self.detached):
+            self._check_inputs()
+            self.patch.report_logits("its output's logits are read")
             with torch.inference_mode(False), torch.no_grad():
-                self.cached = self._replay(self.inputs)
-        return self.cached or [each.detach() for each in self.computed]
+                self.detached = self._replay(self.inputs)
+        return self.detached or [each.detach() for each in self.attached]
 
     def watch_gradient(self) -> None:
         """Make the fused loss's gradient pass through the logits, where a hook can see it."""
-        if len(self.losses) > 0:
-            if self.running or self.traced or self.computed:
+        if self.num_losses > 0:
+            if self.running or self.traced or self.attached:
                 self._fail("the gradient of its fused loss does not pass through its logits")
-            self.values()
-            self.guard.watched = True
+            self.compute_detached()
+            self.gradient_is_watched = True
 
     def recompute(self, index: int, *inputs: Tensor) -> Tensor:
-        self._check_inputs(any(each._version for each in self.computed))
-        if self.patch.at_stake and not self.guard.backward_began:
-            self.patch.fall_back("backward has reached its logits, but not its loss")
+        self._check_inputs(is_stale=any(each._version for each in self.attached))
+        if self.patch.loss_options and not self.loss_has_gradient:
+            self.patch.report_unfused("backward has reached its logits, but not its loss")
         return self._replay(inputs, index)[index]
 
     def _replay(self, inputs: Sequence[Tensor], count: int | None = None) -> list[Tensor]:
-        with self._as_when_called():
+        with self.with_autocast():
             results = [self.head(*inputs)]
-            for step in self.steps[:count]:
-                results.append(step(results[step.parent]))
+            for op in self.ops[:count]:
+                results.append(op(results[op.parent]))
         return results
-
-    def _as_when_called(self) -> Any:
-        if _autocast(self.inputs[0]) == self.autocast:
-            return nullcontext()
-        return torch.autocast(self.inputs[0].device.type, self.autocast, self.autocast is not None)
 
     def _check(self) -> None:
         """Fail unless the head can enter the autograd graph here as it would have when called."""
-        if _logits.in_autograd_function():
-            self._fail("its logits go into a custom autograd function, or inference mode")
-        if _logits.saved_tensor_hooks() != self.hooks:
-            self._fail("its logits go into a region under activation checkpointing")
-        self._check_inputs(False)
+        if _logits.in_autograd_function() or _logits.saved_tensor_hooks() != self.hooks:
+            self._fail("its logits go into a custom autograd function, or under checkpointing")
+        self._check_inputs()
 
-    def _check_inputs(self, is_stale: bool) -> None:
+    def _check_inputs(self, is_stale: bool = False) -> None:
         if not (self.running or self.repeatable):
             self._fail("its head is sharded or offloaded, and so runs only inside the forward")
-        if is_stale or not (torch.compiler.is_compiling() or self.guard.holds(self.inputs)):
-            self._fail("backward has begun, or its head or hidden states have changed in place")
+        if is_stale or not self.fingerprint.matches(self.inputs, may_wait=not self.running):
+            self._fail("its head or input has changed in place", "Take logits.detach() earlier, ")
 
-    def _fail(self, reason: str) -> NoReturn:
+    def _fail(self, reason: str, remedy: str = "To get them, ") -> NoReturn:
         """Raise an error. During the forward, `run` catches it and restarts on the stock path."""
         if self.running:
-            self.patch.too_late = reason
-        remedy = "Read them earlier, or " if reason.startswith("backward") else "To get them, "
+            self.patch.restart_reason = reason
         raise RuntimeError(
             f"vp_xent cannot provide the logits of {self.patch.name}: {reason}. {remedy}"
             "call unpatch(model), or run another forward under no_grad"
         )
 
 
-class _LossOfLogits(torch.autograd.Function):
-    """Passes the gradient on to the fused loss, or to the logits if theirs is being watched."""
-
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, logits: Tensor, unfused: Any, guard: Any) -> Tensor:
-        ctx.unfused, ctx.guard = unfused, guard
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(logits)
-        return loss.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.guard.backward_began |= grad_output is not None
-        if grad_output is not None and ctx.guard.watched:
-            return None, *_logits.vjp(ctx.unfused, ctx.saved_tensors, grad_output), None, None
-        return grad_output, None, None, None
-
-
 def _for_caller(output: Any) -> Any:
     """Replace the logits in `output` with those that can outlive the forward and its graph."""
     if isinstance(output, TracedLogits):
         state, call = output.state, output.state.call
-        if call.losses and not call.traced:  # These stay wrapped, so that a hook is noticed.
+        if call.num_losses and not call.traced:  # These stay wrapped, so that a hook is noticed.
             return output
-        return call.computed[state.index] if call.computed else TracedLogits.of(state)
+        return call.attached[state.index] if call.attached else TracedLogits.of(state)
     if isinstance(output, Mapping) and any([isinstance(x, TracedLogits) for x in output.values()]):
         return type(output)(**{key: _for_caller(value) for key, value in output.items()})
     if type(output) in (tuple, list):
@@ -227,6 +211,9 @@ def _for_caller(output: Any) -> Any:
     return output
 
 
-def _autocast(tensor: Tensor) -> torch.dtype | None:
-    kind = tensor.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+def _why_global_hooks_matter() -> str:
+    """A deferred head skips them. Those of PyTorch, such as its FLOP counter's, only observe."""
+    found = [*base._global_forward_pre_hooks.values(), *base._global_forward_hooks.values()]
+    found += [*base._global_backward_pre_hooks.values(), *base._global_backward_hooks.values()]
+    observe = all([str(getattr(each, "__module__", "")).startswith("torch.") for each in found])
+    return "" if observe else "all modules have hooks, which may want the logits"

@@ -8,16 +8,15 @@ their values, and their backward recomputes the head, as activation checkpointin
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vp_xent.options import FACTORS
 
-# Without a gradient, torch.compile would take a custom autograd function for an ordinary one.
+# This requires a gradient, or torch.compile would inline a custom autograd function of the logits.
 _NAN = torch.tensor(torch.nan, device="cpu", requires_grad=True)
 
 _METADATA = {
@@ -27,20 +26,18 @@ _METADATA = {
     *("requires_grad", "grad_dtype", "grad_fn", "retains_grad", "output_nr", "_version"),
 }
 # These reach the memory without going through the dispatcher.
-_EXPORTS = {
-    "tolist",
-    "numpy",
-    "__array__",
-    "data_ptr",
-    "__dlpack__",
-    "__deepcopy__",
-    "__reduce_ex__",
-}
+_EXPORTS = "tolist", "numpy", "__array__", "data_ptr", "__dlpack__", "__deepcopy__", "__reduce_ex__"
 
 
-class LogitTransform(NamedTuple):
-    """Stands for `scale * u`, or with a cap for `cap * tanh(scale * u)`."""
+@dataclass  # torch 2.11 cannot trace a named tuple that is a tensor's attribute.
+class LazyState:
+    """Describes `scale * head(hidden)`, or with a cap `cap * tanh(scale * head(hidden))`."""
 
+    call: Any  # This is the `HeadCall` that the logits come from.
+    index: int  # 0 is the head's own result, and i is the result of the call's i-th operation.
+    hidden: Tensor  # Its tokens follow each slice and reshape of the logits.
+    shape: Sequence[int]
+    dtype: torch.dtype
     scale: float = 1.0
     cap: float | None = None
 
@@ -49,49 +46,45 @@ class LogitTransform(NamedTuple):
             return {"logit_scale": self.scale}
         return {"logit_scale": self.scale * self.cap, "softcap": self.cap}
 
-
-_IDENTITY = LogitTransform()
-
-
-@dataclass  # torch 2.11 cannot trace a named tuple that is a tensor's attribute.
-class LazyState:
-    """Describes `transform(head(hidden))`. The tokens of `hidden` follow each slice and reshape."""
-
-    call: Any  # This is the `HeadCall` that the logits come from.
-    index: int  # 0 is the head's own result, and i is the result of the call's i-th step.
-    hidden: Tensor
-    shape: Sequence[int]
-    dtype: torch.dtype
-    transform: LogitTransform = _IDENTITY
-
     def recompute(self, *inputs: Tensor) -> Any:
         return self.call.recompute(self.index, *inputs)
 
-    def then(self, step: "Step") -> "LazyState":
-        self.call.steps.append(step)
-        return replace(self, index=len(self.call.steps))
+    def attached(self, use: str) -> Any:
+        return self.call.compute_attached(use)[self.index]
+
+    def then(self, op: "RecordedOp") -> "LazyState":
+        self.call.ops.append(op)
+        return replace(self, index=len(self.call.ops))
 
     def lazy(self, function: Any, *inputs: Tensor, like: Any = None) -> Any:
         """Return `LazyLogits` that autograd takes for the result of `function(*inputs)`."""
         shape, dtype = (self.shape, self.dtype) if like is None else (like.shape, like.dtype)
         logits = LazyLogits.wrap(self, shape, dtype, inputs[0].device)
-        return apply(_Recompute, [logits], function, *inputs)
+        return with_backward(logits, lambda ctx, dy: vjp(function, ctx.saved_tensors, dy), *inputs)
 
 
-class Guard:
-    """Knows whether a head would still give its forward's logits. It keeps no tensor alive."""
+class Fingerprint:
+    """Notices a write to a head's operands, even one by `.data` or a fused optimizer."""
 
-    backward_began = False  # From then on, an optimizer may write without raising a version.
-    watched = False  # This is set once anyone asks for the gradient of the logits.
-    stamps: object = None
+    versions: object = None  # A compiled graph can neither take nor check them.
 
-    def arm(self, inputs: list[Tensor], losses: list[Tensor]) -> None:
-        self.stamps = self.stamps or [(each.data_ptr(), each._version) for each in inputs]
-        for node in filter(None, [each.grad_fn for each in losses]):
-            node.register_prehook(lambda _: setattr(self, "backward_began", True))
+    def take(self, inputs: list[Tensor]) -> None:
+        if not torch.compiler.is_compiling() and self.versions is None:
+            self.versions = [(each.data_ptr(), each._version) for each in inputs]
+            self.samples = [_sample(each) for each in inputs]
 
-    def holds(self, inputs: list[Tensor]) -> bool:
-        return self.stamps in (None, [(each.data_ptr(), each._version) for each in inputs])
+    def matches(self, inputs: list[Tensor], may_wait: bool) -> bool:
+        if torch.compiler.is_compiling() or self.versions is None:
+            return True
+        if self.versions != [(each.data_ptr(), each._version) for each in inputs]:
+            return False
+        return not may_wait or all(map(torch.equal, self.samples, map(_sample, inputs)))
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """Copy the bytes of an element of every row, along a diagonal that wraps around the columns."""
+    stride = max(tensor.shape[-1] - 1, 1) if tensor.dim() > 1 else 1
+    return torch.slice_copy(tensor.detach().flatten(), step=stride).view(torch.uint8)
 
 
 class TracedLogits(Tensor):
@@ -106,35 +99,33 @@ class TracedLogits(Tensor):
         logits = element.expand(state.shape).as_subclass(TracedLogits)
         logits.state, logits.element = state, element
         if not (call := state.call).running:
-            logits.leaves_graph = state, call.guard, call.inputs, call.losses
+            logits.become_lazy_after_graph = state, call.fingerprint, call.inputs
         return logits
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A graph cannot build `LazyLogits`, but Dynamo replays assignments after it has run."""
-        if name == "leaves_graph":
+        """Turn one assignment into a call, since Dynamo replays assignments after its graph."""
+        if name == "become_lazy_after_graph":  # The graph itself cannot build `LazyLogits`.
             return self._become_lazy(*value)  # type: ignore[no-any-return]
         return super().__setattr__(name, value)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _become_lazy(self, state: LazyState, guard: Guard, inputs: Any, losses: Any) -> None:
+    def _become_lazy(self, state: LazyState, fingerprint: Fingerprint, inputs: Any) -> None:
         """This reads no field of `state`, since Dynamo may not have filled them in yet."""
-        guard.arm(inputs, losses)
+        fingerprint.take(inputs)
         torch.utils.swap_tensors(self, state.lazy(state.recompute, *inputs, like=self))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyLogits(shape={tuple(self.state.shape)}, computed on first use)"
 
     @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Record the operation if a rule covers it, and otherwise run it on computed logits."""
-        name, kwargs = _name(function), kwargs or {}
+        name, kwargs = _name(func), kwargs or {}
         if name in _METADATA or name.startswith("is_"):
-            return Tensor.__torch_function__(function, (Tensor,), args, kwargs)
+            return Tensor.__torch_function__(func, (Tensor,), args, kwargs)
         _watch_gradients(name, args, kwargs)
         logits, others = args[0] if args else None, args[1:]
-        if isinstance(logits, TracedLogits) and not logits.state.call.computed:
+        if isinstance(logits, TracedLogits) and not logits.state.call.attached:
             state, call = logits.state, logits.state.call
             if name == "grad":
                 return None
@@ -146,12 +137,11 @@ class TracedLogits(Tensor):
                 if after is state:
                     return logits
                 if after is not None and torch.is_grad_enabled():
-                    step = Step(state.index, function, others, kwargs)
-                    after = after.then(step)
-                    return TracedLogits.of(after) if call.traced else after.lazy(step, logits)
+                    after = after.then(op := RecordedOp(state.index, func, others, kwargs))
+                    return TracedLogits.of(after) if call.traced else after.lazy(op, logits)
         use = f"`{name.strip('_')}`"
-        kwargs = {key: _computed(value, use) for key, value in kwargs.items()}
-        return function(*_computed(args, use), **kwargs)
+        args, kwargs = tree_map_only(TracedLogits, lambda x: x.state.attached(use), (args, kwargs))
+        return func(*args, **kwargs)
 
 
 class LazyLogits(TracedLogits):
@@ -165,18 +155,16 @@ class LazyLogits(TracedLogits):
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name, kwargs = _name(function), kwargs or {}
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = _name(func), kwargs or {}
         if name not in _METADATA:
-            calls = [each.state.call for each in _find([*args, *kwargs.values()])]
-            if any(call.running or call.computed for call in calls):
-                return super().__torch_function__(function, types, args, kwargs)
+            calls = [each.state.call for each in _find((args, kwargs))]
+            if any(call.running or call.attached for call in calls):
+                return super().__torch_function__(func, types, args, kwargs)
             _watch_gradients(name, args, kwargs)
             if name in _EXPORTS:
-                return function(args[0].detach(), *args[1:], **kwargs)
-        return Tensor.__torch_function__(function, (Tensor,), args, kwargs)
+                return func(args[0].detach(), *args[1:], **kwargs)
+        return Tensor.__torch_function__(func, (Tensor,), args, kwargs)
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -192,17 +180,17 @@ class LazyLogits(TracedLogits):
                 op.__name__ == "view.default" and tuple(args[1]) == tuple(state.shape)
             )
             stays_lazy = (cast and dtype.is_floating_point) or (copy and in_autograd_function())
-            if stays_lazy and not (call.running or call.computed or call.cached):
-                after = _cast(state, dtype).then(Step(state.index, op, args[1:], kwargs))
+            if stays_lazy and not (call.running or call.attached or call.detached):
+                after = _cast(state, dtype).then(RecordedOp(state.index, op, args[1:], kwargs))
                 return LazyLogits.wrap(after, state.shape, dtype, device)
         args, kwargs = tree_map_only(
-            LazyLogits, lambda each: each.state.call.values()[each.state.index], (args, kwargs)
+            LazyLogits, lambda x: x.state.call.compute_detached()[x.state.index], (args, kwargs)
         )
         return op(*args, **kwargs)
 
 
 @dataclass
-class Step:
+class RecordedOp:
     """Records one operation on the logits whose index is `parent`."""
 
     parent: int
@@ -214,9 +202,16 @@ class Step:
         return self.function(logits, *self.args, **self.kwargs)
 
 
-class _Recompute(torch.autograd.Function):
-    """Costs nothing unless a gradient arrives. Only then does it run its function."""
+def with_backward(result: Tensor, backward: Any, *inputs: Tensor) -> Any:
+    """Put `result` in the graph. `backward(ctx, grad_output)` runs if a gradient reaches it."""
+    if saved_tensor_hooks() is None:
+        return _WithBackward.apply([result], backward, *inputs)
+    # A hook like that of `save_on_cpu` would read lazy logits.
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: each, lambda each: each):
+        return _WithBackward.apply([result], backward, *inputs)
 
+
+class _WithBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, result: list[Tensor], function: Any, *inputs: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
@@ -231,7 +226,7 @@ class _Recompute(torch.autograd.Function):
             ctx.function = None  # It holds the hidden states, and a loss may outlive its step.
         if grad_output is None:
             return (None,) * len(ctx.needs_input_grad)
-        return None, None, *vjp(function, ctx.saved_tensors, grad_output)
+        return None, None, *function(ctx, grad_output)
 
 
 def vjp(function: Any, inputs: Sequence[Tensor], grad_output: Tensor) -> list[Tensor | None]:
@@ -251,31 +246,19 @@ def saved_tensor_hooks() -> object:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
-def apply(function: Any, *args: Any) -> Any:
-    """Apply an autograd function without hooks like `save_on_cpu`, which would read lazy logits."""
-    if saved_tensor_hooks() is None:
-        return function.apply(*args)
-    with torch.autograd.graph.saved_tensors_hooks(lambda each: each, lambda each: each):
-        return function.apply(*args)
-
-
 def in_autograd_function() -> bool:
     """Unlike `no_grad`, an autograd function turns off forward-mode gradients too."""
     return not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled()
 
 
 def _name(function: Any) -> str:
-    if function is F.cross_entropy:
-        return "cross_entropy"
     if function is torch.autograd.grad:  # This is not the attribute of that name.
         return "autograd.grad"
     return str((function.__self__ if function.__name__ == "__get__" else function).__name__)
 
 
 def _find(value: Any) -> list[TracedLogits]:
-    if isinstance(value, (list, tuple)):
-        return [found for each in value for found in _find(each)]
-    return [value] if isinstance(value, TracedLogits) else []
+    return [each for each in tree_leaves(value) if isinstance(each, TracedLogits)]
 
 
 def _watch_gradients(name: str, args: Any, kwargs: dict[str, Any]) -> None:
@@ -288,54 +271,30 @@ def _watch_gradients(name: str, args: Any, kwargs: dict[str, Any]) -> None:
             logits.state.call.watch_gradient()
 
 
-def _computed(value: Any, use: str) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)([_computed(each, use) for each in value])
-    if isinstance(value, TracedLogits):
-        return value.state.call.compute(use)[value.state.index]
-    return value
-
-
 # Each rule takes an operation's arguments, and returns None for those that it does not cover.
 
 
-def _cross_entropy(
-    logits: TracedLogits,
-    target: Any,
-    weight: Tensor | None = None,
-    size_average: bool | None = None,
-    ignore_index: int = -100,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-) -> Any:
-    call = logits.state.call
-    classes_last = call.by_token and len(logits.state.shape) == 2
-    if not classes_last or size_average is not None or reduce is not None:
+def _cross_entropy(logits: TracedLogits, target: Any, *others: Any, **named: Any) -> Any:
+    call, weight = logits.state.call, named.pop("weight", None)
+    deprecated = any([named.pop(name, None) is not None for name in ("size_average", "reduce")])
+    if others or deprecated or not call.by_token or len(logits.state.shape) != 2:
         return None
     if not isinstance(target, Tensor) or target.is_floating_point():
         return None
-    options = {"class_weight": weight, "label_smoothing": label_smoothing}
-    return call.loss(logits, target, reduction=reduction, ignore_index=ignore_index, **options)
+    return call.loss(logits, target, class_weight=weight, **named)
 
 
 def _mul(state: LazyState, factor: Any = None, *others: Any, **named: Any) -> LazyState | None:
     if others or named or not isinstance(factor, (int, float)):
         return None
-    scale, cap = state.transform
-    after = LogitTransform(scale * factor) if cap is None else LogitTransform(scale, cap * factor)
-    in_range = all([FACTORS[0] <= each <= FACTORS[1] for each in after.options().values()])
-    return replace(state, transform=after) if in_range else None
+    change = {"scale": state.scale * factor} if state.cap is None else {"cap": state.cap * factor}
+    after = replace(state, **change)
+    return after if all([FACTORS[0] <= x <= FACTORS[1] for x in after.options().values()]) else None
 
 
 def _div(state: LazyState, divisor: Any = None, *others: Any, **named: Any) -> LazyState | None:
     usable = isinstance(divisor, (int, float)) and divisor > 0
     return _mul(state, 1 / divisor, *others, **named) if usable else None
-
-
-def _tanh(state: LazyState, **named: Any) -> LazyState | None:
-    scale, cap = state.transform
-    return None if named or cap else replace(state, transform=LogitTransform(scale, 1.0))
 
 
 def _to(state: LazyState, *args: Any, **named: Any) -> LazyState | None:
@@ -362,7 +321,7 @@ def _reshape(state: LazyState, *sizes: Any, **named: Any) -> LazyState | None:
 
 
 def _index(state: LazyState, index: Any) -> LazyState | None:
-    """An index is covered if it leaves the classes alone."""
+    """An index can be recorded if it leaves the classes alone."""
     parts, taken = index if isinstance(index, tuple) else (index,), 0
     for part in parts:
         if isinstance(part, Tensor):
@@ -390,7 +349,7 @@ _RULES: dict[str, Callable[..., LazyState | None]] = {
     **dict.fromkeys(["view", "reshape"], _reshape),
     "getitem": _index,
     "__getitem__": _index,
-    "tanh": _tanh,
+    "tanh": lambda state, **named: None if named or state.cap else replace(state, cap=1.0),
     "to": _to,
     "float": lambda state, **named: _cast(state, torch.float32),
     "contiguous": lambda state, **named: replace(state),

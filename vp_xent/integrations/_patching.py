@@ -7,16 +7,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.compiler import is_compiling
 
 from vp_xent import options as checked
 from vp_xent.integrations._logits import in_autograd_function
 from vp_xent.kernels.selection import BACKENDS
 
 Function = Callable[..., Any]
+Model = TypeVar("Model", bound=nn.Module)
 
 _STATE = "_vp_xent_patch"
 _LOCK = threading.Lock()
@@ -40,37 +42,41 @@ class Patch:
         self.name, self.run = type(model).__name__, run
         self.parameters = list(inspect.signature(model.forward).parameters)
         self.options: dict[str, Any] = {}
+        self.loss_options: list[str] = []  # These name the options that the stock path would drop.
         self.strict = self.active = False
-        self.too_late = ""  # This is why a forward had to restart. All later ones fall back.
-        # These are the forwards that each of our wrappers covers, or None for the class's own. Only
-        # the last wrapper acts. An earlier one is still there if another library has wrapped it.
-        self.covered: list[Function | None] = []
-        self.forwards: list[None] = []  # There is one entry for each forward under way.
-        self.hooks: list[Any] = []
+        self.restart_reason = ""  # Once a forward has had to restart, all take the stock path.
+        # Each of our wrappers calls one of these, or for None the class's own forward. Only the
+        # last wrapper acts. An earlier one is still there if another library has wrapped it.
+        self.inner_forwards: list[Function | None] = []
+        self.num_running = 0  # This counts the patched forwards under way, in all threads.
+        self.bypass_hook = _BypassHook(self)
+        self.handles: list[Any] = []
         self.warned: list[str] = []
 
-    @property
-    def at_stake(self) -> list[str]:
-        """Name the options that the stock path would drop."""
-        return [name for name in _CHANGE_THE_LOSS if name in self.options]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.bypass_hook.patch = self
 
     def forward(self, model: nn.Module, stock: Function, args: Any, kwargs: Any) -> Any:
         labels = (dict(zip(self.parameters, args, strict=False)) | kwargs).get("labels")
-        if torch.is_grad_enabled():
-            if labels is not None:
+        must_fuse = self.strict or len(self.loss_options) > 0
+        if labels is None:
+            if model.training and torch.is_grad_enabled():
+                self.report_unfused("it trains without labels, so it computes no loss", False)
+        elif torch.is_grad_enabled():
+            if model.training or must_fuse:
                 return self.run(self, model, stock, args, kwargs)
-            if model.training:
-                self.fall_back("it trains without labels, so the loss is computed elsewhere", False)
-        elif labels is not None and model.training:
-            # A graph cannot tell checkpointing from no_grad. It breaks to ask if that may raise.
-            asks = self.at_stake or self.strict or not torch.compiler.is_compiling()
-            if asks and _in_reentrant_checkpoint():
-                self.fall_back("its whole forward runs under reentrant checkpointing")
+            self.report_logits("it is in evaluation mode. To train, call train()")
+        # This check breaks a compiled graph, so a graph makes it only where it could raise.
+        elif model.training and (must_fuse or not is_compiling()) and _in_reentrant_checkpoint():
+            self.report_unfused("its whole forward runs under reentrant checkpointing")
+        elif "vocab_size" in self.options:  # The padding must leave a validation loss too.
+            return self.run(self, model, stock, args, kwargs)
         return stock(*args, **kwargs)
 
     def merge(self, own: dict[str, Any]) -> dict[str, Any]:
         """Add the patch's options to those that the model passes to its own loss."""
-        for name in self.at_stake:
+        for name in self.loss_options:
             if own.get(name) and own[name] != self.options[name]:
                 raise ValueError(
                     f"vp_xent cannot apply {name}={self.options[name]}, because the loss of "
@@ -78,32 +84,46 @@ class Patch:
                 )
         return own | self.options
 
-    def fall_back(self, reason: str, labelled: bool = True) -> None:
-        """Allow a loss that is not fused, unless that would drop an option."""
-        if self.at_stake:
+    def report_unfused(self, reason: str, labelled: bool = True) -> None:
+        """Warn that the loss takes the stock path, or raise if that would drop an option."""
+        if self.loss_options:
             raise ValueError(
                 f"vp_xent cannot fuse the loss of {self.name}, and so cannot apply "
-                f"{' or '.join(self.at_stake)}: {reason}"
+                f"{' or '.join(self.loss_options)}: {reason}"
             )
-        self.warn(reason, labelled)
+        self.report_logits(reason, labelled)
 
-    def warn(self, reason: str, labelled: bool = True) -> None:
+    def report_logits(self, reason: str, labelled: bool = True) -> None:
+        """Warn once that whole logits are computed. With labels, `strict` raises instead."""
         if self.strict and labelled:
             raise ValueError(f"vp_xent: {self.name} has strict=True, but is not fused: {reason}")
         if reason not in self.warned:
             self.warned.append(reason)
             warnings.warn(f"vp_xent: {self.name} computes whole logits: {reason}", stacklevel=2)
 
-    def notice_bypass(self, module: nn.Module, _: Any) -> None:
-        """Fall back if `module` trains outside the patched forward. This is a forward pre-hook."""
-        if self.forwards or not torch.is_grad_enabled() or not (module.training or self.at_stake):
+
+class _BypassHook:
+    """Reports a module that trains outside the patched forward. It is a forward pre-hook."""
+
+    def __init__(self, patch: Patch | None = None) -> None:
+        self.patch = patch
+        self.allows_one = False  # A fused loss, which has the options, awaits its backward.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _BypassHook, ()  # A copy is inert, unless the model's `Patch` is copied with it.
+
+    def __call__(self, module: nn.Module, _: Any) -> None:
+        if self.patch is None or self.patch.num_running > 0 or not module.training:
             return
         # During backward, a checkpoint repeats a call that has already been checked.
-        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
-            self.fall_back(
-                "a part of it runs with gradients on while its patched forward is bypassed, as "
-                "under trl's trainers. Call the model itself with labels, or unpatch it"
-            )
+        if torch.is_grad_enabled() and (is_compiling() or torch._C._current_graph_task_id() == -1):
+            is_auxiliary, self.allows_one = self.allows_one, False
+            if not is_auxiliary:
+                self.patch.report_unfused(
+                    "a part of it trains while its patched forward is bypassed, as under trl. Call "
+                    "the model with labels, or unpatch it. For an auxiliary loss, call the model "
+                    "with labels and output_hidden_states=True"
+                )
 
 
 def install(model: nn.Module, run: Function, options: Any, known: Any, watched: Any) -> None:
@@ -116,12 +136,14 @@ def install(model: nn.Module, run: Function, options: Any, known: Any, watched: 
     patch = own.get(_STATE) or Patch(model, run)
     options = patch.options | {"strict": patch.strict} | options
     remove(model)
-    own[_STATE], patch.active, patch.strict, patch.too_late = patch, True, options.pop("strict"), ""
+    own[_STATE], patch.restart_reason = patch, ""
+    patch.active, patch.strict = True, options.pop("strict")
     patch.options = {name: x for name, x in options.items() if x or name not in _CHANGE_THE_LOSS}
-    patch.hooks = [module.register_forward_pre_hook(patch.notice_bypass) for module in watched]
-    patch.covered.append(own.get("forward"))
+    patch.loss_options = [name for name in _CHANGE_THE_LOSS if name in patch.options]
+    patch.handles = [module.register_forward_pre_hook(patch.bypass_hook) for module in watched]
+    patch.inner_forwards.append(own.get("forward"))
 
-    function: Any = partial(_forward, len(patch.covered))
+    function: Any = partial(_forward, len(patch.inner_forwards))
     signature = inspect.signature(model.forward)  # Trainer and `generate` read it.
     receiver = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     parameters = [receiver, *signature.parameters.values()]
@@ -134,12 +156,12 @@ def remove(model: nn.Module) -> None:
     own = vars(model)
     if (patch := own.get(_STATE)) is None or not patch.active:
         return
-    patch.active, patch.strict, patch.options = False, False, {}
-    for hook in patch.hooks:
-        hook.remove()
+    patch.active, patch.strict, patch.options, patch.loss_options = False, False, {}, []
+    for handle in patch.handles:
+        handle.remove()
     if _is_ours(own.get("forward")):  # Otherwise another wrapper holds it, and it passes calls on.
-        _restore(own, "forward", patch.covered.pop())
-    _restore(own, _STATE, patch if patch.covered else None)
+        _restore(own, "forward", patch.inner_forwards.pop())
+    _restore(own, _STATE, patch if patch.inner_forwards else None)
     del own["_replicate_for_data_parallel"]
 
 
@@ -150,8 +172,7 @@ class _Redirect:
         self._original, self._before, self._local, self._users = original, before, local, 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        target = getattr(self._local, "target", None)
-        return (self._original if target is None else target)(*args, **kwargs)
+        return getattr(self._local, "target", self._original)(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_original" or name.startswith("__"):  # `inspect` must see our own signature.
@@ -166,14 +187,14 @@ class _Local:
 @contextmanager
 def redirected(entries: Any, name: str, original: Any, target: Function) -> Iterator[None]:
     """Send this thread's calls of `original`, which is found as `entries[name]`, to `target`."""
-    traced = torch.compiler.is_compiling()
+    traced = is_compiling()
     with nullcontext() if traced else _LOCK:
         redirect = entries.get(name)
         if traced or not isinstance(redirect, _Redirect):
             local = _Local() if traced else threading.local()
             redirect = entries[name] = _Redirect(original, redirect, local)
         redirect._users += 1
-    outer, redirect._local.target = getattr(redirect._local, "target", None), target
+    outer, redirect._local.target = getattr(redirect._local, "target", redirect._original), target
     try:
         yield
     finally:
@@ -198,15 +219,16 @@ def _restore(entries: dict[str, Any], name: str, value: object) -> None:
 
 def _forward(depth: int, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     patch = getattr(model, _STATE, None)
-    covered = patch.covered[depth - 1] if patch and depth <= len(patch.covered) else None
-    stock = partial(type(model).forward, model) if covered is None else covered
-    if patch is None or not patch.active or depth != len(patch.covered):
+    forwards = [] if patch is None else patch.inner_forwards
+    inner = forwards[depth - 1] if depth <= len(forwards) else None
+    stock = partial(type(model).forward, model) if inner is None else inner
+    if patch is None or not patch.active or depth != len(forwards):
         return stock(*args, **kwargs)
-    patch.forwards.append(None)
+    patch.num_running += 1
     try:
         return patch.forward(model, stock, args, kwargs)
     finally:
-        patch.forwards.pop()
+        patch.num_running -= 1
 
 
 @torch.compiler.disable(  # type: ignore[untyped-decorator]
@@ -223,18 +245,14 @@ class _Method:
     `__dict__`, from which `functools.wraps` would copy those to another wrapper.
     """
 
-    __slots__ = "__func__", "__self__"
+    __slots__ = "__func__", "__self__", "__wrapped__"
     __name__ = "forward"
 
     def __init__(self, function: Function, model: nn.Module) -> None:
-        self.__func__, self.__self__ = function, model
+        self.__func__, self.__self__, self.__wrapped__ = function, model, function
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__func__(self.__self__, *args, **kwargs)
-
-    @property
-    def __wrapped__(self) -> Function:
-        return self.__func__
 
     @property
     def __signature__(self) -> inspect.Signature:

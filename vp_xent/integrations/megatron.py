@@ -1,7 +1,7 @@
 """The fused loss inside a Megatron-core language model."""
 
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from megatron.core.models.common.language_module.language_module import LanguageModule
@@ -12,37 +12,27 @@ from vp_xent import VocabShard, linear_cross_entropy
 from vp_xent.distributed import collectives
 from vp_xent.integrations import _deferral, _patching
 from vp_xent.integrations._logits import TracedLogits
-from vp_xent.integrations._patching import redirected, undirected
+from vp_xent.integrations._patching import Model, redirected, undirected
 
 __all__ = ["patch", "unpatch"]
 
-Model = TypeVar("Model", bound=nn.Module)
-
 _LOSS = "compute_language_model_loss"
-_DEFERRED = (
-    "defer_embedding_wgrad_compute must be False: it keeps the gradient of the logits, which the "
-    "fused loss never has"
-)
 
 
 def patch(model: Model, **options: Any) -> Model:
     """Make this one model compute its loss without logits, and return the model.
 
-    That applies to a forward with `labels` and with gradients on. A pipeline stage without the
-    output layer is unchanged. Where that layer or what follows it is not understood, the stock path
-    runs, and a warning says why. A second call keeps the options that it does not name.
+    It works as `integrations.transformers.patch` does, and takes its options. A pipeline stage
+    without the output layer is unchanged.
 
     Args:
         model: a `GPTModel` or another `LanguageModule`, or a wrapper of one.
-        options: `z_loss`, `label_smoothing`, `memory_budget`, `host_sync` and `backend`, as in
-            `linear_cross_entropy`; and `vocab_size`, to leave the padding rows from there on out
-            of the softmax, where Megatron counts them. The stock path cannot apply `vocab_size` or
-            the first two, and so then raises. With `strict=True`, a forward with labels raises
-            wherever it would warn.
+        options: also `vocab_size`, which leaves the padding rows from there on out of the softmax,
+            under `no_grad` too. A step that would take the stock path then raises.
     """
     inner = _language_module(model)
     if inner.config.defer_embedding_wgrad_compute:
-        raise ValueError(_DEFERRED)
+        raise ValueError("defer_embedding_wgrad_compute must be False: it keeps whole dlogits")
     if isinstance(real := options.get("vocab_size"), int) and real > inner.vocab_size:
         raise ValueError(f"vocab_size must be at most the model's {inner.vocab_size}, got {real}")
     if getattr(inner, "post_process", False):
@@ -65,9 +55,20 @@ def _language_module(model: object) -> Any:
 
 
 def _run(patch: _patching.Patch, model: Any, stock: Any, args: Any, kwargs: Any) -> Any:
-    own = model.compute_language_model_loss
-    with redirected(model.__dict__, _LOSS, own, partial(_loss, getattr(own, "_original", own))):
-        return _deferral.run(patch, _find_head(model), stock, args, kwargs)
+    """Fuse a forward with gradients. Without them, only mask the padding of Megatron's logits."""
+    own, fuses = model.compute_language_model_loss, torch.is_grad_enabled()
+    loss = getattr(own, "_original", own)
+
+    def unpadded(labels: Tensor, logits: Tensor, *others: Any, **named: Any) -> Any:
+        layer, width = model.output_layer, logits.shape[-1]
+        first = 0 if width == layer.output_size else layer.tp_group.rank() * width
+        logits[..., max(patch.options["vocab_size"] - first, 0) :] = torch.finfo(logits.dtype).min
+        return loss(labels, logits, *others, **named)
+
+    with redirected(model.__dict__, _LOSS, own, partial(_loss, loss) if fuses else unpadded):
+        if fuses:
+            return _deferral.run(_find_head, patch, model, stock, args, kwargs)
+        return stock(*args, **kwargs)
 
 
 def _loss(stock: Any, labels: Tensor, logits: Tensor, *others: Any, **named: Any) -> Any:
@@ -76,7 +77,7 @@ def _loss(stock: Any, labels: Tensor, logits: Tensor, *others: Any, **named: Any
         call = logits.state.call
         if call.can_fuse() and _are_unset(*others, *named.values()):
             return call.loss(logits, labels.T, reduction="none", sequence_dim=0).T.contiguous()
-        logits = call.compute("its loss")[logits.state.index]
+        logits = logits.state.attached("its loss")
     return stock(labels, logits, *others, **named)
 
 
@@ -86,10 +87,7 @@ def _are_unset(*arguments: Any) -> bool:
 
 
 def _find_head(model: Any) -> _deferral.Head | str:
-    layer = undirected(model.output_layer)
-    kind = type(layer)
-    if model.config.defer_embedding_wgrad_compute:
-        raise ValueError(_DEFERRED)
+    kind = type(layer := undirected(model.output_layer))
     inherited = getattr(type(model), _LOSS) is getattr(LanguageModule, _LOSS)
     if undirected(model.__dict__.get(_LOSS)) is not None or not inherited:
         return f"its {_LOSS} is not Megatron's own"
@@ -105,6 +103,8 @@ def _find_head(model: Any) -> _deferral.Head | str:
         return "its output layer has hooks, which may want the logits"
     if layer.explicit_expert_comm or layer.disable_grad_reduce:
         return "its output layer leaves its collectives to others"
+    if model.config.defer_embedding_wgrad_compute:
+        return "defer_embedding_wgrad_compute has been turned on"
     if getattr(layer, "gtp_remat_size", 1) > 1:
         return "the weight of its output layer is gathered for each use"
     return _deferral.Head(model, "output_layer", layer, partial(_call, layer))
@@ -120,26 +120,19 @@ def _is_stock(cross_entropy: Any) -> bool:
     return cross_entropy is None or cross_entropy.__module__.startswith("megatron.core.")
 
 
-def _call(
-    layer: Any,
-    defer: Any,
-    input_: Tensor,
-    weight: Any = None,
-    runtime_gather_output: bool | None = None,
-    *others: Any,
-    **named: Any,
-) -> Any:
+def _call(layer: Any, defer: Any, input_: Tensor, weight: Any = None, *rest: Any, **kw: Any) -> Any:
     """Defer a call of the output layer. Its input may be a slice of the sequence."""
     used, ranks = layer.weight if weight is None else weight, collectives.size(layer.tp_group)
-    gathers = layer.gather_output if runtime_gather_output is None else runtime_gather_output
+    asked = kw.pop("runtime_gather_output", None)
+    gathers = layer.gather_output if asked is None else asked
     plain = type(used) in (nn.Parameter, Tensor) and not hasattr(used, "__fsdp_param__")
     if (gathers and ranks > 1) or (layer.skip_bias_add and layer.bias is not None):
         return None
-    if not plain or not _are_unset(*others, *named.values()):
+    if rest or not plain or not _are_unset(*kw.values()):
         return None
 
     def logits(hidden: Tensor) -> Any:
-        return layer(hidden, weight=weight, runtime_gather_output=runtime_gather_output)[0]
+        return layer(hidden, weight=weight, runtime_gather_output=asked)[0]
 
     def loss(hidden: Tensor, target: Tensor, **options: Any) -> Any:
         """Run inside the layer's hooks, one of which waits for the parameters' all-gather."""

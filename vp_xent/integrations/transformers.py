@@ -2,7 +2,7 @@
 
 import sys
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,21 +10,19 @@ from torch import Tensor, nn
 from vp_xent import VocabShard, linear_cross_entropy
 from vp_xent.distributed.dtensor import is_dtensor
 from vp_xent.integrations import _deferral, _patching
-from vp_xent.integrations._patching import redirected, undirected
+from vp_xent.integrations._patching import Model, redirected, undirected
 from vp_xent.lora import count_hooks, is_lora, operands, why_not_linear, why_unfusable
 
 __all__ = ["patch", "unpatch"]
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def patch(model: Model, **options: Any) -> Model:
     """Make this one model compute its loss without logits, and return the model.
 
-    That applies to a forward with `labels` and with gradients on. The output's `logits` are then
-    computed only if they are used, and raise where that is impossible. Where the head or what
-    follows it is not understood, the stock path runs, and a warning says why. A second call keeps
-    the options that it does not name.
+    That applies to a forward with `labels` and gradients, in training mode or with an option that
+    needs it. The output's `logits` are then computed only if they are used, and raise where that is
+    impossible. Where the head or what follows it is not understood, the stock path runs, and a
+    warning says why. A second call keeps the options that it does not name.
 
     Args:
         model: a `PreTrainedModel`, or a wrapper of one, such as PEFT's or DDP.
@@ -32,8 +30,8 @@ def patch(model: Model, **options: Any) -> Model:
             `linear_cross_entropy`. The stock path cannot apply the first two, and so then raises.
             With `strict=True`, a forward with labels raises wherever it would warn.
     """
-    inner = _pretrained(model)
-    _patching.install(inner, _run, options, _patching.OPTIONS, _backbone(inner))
+    inner, run = _pretrained(model), partial(_deferral.run, _find_head)
+    _patching.install(inner, run, options, _patching.OPTIONS, _backbone(inner))
     return model
 
 
@@ -41,10 +39,6 @@ def unpatch(model: Model) -> Model:
     """Undo `patch`, if it was applied, and return `model`."""
     _patching.remove(_pretrained(model))
     return model
-
-
-def _run(patch: _patching.Patch, model: nn.Module, *call: Any) -> Any:
-    return _deferral.run(patch, _find_head(model), *call)
 
 
 def _pretrained(model: object) -> nn.Module:
@@ -58,8 +52,7 @@ def _pretrained(model: object) -> nn.Module:
 def _find_head(model: Any) -> _deferral.Head | str:
     """Return the head, or why it is not fused. PEFT or FSDP may wrap it after the patch."""
     module = undirected(model.get_output_embeddings())
-    path = _path(model, module)
-    if not path:
+    if not (path := _path(model, module)):
         return "get_output_embeddings() names no module of it"
     for owner, _ in path[1:]:
         if count_hooks(owner) > 0:
@@ -98,7 +91,7 @@ def _call(module: nn.Module, inner: Any, defer: Any, *args: Any, **kwargs: Any) 
         weight = linear._parameters.get("weight")  # FSDP1 flattens it.
         rows = weight.shape[0] if weight is not None and weight.dim() == 2 else linear.out_features
         shape = *hidden.shape[:-1], rows
-        return defer(hidden, shape, partial(_loss_inside_hooks, module, inner), module)
+        return defer(hidden, shape, partial(_loss_in_hooks, module, inner), module)
     hidden, weight, bias = _operands(inner, hidden)
     hidden, shape = hidden.to(weight.device), (*hidden.shape[:-1], weight.shape[0])
     parameters = [weight] if bias is None else [weight, bias]
@@ -109,9 +102,7 @@ def _loss(weight: Tensor, bias: Any, hidden: Tensor, target: Tensor, **options: 
     return linear_cross_entropy(hidden, weight, target.to(hidden.device), bias=bias, **options)
 
 
-def _loss_inside_hooks(
-    module: Any, inner: Any, hidden: Tensor, target: Tensor, **options: Any
-) -> Any:
+def _loss_in_hooks(module: Any, inner: Any, hidden: Tensor, target: Tensor, **options: Any) -> Any:
     """Call the head with its forward replaced, so that its wrappers provide the weight."""
 
     def forward(hidden: Tensor) -> Tensor:

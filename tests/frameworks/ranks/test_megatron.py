@@ -137,6 +137,9 @@ def test_padding_counts_unless_the_real_size_is_given(world):
     assert max(error(losses, want), error(gradient[:REAL], weight.grad)) < 2e-5
     assert not gradient[REAL:].any()
     assert (step(build())[0] > losses).all()
+    for evaluating in torch.no_grad, torch.inference_mode:
+        with evaluating():
+            assert error(model.eval()(**batch()), want) < 2e-5
 
 
 def main_grads(model, fusion, wide):
