@@ -287,8 +287,8 @@ def _cross_entropy(logits: TracedLogits, target: Any, *others: Any, **named: Any
 def _mul(state: LazyState, factor: Any = None, *others: Any, **named: Any) -> LazyState | None:
     if others or named or not isinstance(factor, (int, float)):
         return None
-    change = {"scale": state.scale * factor} if state.cap is None else {"cap": state.cap * factor}
-    after = replace(state, **change)
+    scale, cap = state.scale, state.cap
+    after = replace(state, cap=cap * factor) if cap else replace(state, scale=scale * factor)
     return after if all([FACTORS[0] <= x <= FACTORS[1] for x in after.options().values()]) else None
 
 

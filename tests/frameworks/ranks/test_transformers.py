@@ -170,7 +170,7 @@ def test_a_head_that_is_split_by_features_takes_the_stock_path(several):
     plan = {"lm_head": "rowwise_split_input"}
     want, replicas = stock_step(build(), batch()), several.size // 2
     model = loaded(build(), several, tp_size=2, fsdp_size=replicas, tp_plan=plan)
-    with warns_once("does not split its head by classes"):
+    with warns_once("not to split it by classes"):
         assert_same_step(own_step(patch(model), replicas, several.rank // 2), want)
 
 
