@@ -27,6 +27,7 @@ _HEADS = "num_attention_heads", "num_key_value_heads", "head_dim"
 MODELS = {  # all tied
     "llama-3.2-1b": ("llama", 128256, 2048, 8192, 16, 32, 8, 64),
     "gemma-2-2b": ("gemma2", 256000, 2304, 9216, 26, 8, 4, 256),
+    "qwen2.5-0.5b": ("qwen2", 151936, 896, 4864, 24, 14, 2, 64),
     "tiny": ("gemma2", 1024, 64, 128, 1, 4, 2, 16),
 }
 
