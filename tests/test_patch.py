@@ -155,7 +155,7 @@ def test_all_else_gets_real_logits_and_one_warning(reason):
     assert model(*draw((3, 5), 16, V)[::2])["logits"].shape == (3, 5, V)
 
 
-@each("read", torch.vmap(torch.sin), torch.tensor)
+@pytest.mark.parametrize("read", [torch.vmap(torch.sin), torch.tensor], ids=["vmap", "tensor"])
 @pytest.mark.filterwarnings("ignore:To copy construct")
 def test_a_read_that_skips_torch_function_restarts_the_forward(read):
     with warns_once("vmap or TorchScript"):
