@@ -163,7 +163,7 @@ def test_unsloth_casts_hidden_to_the_head_and_takes_flat_labels():
 @pytest.mark.parametrize(
     ("options", "kind", "message"),
     [
-        ({"logits_bias": 1.0}, TypeError, "logits_bias is not served"),
+        ({"logits_bias": 1.0}, TypeError, "logits_bias is not supported"),
         ({"mask": torch.ones(20)}, ValueError, r"mask must be \[2, 20\]"),
         ({"logit_scale_divide": -2}, ValueError, "logit_scale_divide must be"),
         ({"scaling": torch.ones(2)}, ValueError, "scaling must be one number"),
@@ -215,7 +215,7 @@ def test_megatrons_smoothing_leaves_the_label_out(share):
 
 
 def test_megatrons_batch_invariance_is_refused():
-    with pytest.raises(ValueError, match="batch_invariant_tp_shards is not served"):
+    with pytest.raises(ValueError, match="batch_invariant_tp_shards is not supported"):
         megatron.vocab_parallel_cross_entropy(*draw_logits((5, 2, 4)), batch_invariant_tp_shards=8)
 
 

@@ -1,4 +1,4 @@
-"""A language model's head and cross-entropy as one fused, vocabulary-parallel operation.
+"""Compute a language model's head and cross-entropy as one fused, vocabulary-parallel operation.
 
 Only `__version__` and the names in `__all__` are public.
 """

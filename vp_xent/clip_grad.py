@@ -1,4 +1,4 @@
-"""Gradient clipping for a model of which some parameters are sharded and the others replicated."""
+"""Clip the gradients of a model in which some parameters are sharded and the others replicated."""
 
 import math
 import warnings
@@ -35,16 +35,16 @@ def clip_grad_norm_(
     group: ProcessGroup | DeviceMesh | None = None,
     host_sync: bool = True,
 ) -> Tensor:
-    """Scale all gradients alike, in place, so that their 2-norm is at most `max_norm`.
+    """Scale all gradients by one factor, in place, so that their 2-norm is at most `max_norm`.
 
     Where anything is sharded, every rank must call this. It sends two small all-gathers.
 
     Args:
-        parameters: one that is listed twice counts once, and one without a gradient not at all.
-        max_norm: not negative. `math.inf` only measures.
-        sharded: more of `parameters` that are split over `group`, and whose parts add up. Those
-            of a sharded module need no listing, and a DTensor, on a 1-D mesh of the group's ranks,
-            goes by its placement. Any other has the same gradient on every rank, and counts once.
+        parameters: a parameter listed twice counts once, and one without a gradient is skipped.
+        max_norm: a number from 0 up. With `math.inf`, the norm is only measured.
+        sharded: those of `parameters` that are sharded over `group`. A sharded module's need not be
+            listed, and a DTensor on a 1-D mesh of the group's ranks goes by its placement. Any
+            other parameter must have the same gradient on every rank, and counts once.
         group: a process group or a 1-D mesh. `None` is that of the sharded modules among
             `parameters`, or else one device.
         host_sync: with a group, wait for the device once, to raise the same error on every rank.
@@ -54,52 +54,50 @@ def clip_grad_norm_(
         every rank. It is not finite on any rank if a gradient is not finite on one.
     """
     group = process_group(group)
-    everyone: dict[int, Tensor] = {}
+    params: dict[int, Tensor] = {}
     try:
-        everyone, split = _by_identity("parameters", parameters), _by_identity("sharded", sharded)
-        owned = {
-            key: tags.shard_of(each) or tags.noted_shard(each) for key, each in everyone.items()
-        }
+        params, shards = _by_identity("parameters", parameters), _by_identity("sharded", sharded)
+        owned = {key: tags.shard_of(each) or tags.noted_shard(each) for key, each in params.items()}
         groups = {key: shard.group for key, shard in owned.items() if shard is not None}
         if group is None:
             group = next(iter(groups.values()), None)
-        if group is not None and not split and isinstance(sharded, Iterator):
+        if group is not None and not shards and isinstance(sharded, Iterator):
             # Every shard would pass for a replica, and all ranks agree on too small a norm.
             raise ValueError("sharded is an empty iterator, as one that is used up is: pass a list")
         for key, own in groups.items():
             if own is not None and group is not None:
                 dtensor.require_same_ranks("a module is sharded over a group", own, group, "group")
-            split[key] = everyone[key]
-        _check_gradients(everyone, split)
-        placed = {key: each for key, each in everyone.items() if dtensor.is_dtensor(each)}
-        split = {key: each for key, each in split.items() if key not in placed}
-        split |= {key: each for key, each in placed.items() if _is_sharded(each, group)}
+            shards[key] = params[key]
+        _check_gradients(params, shards)
+        dtensors = {key: each for key, each in params.items() if dtensor.is_dtensor(each)}
+        shards = {key: each for key, each in shards.items() if key not in dtensors}
+        shards |= {key: each for key, each in dtensors.items() if _is_sharded(each, group)}
         config = ClipConfig(
             function="clip_grad_norm_",
             max_norm=options.number("max_norm", max_norm, 0, math.inf),
-            num_replicated=len(everyone) - len(split),
+            num_replicated=len(params) - len(shards),
             host_sync=options.flag("host_sync", host_sync),
             group=collectives.name_of(group),
         )
     except (TypeError, ValueError) as error:
-        rank_check.raise_on_all_ranks(error, group, host_sync, *everyone.values())
-    if not everyone and isinstance(parameters, Iterator):
+        rank_check.raise_on_all_ranks(error, group, host_sync, *params.values())
+    if not params and isinstance(parameters, Iterator):
         warnings.warn("parameters is a used-up iterator: nothing is clipped", stacklevel=3)
 
     if group is None:
-        device = next((each.device for each in everyone.values()), torch.device("cpu"))
+        device = next((each.device for each in params.values()), torch.device("cpu"))
     else:
-        device = collectives.device_for(group, *everyone.values())
+        device = collectives.device_for(group, *params.values())
     acc_dtype = torch.float32
-    if any(each.dtype == torch.float64 for each in everyone.values()):
+    if any(each.dtype == torch.float64 for each in params.values()):
         acc_dtype = torch.float64
-    replicated = [each for key, each in everyone.items() if key not in split]
-    norms = torch.stack([_norm(part, device, acc_dtype) for part in (replicated, split.values())])
+    replicated = [each for key, each in params.items() if key not in shards]
+    norms = torch.stack([_norm(part, device, acc_dtype) for part in (replicated, shards.values())])
     total = all_gather_norm(norms, config)
     if max_norm < math.inf:
-        plain = [each for key, each in everyone.items() if key not in placed]
-        for alike in plain, list(placed.values()):  # one operator cannot take both kinds
-            torch.nn.utils.clip_grads_with_norm_(alike, max_norm, total)
+        plain = [each for key, each in params.items() if key not in dtensors]
+        for same_kind in plain, list(dtensors.values()):  # A foreach operator cannot mix them.
+            torch.nn.utils.clip_grads_with_norm_(same_kind, max_norm, total)
     return total
 
 
@@ -111,11 +109,11 @@ def _by_identity(name: str, given: Tensor | Iterable[Tensor]) -> dict[int, Tenso
     return {id(each): each for each in tensors if isinstance(each, Tensor)}
 
 
-def _check_gradients(everyone: dict[int, Tensor], split: dict[int, Tensor]) -> None:
-    for key, each in split.items():
-        if key not in everyone:
+def _check_gradients(params: dict[int, Tensor], shards: dict[int, Tensor]) -> None:
+    for key, each in shards.items():
+        if key not in params:
             raise ValueError(f"sharded holds a {list(each.shape)} tensor that parameters does not")
-    for each in everyone.values():
+    for each in params.values():
         if each.grad is not None:
             validation.require_tensor(
                 "each gradient in parameters", dtensor.local(each.grad), validation.FLOATS
@@ -123,7 +121,7 @@ def _check_gradients(everyone: dict[int, Tensor], split: dict[int, Tensor]) -> N
 
 
 def _is_sharded(parameter: Any, group: ProcessGroup | None) -> bool:
-    """Say whether a DTensor's gradient is cut over the ranks."""
+    """Say whether a DTensor's gradient is sharded over the ranks."""
     if group is None or parameter.device_mesh.ndim != 1:
         raise ValueError(
             "a DTensor in parameters must be on a 1-D mesh, whose group is passed as group. "
@@ -151,13 +149,13 @@ def _partial_norms(gradient: Tensor) -> list[Tensor]:
     """Return norms of pieces of `gradient`. On a CPU, float32 would be 1e-3 off for a large one."""
     if not gradient.is_cpu:
         return [torch.linalg.vector_norm(gradient, dtype=acc_dtype_of(gradient.dtype))]
-    pieces = gradient.flatten().split(2**22)  # each is copied to float64
+    pieces = gradient.flatten().split(2**22)  # Each piece is copied to float64.
     return [torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in pieces]
 
 
 @operator(lambda norms, _: norms.new_empty(()))
 def all_gather_norm(norms: Tensor, config: ClipConfig) -> Tensor:
-    """Return the whole norm, from each rank's norms of its replicated and its sharded gradients."""
+    """Return the global norm. `norms`, [2], are of the replicated and of the sharded gradients."""
     if (group := collectives.resolve(config.group)) is not None:
         signature = signature_of(config, (("the norm's dtype", norms.dtype),))
         header = rank_check.Header(signature, group, norms.device, config.host_sync)

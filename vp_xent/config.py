@@ -1,4 +1,4 @@
-"""The values that describe a call, and the size arithmetic that all layers share.
+"""Define the values that describe a call, and the size arithmetic that all layers share.
 
 A config's fields become the arguments of a custom operator, and the ranks must agree on them. So a
 new option needs only a new field.
@@ -25,7 +25,10 @@ STATS = "per-token statistics"  # the `reduction` of `linear_token_stats`
 
 
 class TokenStats(NamedTuple):
-    """What was not asked for is None. An ignored token has 0 in each field, and -1 for its ids."""
+    """Holds per-token statistics, or None where one was not asked for.
+
+    An ignored token has 0 in each field, and -1 for its `top_ids`.
+    """
 
     logprob: Tensor
     """The log-probability of each token's label, shaped like `target`."""
@@ -95,9 +98,7 @@ class LossConfig(NamedTuple):
     weight_requires_grad: bool = False
     bias_requires_grad: bool = False
     has_grad_buffer: bool = False  # dW goes into a `weight_grad_buffer`.
-    module_weight: bool = (
-        False  # The weight is a sharded module's, so no two ranks' rows are equal.
-    )
+    module_weight: bool = False  # A sharded module owns the weight, so the ranks' rows must differ.
     dynamic: bool = False  # The plan must serve other numbers of tokens too.
     # Another release may plan differently, so neither a rank nor a compiler's cache may hold one.
     release: str = __version__
@@ -109,7 +110,7 @@ class LossConfig(NamedTuple):
 
     @property
     def aux_sum(self) -> str:
-        """Name the further sum over each row of logits that the options need: see `Epilogue`."""
+        """Name the auxiliary sum over each row of logits that the options need: see `Epilogue`."""
         return "entropy" if self.entropy else "weighted" if self.label_smoothing else ""
 
 

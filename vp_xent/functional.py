@@ -1,4 +1,4 @@
-"""The public functions on a head's weight. They check their arguments, and call `ops.linear_ce`."""
+"""These public functions take a head's weight, check their arguments and call `ops.linear_ce`."""
 
 from typing import Any, cast
 
@@ -37,24 +37,24 @@ def linear_cross_entropy(
     host_sync: bool = True,
     backend: str = "auto",
 ) -> Tensor:
-    """The cross-entropy of a linear head's logits against `target`, within a memory budget.
+    """Return the cross-entropy of a linear head's logits against `target`, within a memory budget.
 
         z    = cap(logit_scale * (hidden @ weight.T + bias)) / temperature
         loss = token_weight * (cross_entropy(z, target) + z_loss * logsumexp(z)**2)
 
-    With a `shard`, each rank of its group passes its own rows of the weight and the bias, and all
-    else alike. Each gets the whole loss and the gradients of its rows. A call sends one small
-    all-gather, an all-gather of four floats a token, and what `hidden_mode` needs.
+    With a `shard`, each rank passes its own rows of the weight and the bias, and the same other
+    arguments. Each gets the whole loss and the gradients of its rows. A call all-gathers a small
+    header and four floats per token, and then reduces dX as `hidden_mode` says.
 
     `weight`, `bias` and `weight_grad_buffer` may be DTensors, placed `Shard(0)` on a 1-D mesh of
     the shard's ranks. So may `hidden`, placed `Replicate()` or `Shard(d)` on a dimension of the
-    tokens, which is then its mode. Gradients keep those placements, and the result is plain.
+    tokens, which sets `hidden_mode`. Gradients keep those placements; the result is no DTensor.
 
     Args:
         hidden: `[..., H]`, with any strides. Under autocast it is cast as by `F.linear`.
-        weight: `[local rows, H]`, likewise.
+        weight: `[local rows, H]`, this rank's shard. Strides and autocast are as for `hidden`.
         target: `[...]`, global class ids in any integer dtype.
-        bias: `[local rows]`, likewise. -inf masks a class, unless there is a cap or smoothing.
+        bias: `[local rows]`. A value of -inf masks a class, unless there is a softcap or smoothing.
         shard: the rows that `weight` holds. `None` is the shard of the module that `weight`
             comes from, if that is sharded, and else all rows, on one device.
         hidden_mode: `"replicated"` if each rank has all tokens, whose gradient is summed over the
@@ -64,7 +64,7 @@ def linear_cross_entropy(
         reduction: `"mean"`, `"sum"` or `"none"`. The mean divides by `normalizer`, or else by the
             sum of `abs(token_weight) * class_weight[target]`. A zero divisor gives 0.
         ignore_index: tokens with this label cost no work, and have zero loss and gradient.
-        shift: score each position against the next one's label and `token_weight`.
+        shift: give each position the label and the `token_weight` of the next position.
         normalizer: a number or a 0-d tensor, such as the tokens of all micro-batches.
         token_weight: shaped like `target`, of either sign.
         class_weight: `[V]` on every rank; `weight` in `F.cross_entropy`.
@@ -81,7 +81,7 @@ def linear_cross_entropy(
         host_sync: let the call wait for the device once, to skip ignored tokens and to raise the
             same error on every rank. With `False`, or under CUDA graph capture, it never waits,
             and a bad label makes the result and the gradients NaN.
-        backend: `"triton"`, `"torch"`, or `"auto"` for Triton wherever it serves.
+        backend: `"triton"`, `"torch"`, or `"auto"` for Triton wherever it is supported.
 
     Returns:
         A float32 tensor (float64 for float64 inputs): a scalar, or like `target` for `"none"`.
@@ -139,15 +139,15 @@ def linear_token_stats(
     host_sync: bool = True,
     backend: str = "auto",
 ) -> TokenStats:
-    """Statistics of each token's distribution over the whole vocabulary, the same on every rank.
+    """Return statistics of each token's softmax over the whole vocabulary, the same on every rank.
 
-    All but the top k have gradients, in any mix. See `linear_cross_entropy` for the logits, the
-    errors and the other arguments.
+    All but the top-k are differentiable, in any combination. `TokenStats` gives their shapes. See
+    `linear_cross_entropy` for the logits, the errors and the other arguments.
 
     Args:
-        entropy: whether to give the entropy.
-        top_k: how many of the likeliest classes to give; at most 32, and at most V.
-        candidates: `[..., K]`, global ids whose log-probabilities to give. They may repeat, and
+        entropy: whether to return the entropy.
+        top_k: how many of the likeliest classes to return; at most 32, and at most V.
+        candidates: `[..., K]`, global ids whose log-probabilities to return. They may repeat, and
             stay with their position under `shift`. An ignored token's may be anything.
     """
     results = _linear(
@@ -176,6 +176,7 @@ def linear_token_stats(
 
 
 def _linear(hidden: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Results:
+    """Find the shard, check the arguments, run the operator, and restore the tokens' order."""
     group = None if options["shard"] is None else group_of(options["shard"])
     if options["shard"] is None and tags.any_tagged:
         if (shard := tags.infer_shard(weight)) is not None:

@@ -1,4 +1,4 @@
-"""The public functions on logits that already exist."""
+"""These public functions take logits that already exist, whole or sharded over the vocabulary."""
 
 from torch import Tensor
 
@@ -31,11 +31,11 @@ def cross_entropy(
     host_sync: bool = True,
     backend: str = "auto",
 ) -> Tensor:
-    """`linear_cross_entropy` with `logits` in the place of `hidden @ weight.T + bias`.
+    """Compute `linear_cross_entropy` with `logits` in place of `hidden @ weight.T + bias`.
 
     Forward reads the logits once. Backward reads them again, and writes their gradient. The
-    arithmetic is in float32, of which no copy is made. With a `shard`, forward sends two small
-    all-gathers, and backward nothing.
+    arithmetic is in float32, but no float32 copy is made. With a `shard`, forward sends two small
+    all-gathers, and backward sends nothing.
 
     Args:
         logits: `[..., local rows]`, with any strides. The classes come last.
@@ -83,13 +83,13 @@ def softmax(
     host_sync: bool = True,
     backend: str = "auto",
 ) -> Tensor:
-    """This rank's slice of the softmax over all ranks' classes, in the dtype of `logits`.
+    """Return this rank's slice of the softmax over all ranks' classes, in the dtype of `logits`.
 
     With a `shard`, forward sends two small all-gathers and backward one, so every rank must run
-    both. The gradient is that of the sum of what each rank makes of its slice. Padding gets 0.
+    both. Backward gives the gradient of the sum of all ranks' losses. Padding gets 0.
 
     Args:
-        logits: with `shard`'s rows along `dim`, and any strides.
+        logits: any shape and strides, with `shard`'s classes along `dim`. The result has its shape.
         host_sync: with a group, wait for the device once, to raise the same error on every rank.
         backend: as in `linear_cross_entropy`.
     """
@@ -104,7 +104,7 @@ def log_softmax(
     host_sync: bool = True,
     backend: str = "auto",
 ) -> Tensor:
-    """The logarithm of `softmax`, computed without it. Padding gets -inf."""
+    """Return this rank's slice of the log-softmax; see `softmax`. Padding gets -inf."""
     return _softmax("log_softmax", logits, dim, shard, host_sync, backend)
 
 

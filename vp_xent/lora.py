@@ -1,8 +1,8 @@
-"""A PEFT LoRA layer as the operands of one GEMM, so that the fused loss trains its adapters.
+"""Express a PEFT LoRA layer as one GEMM's operands, so that the fused loss trains its adapters.
 
     hidden @ W.T + s * A(hidden) @ B.T  =  [hidden, s * A(hidden)] @ [W, B].T
 
-PEFT is never imported here: a layer of its making implies that it is loaded.
+PEFT is never imported here: if one of its layers exists, it is loaded already.
 """
 
 import sys

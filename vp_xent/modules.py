@@ -1,4 +1,4 @@
-"""An embedding and a head whose weights are cut over the vocabulary, and can be tied."""
+"""Define an embedding and a head whose weights are sharded over the vocabulary and can be tied."""
 
 import copy
 import re
@@ -26,7 +26,7 @@ _OPTIONS = frozenset(linear_cross_entropy.__kwdefaults__ or ())
 
 
 class _ShardedRows(nn.Module):
-    """This rank's rows of a `[vocab_size, hidden_size]` weight: plain, or on a mesh a DTensor."""
+    """Holds this rank's rows of a `[vocab_size, hidden_size]` weight, as a DTensor on a mesh."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class _ShardedRows(nn.Module):
         group: ProcessGroup | DeviceMesh | None,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
-        biased: bool = False,
+        has_bias: bool = False,
     ) -> None:
         super().__init__()
         mesh = group if isinstance(group, DeviceMesh) else None
@@ -49,7 +49,7 @@ class _ShardedRows(nn.Module):
             return nn.Parameter(rows if mesh is None else dtensor.from_rows(rows, mesh, vocab_size))
 
         self.weight = parameter(self.hidden_size)
-        if biased:
+        if has_bias:
             self.register_parameter("bias", parameter())
         self.register_state_dict_post_hook(_save_as_shard)
         self.register_load_state_dict_pre_hook(_load_own_rows)
@@ -85,8 +85,8 @@ class _ShardedRows(nn.Module):
         return f"vocab_size={self.vocab_size}, hidden_size={self.hidden_size}, rows={rows}"
 
     @torch.no_grad()
-    def _draw(self, parameter: Tensor, fill: Callable[[Tensor, torch.Generator], object]) -> None:
-        """Fill a parameter alike on any number of ranks, without making all of it on each.
+    def _init(self, parameter: Tensor, fill: Callable[[Tensor, torch.Generator], object]) -> None:
+        """Initialise a shard so that the whole parameter is the same on any number of ranks.
 
         Each block of rows has a seed of its own, and the global generator gives just one number.
         """
@@ -143,7 +143,7 @@ def _load_own_rows(module: _ShardedRows, tensors: dict[str, Any], prefix: str, *
         parameter = parameters.get(key.removeprefix(prefix))
         if module._on_mesh and parameter is not None:
             tensors[key] = state_dict.placed_like(key, tensors[key], parameter, module.shard)
-        elif not dtensor.is_dtensor(parameter):  # else FSDP has cut it, and loads it its own way
+        elif not dtensor.is_dtensor(parameter):  # Otherwise FSDP shards and loads it.
             tensors[key] = state_dict.own_rows(key, tensors[key], module.shard)
 
 
@@ -159,7 +159,7 @@ def _sharded_keys(tensors: dict[str, Any], prefix: str) -> list[str]:
 
 
 class VocabParallelEmbedding(_ShardedRows):
-    """`nn.Embedding`, with its rows cut over `group` by `VocabShard.split`.
+    """Acts as `nn.Embedding`, with its rows sharded over `group` by `VocabShard.split`.
 
     The same seed gives the same weight on any number of ranks. It is a plain local tensor, or a
     DTensor if `group` is a 1-D `DeviceMesh`.
@@ -179,12 +179,12 @@ class VocabParallelEmbedding(_ShardedRows):
 
     def reset_parameters(self) -> None:
         """Draw from the standard normal distribution, as `nn.Embedding` does."""
-        self._draw(self.weight, lambda block, generator: block.normal_(generator=generator))
+        self._init(self.weight, lambda block, generator: block.normal_(generator=generator))
 
     def forward(self, ids: Tensor, *, host_sync: bool = True) -> Tensor:
-        """`[..., H]` for global `ids`, `[...]`. Both are the same on every rank.
+        """Map global `ids`, `[...]`, to embeddings, `[..., H]`. Both are the same on every rank.
 
-        Waits for the device once to check the ids, and sends a small all-gather and an all-reduce.
+        The call waits for the device once to check the ids, all-gathers a header, and all-reduces.
         Without `host_sync` it does not wait, and ids that are bad or differ by rank give NaN.
         """
         weight, shard = self._own_weight(), self.shard
@@ -202,16 +202,16 @@ class VocabParallelEmbedding(_ShardedRows):
         else:
             zero = weight.new_zeros(())
 
-        held = (ids >= shard.start) & (ids < shard.stop) & (zero == 0)
+        is_local = (ids >= shard.start) & (ids < shard.stop) & (zero == 0)
         table = weight if len(weight) else F.pad(weight, (0, 0, 0, 1))
-        found = F.embedding(torch.where(held, ids - shard.start, 0), table)
+        embedded = F.embedding(torch.where(is_local, ids - shard.start, 0), table)
         elsewhere = torch.where((ids >= 0) & (ids < self.vocab_size), zero, torch.nan)
-        term = torch.where(held[..., None], found, elsewhere[..., None])
-        return term if shard.group is None else mappings.reduce_from_group(term, config)
+        partial = torch.where(is_local[..., None], embedded, elsewhere[..., None])
+        return partial if shard.group is None else mappings.reduce_from_group(partial, config)
 
 
 class VocabParallelHead(_ShardedRows):
-    """A language model's last layer, with its classes cut over `group` by `VocabShard.split`.
+    """Acts as a language model's `lm_head`, sharded over `group` by `VocabShard.split`.
 
     The same seed gives the same weight on any number of ranks. It is a plain local tensor, or a
     DTensor if `group` is a 1-D `DeviceMesh`. To tie it, assign `head.weight = embedding.weight`.
@@ -238,10 +238,10 @@ class VocabParallelHead(_ShardedRows):
         bound = self.hidden_size**-0.5
         for each in self.weight, self.bias:
             if each is not None:
-                self._draw(each, lambda block, rng: block.uniform_(-bound, bound, generator=rng))
+                self._init(each, lambda block, rng: block.uniform_(-bound, bound, generator=rng))
 
     def forward(self, hidden: Tensor, target: Tensor | None = None, **options: Any) -> Tensor:
-        """`linear_cross_entropy` with these `options`; or without `target`, all V logits.
+        """Return `linear_cross_entropy` for `hidden`, `[..., H]`, or without `target` the logits.
 
         The logits, `[..., V]` on every rank, are for sampling. They are those of `F.linear`, with
         `logit_scale`, `softcap` and a `temperature` that is a number applied in their dtype.
@@ -251,8 +251,8 @@ class VocabParallelHead(_ShardedRows):
         own: dict[str, Any] = {"shard": self.shard} | (
             {} if self.bias is None else {"bias": self.bias}
         )
-        if stray := [name for name in options if name in own or name not in _OPTIONS]:
-            error = TypeError(f"{', '.join(stray)} is not an option of this head's loss")
+        if unknown := [name for name in options if name in own or name not in _OPTIONS]:
+            error = TypeError(f"{', '.join(unknown)} is not an option of this head's loss")
             rank_check.raise_on_all_ranks(
                 error, self.shard.group, options.get("host_sync"), self.weight
             )
@@ -273,9 +273,9 @@ class VocabParallelHead(_ShardedRows):
                 raise TypeError(f"{', '.join(unused)} applies to the loss: pass a target too")
             weight = dtensor.own_rows("weight", weight, self.shard)
             bias = dtensor.own_rows("bias", self.bias, self.shard)
-            hidden, _, cut, _ = dtensor.local_hidden(hidden, "replicated", self.shard)
-            if cut is not None:
-                raise ValueError(f"hidden must be placed Replicate() for logits, got Shard({cut})")
+            hidden, _, dim, _ = dtensor.local_hidden(hidden, "replicated", self.shard)
+            if dim is not None:
+                raise ValueError(f"hidden must be placed Replicate() for logits, got Shard({dim})")
             validation.check_weight(weight, self.shard)
             dtype = validation.check_operands(hidden, weight, bias)
             config = self._config("VocabParallelHead, for logits", dtype, host_sync)._replace(

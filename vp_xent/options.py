@@ -1,10 +1,10 @@
-"""The checks on an option that is not a tensor. Each returns the value in its plain type."""
+"""Check an option that is not a tensor. Each function returns the value in its built-in type."""
 
 from numbers import Integral, Real
 
-_INTEGERS, _REALS = (int, Integral), (float, int, Real)  # the plain types are quicker to tell
+_INTEGERS, _REALS = (int, Integral), (float, int, Real)  # Built-in types are quicker to test.
 _LARGEST = 2**63 - 1
-FACTORS = 1e-9, 1e9  # of what multiplies the logits; a product of such stays inside float32
+FACTORS = 1e-9, 1e9  # These bound each scale on the logits, so that together they fit in float32.
 COUNTS = 0, 1e38
 SMOOTHINGS, Z_LOSSES = (0, 1), (0, FACTORS[1])
 
@@ -38,7 +38,7 @@ def number(name: str, value: object, least: float, most: float) -> float:
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     if not least <= float(value) <= most:
         raise ValueError(f"{name} must be a number from {least:g} to {most:g}, got {value}")
-    return float(value) + 0.0  # never -0.0, which ranks would tell from 0.0
+    return float(value) + 0.0  # This turns -0.0 into 0.0, or the rank check could tell them apart.
 
 
 def factor(name: str, value: object) -> float:

@@ -1,6 +1,6 @@
-"""The definitions: dense, on one device, and sharing no arithmetic with the rest.
+"""Define the results densely, on one device, sharing no arithmetic with the rest of the library.
 
-They work in float32, or in float64 for float64 inputs, whether or not autocast is on.
+These functions work in float32, or in float64 for float64 inputs, whether or not autocast is on.
 """
 
 import torch
@@ -31,25 +31,25 @@ def linear_cross_entropy(
     softcap: float | None = None,
     temperature: float | Tensor = 1.0,
 ) -> Tensor:
-    """What `vp_xent.linear_cross_entropy` computes, from the whole weight and all the logits."""
+    """Compute `vp_xent.linear_cross_entropy` from the whole weight, `[V, H]`, and all logits."""
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
     if normalizer is not None and reduction != "mean":
         raise ValueError(f"normalizer needs reduction='mean', got reduction={reduction!r}")
-    scored, labels = _labels(target, ignore_index, shift, sequence_dim)
-    z = _logits(hidden, weight, bias, scored, logit_scale, softcap, temperature)
+    valid, labels = _labels(target, ignore_index, shift, sequence_dim)
+    z = _logits(hidden, weight, bias, valid, logit_scale, softcap, temperature)
     if token_weight is not None and shift:
         token_weight = token_weight.roll(-1, sequence_dim)
-    per_token = z.new_ones(len(z)) if token_weight is None else token_weight[scored].to(z.dtype)
+    per_token = z.new_ones(len(z)) if token_weight is None else token_weight[valid].to(z.dtype)
     per_class = z.new_ones(len(weight)) if class_weight is None else class_weight.to(z.dtype)
 
-    alike = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
-    losses = F.cross_entropy(z, labels, per_class, reduction="none", **alike)  # type: ignore[arg-type]
+    options = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+    losses = F.cross_entropy(z, labels, per_class, reduction="none", **options)  # type: ignore[arg-type]
     if z_loss:
         losses = losses + z_loss * z.logsumexp(1).square()
     losses = per_token * losses
     if reduction != "mean":
-        return losses.sum() if reduction == "sum" else _placed(losses, scored)
+        return losses.sum() if reduction == "sum" else _scatter(losses, valid)
     if normalizer is None:
         normalizer = (per_token.abs() * per_class[labels]).sum()
     return losses.sum() * (1 / float(normalizer) if normalizer else 0)
@@ -71,28 +71,28 @@ def linear_token_stats(
     softcap: float | None = None,
     temperature: float | Tensor = 1.0,
 ) -> TokenStats:
-    """What `vp_xent.linear_token_stats` computes, from the whole weight and all the logits."""
-    scored, labels = _labels(target, ignore_index, shift, sequence_dim)
-    z = _logits(hidden, weight, bias, scored, logit_scale, softcap, temperature)
+    """Compute `vp_xent.linear_token_stats` from the whole weight, `[V, H]`, and all logits."""
+    valid, labels = _labels(target, ignore_index, shift, sequence_dim)
+    z = _logits(hidden, weight, bias, valid, logit_scale, softcap, temperature)
     logprobs = z.log_softmax(1)
 
     def at(ids: Tensor) -> Tensor:
-        return _placed(logprobs.gather(1, ids.long()), scored)
+        return _scatter(logprobs.gather(1, ids.long()), valid)
 
     surprise = -logprobs.masked_fill(logprobs.isneginf(), 0)
     best = z.argsort(dim=1, descending=True, stable=True)[:, :top_k]
     return TokenStats(
         logprob=at(labels[:, None])[..., 0],
-        lse=_placed(z.logsumexp(1), scored),
-        entropy=_placed((logprobs.exp() * surprise).sum(1), scored) if entropy else None,
-        candidate_logprobs=None if candidates is None else at(candidates.long()[scored]),
-        top_ids=_placed(best + 1, scored) - 1 if top_k else None,
+        lse=_scatter(z.logsumexp(1), valid),
+        entropy=_scatter((logprobs.exp() * surprise).sum(1), valid) if entropy else None,
+        candidate_logprobs=None if candidates is None else at(candidates.long()[valid]),
+        top_ids=_scatter(best + 1, valid) - 1 if top_k else None,
         top_logprobs=at(best).detach() if top_k else None,
     )
 
 
 def _labels(target: Tensor, ignore_index: int, shift: bool, dim: int) -> tuple[Tensor, Tensor]:
-    """Which tokens are scored, and their labels."""
+    """Return the mask of valid tokens, shaped like `target`, and their labels, [num_valid]."""
     target = target.long()
     if shift and target.numel():
         target = target.roll(-1, dim)
@@ -104,24 +104,24 @@ def _logits(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    scored: Tensor,
+    valid: Tensor,
     logit_scale: float,
     softcap: float | None,
     temperature: float | Tensor,
 ) -> Tensor:
-    wide = torch.promote_types(hidden.dtype, torch.float32)
+    acc_dtype = torch.promote_types(hidden.dtype, torch.float32)
     with torch.autocast(hidden.device.type, enabled=False):
-        z = hidden[scored].to(wide) @ weight.to(wide).T
-    z = logit_scale * (z if bias is None else z + bias.to(wide))
+        z = hidden[valid].to(acc_dtype) @ weight.to(acc_dtype).T
+    z = logit_scale * (z if bias is None else z + bias.to(acc_dtype))
     if softcap is not None:
         z = softcap * torch.tanh(z / softcap)
     if isinstance(temperature, Tensor):
-        temperature = temperature.to(z).expand(scored.shape)[scored][:, None]
+        temperature = temperature.to(z).expand(valid.shape)[valid][:, None]
     return z / temperature
 
 
-def _placed(values: Tensor, scored: Tensor) -> Tensor:
-    """The scored tokens' values in their places, and zeros in the others."""
-    placed = values.new_zeros(scored.numel(), *values.shape[1:])
-    placed[scored.flatten()] = values
-    return placed.view(scored.shape + values.shape[1:])
+def _scatter(values: Tensor, valid: Tensor) -> Tensor:
+    """Scatter the valid tokens' values, [num_valid, ...], to their positions among zeros."""
+    placed = values.new_zeros(valid.numel(), *values.shape[1:])
+    placed[valid.flatten()] = values
+    return placed.view(valid.shape + values.shape[1:])

@@ -1,4 +1,4 @@
-"""What one rank can check alone, without reading a value: from a call's arguments to its config."""
+"""Check what one rank can check alone without reading a value, and build the call's config."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -42,11 +42,13 @@ torch.library.impl("vp_xent::probe", "default", lambda value: value.new_empty(0)
 
 
 class LinearCall(NamedTuple):
+    """Holds the checked arguments of a fused call, as `ops.linear_ce` takes them."""
+
     operands: Operands
-    buffer: Tensor | None  # if dW is to go there
+    buffer: Tensor | None  # This is None unless backward is to add dW to it.
     targets: Targets
     config: LossConfig
-    split: SequenceSplit | None  # if the results come in rank order
+    split: SequenceSplit | None  # This is None unless the results come in rank order.
 
 
 def check_linear_call(
@@ -63,14 +65,14 @@ def check_linear_call(
     """Check the arguments of a fused call, and turn any DTensors into this rank's parts."""
     if type(hidden_mode) is not str or hidden_mode not in ("replicated", "sequence", "partial"):
         options.one_of("hidden_mode", hidden_mode, ("replicated", "sequence", "partial"))
-    given_weight, buffer, cut_dim, length = weight, weight_grad_buffer, None, None
+    given_weight, buffer, shard_dim, length = weight, weight_grad_buffer, None, None
     if not (type(hidden) in _PLAIN and type(weight) in _PLAIN and bias is buffer is None):
         weight, bias = (
             dtensor.own_rows("weight", weight, shard),
             dtensor.own_rows("bias", bias, shard),
         )
         buffer = dtensor.own_rows("weight_grad_buffer", buffer, shard)
-        hidden, hidden_mode, cut_dim, length = dtensor.local_hidden(hidden, hidden_mode, shard)
+        hidden, hidden_mode, shard_dim, length = dtensor.local_hidden(hidden, hidden_mode, shard)
 
     check_weight(weight, shard)
     dtype, grad_is_on = check_operands(hidden, weight, bias), torch.is_grad_enabled()
@@ -84,14 +86,14 @@ def check_linear_call(
         )
 
     is_sharded = shard is not None and shard.group is not None
-    slices = len(shard._bounds) - 1 if shard is not None else 1
+    num_slices = len(shard._bounds) - 1 if shard is not None else 1
     others["sequence_dim"], split = _check_target(
         "hidden",
         hidden,
         target,
         others,
-        slices if hidden_mode == "sequence" else None,
-        cut_dim,
+        num_slices if hidden_mode == "sequence" else None,
+        shard_dim,
         length,
     )
     targets, config = _check_loss_options(
@@ -133,14 +135,14 @@ def _check_target(
     rows: Tensor,
     target: Tensor,
     given: dict[str, Any],
-    slices: int | None = None,
-    cut_dim: int | None = None,
+    num_slices: int | None = None,
+    shard_dim: int | None = None,
     length: int | None = None,
 ) -> tuple[int, SequenceSplit | None]:
     """Check that `target` has a label for each token in `rows`, and return `sequence_dim`.
 
-    In sequence mode, `rows` is one of several `slices`. Only a DTensor has its own `cut_dim` and
-    whole `length`. Other slices are equal, and lie along `sequence_dim`.
+    `rows` is [..., H] or [..., V], and in sequence mode one of `num_slices`. Only a DTensor has its
+    own `shard_dim` and whole `length`. Other slices are equal, and lie along `sequence_dim`.
     """
     require_tensor("target", target, INTEGERS)
     shape, dim, shift = list(rows.shape[:-1]), given["sequence_dim"], given["shift"]
@@ -150,21 +152,22 @@ def _check_target(
         raise ValueError(
             f"sequence_dim must be a dimension of target, from {-dims} to {dims - 1}, got {dim}"
         )
-    if (shift or slices is not None) and not shape:
+    if (shift or num_slices is not None) and not shape:
         option = "shift" if shift else "hidden_mode='sequence'"
         raise ValueError(f"{option} needs a sequence, got {name} of {list(rows.shape)}")
 
     split, where = None, ""
-    if slices is not None and slices > 1:
-        along = dim % dims if cut_dim is None else cut_dim
-        split = SequenceSplit(slices, along, shape[along] * slices if length is None else length)
+    if num_slices is not None and num_slices > 1:
+        along = dim % dims if shard_dim is None else shard_dim
+        length = shape[along] * num_slices if length is None else length
+        split = SequenceSplit(num_slices, along, length)
         shape[along] = split.length
         how = (
             f"hidden_mode='sequence', sequence_dim={dim}"
-            if cut_dim is None
-            else f"Shard({cut_dim})"
+            if shard_dim is None
+            else f"Shard({shard_dim})"
         )
-        where = f" on each of {slices} ranks ({how})"
+        where = f" on each of {num_slices} ranks ({how})"
     if list(target.shape) != shape:
         raise ValueError(
             f"target must be {shape}, one label for each token in {name} of "
@@ -311,7 +314,7 @@ def _check_buffer(buffer: Tensor, weight: Tensor) -> None:
 
 
 def check_weight(weight: Tensor, shard: VocabShard | None) -> None:
-    """Check that `weight` is the matrix of `shard`'s rows."""
+    """Check that `weight` is [local rows, H], with as many rows as `shard` gives this rank."""
     require_tensor("weight", weight, FLOATS)
     rows, shape = None if shard is None else shard.stop - shard.start, list(weight.shape)
     if len(shape) < 2 or (weight.numel() == 0 and rows != 0):

@@ -130,7 +130,7 @@ def test_verls_name(world):
 def test_the_adapters_refuse_on_every_rank(several):
     last, group = several.rank == several.size - 1, several.group
     logits, target = draw_logits((5, 8), ignored=0)
-    with raises_everywhere(several, ValueError, "where shard cuts the vocabulary"):
+    with raises_everywhere(several, ValueError, "where shard splits the vocabulary"):
         megatron.vocab_parallel_cross_entropy(logits[:, int(last) :], target, tp_group=group)
     with raises_everywhere(several, ValueError, "label_smoothing must be"):
         megatron.vocab_parallel_cross_entropy(logits, target, float(last), group)

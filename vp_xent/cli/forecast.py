@@ -22,7 +22,7 @@ class Message(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    """Describes the rank with the widest shard, when no token is ignored."""
+    """Describes the rank with the largest shard, when no token is ignored."""
 
     ranks: int
     classes: int

@@ -63,7 +63,7 @@ def _check(flags: argparse.Namespace) -> None:
     if flags.shard_ms and len(flags.shard_ms) != len(flags.ranks):
         raise CommandError(
             f"--shard-ms needs a time for each of --ranks, which is {len(flags.ranks)}, "
-            f"got {len(flags.shard_ms)}; --tflops serves any number"
+            f"got {len(flags.shard_ms)}; --tflops works for any number"
         )
     for name in "link", "bandwidth", "latency":
         if getattr(flags, name) is not None and not (flags.shard_ms or flags.tflops):

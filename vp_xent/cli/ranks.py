@@ -47,7 +47,7 @@ def joined(timeout: timedelta = timedelta(minutes=5)) -> Iterator[World]:
 
     shares_gpus = 0 < gpus < int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if shares_gpus:
-        # NCCL refuses two ranks on one GPU unless it takes them for two hosts. It then sends
+        # NCCL rejects two ranks on one GPU unless it takes them for two hosts. It then sends
         # through sockets, which gives the right results at a small part of the speed.
         os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.environ['RANK']}"
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

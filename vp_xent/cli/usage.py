@@ -1,4 +1,4 @@
-"""The argument types and the one-line errors that all commands and benchmarks share."""
+"""Define the argument types and the one-line errors that all commands and benchmarks share."""
 
 import os
 import re

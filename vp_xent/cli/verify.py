@@ -76,7 +76,7 @@ def _verify(world: World, backend: str) -> int:
     except ValueError as error:
         chosen = str(error)
     if not set(say_by_rank("backend", chosen)) <= {"torch", "triton", "gluon"}:
-        raise CommandError("the ranks need one backend that serves them all: try --backend torch")
+        raise CommandError("the ranks need one backend that they all support: try --backend torch")
 
     say("", f"{'':<42}{'values':<19}gradients")
     failures = 0
@@ -184,12 +184,16 @@ def _error(part: Tensor | None, whole: Tensor | None, index: Any) -> float:
     return float(error.detach().nan_to_num(math.inf, math.inf))
 
 
-def _loss(bench: Bench, *, memory: float | None = None, sliced: bool = False, **how: Any) -> Errors:
+def _loss(
+    bench: Bench, *, memory: float | None = None, sequence_parallel: bool = False, **how: Any
+) -> Errors:
     """Try the fused loss. `memory` is the budget, as a fraction of this rank's logits."""
     each, target = bench.tokens // bench.world.size, bench.target
-    own = slice(bench.world.rank * each, (bench.world.rank + 1) * each) if sliced else ...
+    own = (
+        slice(bench.world.rank * each, (bench.world.rank + 1) * each) if sequence_parallel else ...
+    )
     reduction = {"reduction": how.pop("reduction", "mean")}
-    how |= {**bench.how, "hidden_mode": "sequence" if sliced else "replicated"}
+    how |= {**bench.how, "hidden_mode": "sequence" if sequence_parallel else "replicated"}
     how["memory_budget"] = None if memory is None else 2**20 + memory * bench.logit_bytes
     return bench.compare(
         lambda x, w: [vp_xent.linear_cross_entropy(x, w, target, **reduction, **how)],
@@ -235,10 +239,10 @@ def _statistics(bench: Bench) -> Errors:
     def statistics(library: Any, x: Tensor, w: Tensor, **how: Any) -> list[Tensor]:
         how |= {"entropy": True, "top_k": 4, "candidates": candidates}
         got = library.linear_token_stats(x, w, bench.target, **how)
-        # Classes within rounding of each other may swap places, so compare what the ids are worth.
+        # Classes within rounding of each other may swap places, so compare their log-probabilities.
         how["candidates"] = got.top_ids
-        worth = library.linear_token_stats(x.detach(), w.detach(), bench.target, **how)
-        best = (got.top_logprobs + worth.candidate_logprobs).sum(-1) + got.logprob  # for a gradient
+        found = library.linear_token_stats(x.detach(), w.detach(), bench.target, **how)
+        best = (got.top_logprobs + found.candidate_logprobs).sum(-1) + got.logprob  # for a gradient
         return [got.logprob, got.lse, got.entropy, got.candidate_logprobs, best]
 
     return bench.compare(
@@ -292,7 +296,7 @@ TRIALS: list[tuple[str, torch.dtype, Callable[[Bench], Errors]]] = [
     *(("loss", dtype, _loss) for dtype in (BF16, FP16, FP32)),
     *(("loss in less memory", dtype, partial(_loss, memory=0.9)) for dtype in (BF16, FP16)),
     ("per-token loss in least memory", BF16, partial(_loss, memory=0, reduction="none")),
-    ("sequence-parallel loss", BF16, partial(_loss, sliced=True)),
+    ("sequence-parallel loss", BF16, partial(_loss, sequence_parallel=True)),
     ("loss without a host sync", BF16, partial(_loss, host_sync=False)),
     ("loss with every option", BF16, _options),
     ("loss into a gradient buffer", BF16, _buffered),

@@ -1,4 +1,4 @@
-"""Other libraries' losses, by their own names and arguments. Those libraries are not needed.
+"""These adapters offer other libraries' losses by name and signature, without importing them.
 
 Only the names in each module's `__all__` are public.
 """

@@ -1,4 +1,4 @@
-"""What several adapters need. A bad argument passes through, for the library's own error."""
+"""The adapters share these helpers. They pass a bad argument on, for the library to report."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from vp_xent.distributed.shard import VocabShard, process_group
 
 
 def equal_shard(local: Any, dim: int, group: ProcessGroup | None) -> VocabShard | None:
-    """For ranks that each hold as many classes as `local` has along `dim`."""
+    """Return the shard for ranks that each hold as many classes as `local` has along `dim`."""
     group = process_group(group)
     if group is None:
         return None
@@ -20,7 +20,7 @@ def equal_shard(local: Any, dim: int, group: ProcessGroup | None) -> VocabShard 
 
 
 def like_tokens(labels: Any, hidden: Any) -> Any:
-    """`labels` in the shape of `hidden`'s tokens, where one of the two has been flattened."""
+    """Reshape `labels` to `hidden.shape[:-1]`, if one of the two has been flattened."""
     if not isinstance(labels, Tensor) or not isinstance(hidden, Tensor):
         return labels
     tokens = hidden.shape[:-1]
@@ -29,7 +29,7 @@ def like_tokens(labels: Any, hidden: Any) -> Any:
 
 
 def scale_of(name: str, value: object, loss: Tensor) -> Tensor:
-    """A loss scale, given as a number or as a tensor of one, in a 0-d tensor beside `loss`."""
+    """Return a loss scale, a number or a one-element tensor, as a 0-d tensor like `loss`."""
     if not isinstance(value, Tensor):
         return loss.new_full((), options.number(name, value, *options.COUNTS))
     if value.numel() != 1:

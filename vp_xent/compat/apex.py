@@ -1,4 +1,4 @@
-"""In the place of `apex.contrib.xentropy`."""
+"""This module replaces `apex.contrib.xentropy`."""
 
 from torch import Tensor
 
@@ -16,9 +16,9 @@ class SoftmaxCrossEntropyLoss:
         padding_idx: int = 0,
         half_to_float: bool = False,
     ) -> Tensor:
-        """Each row's loss, in float32. That of a row labelled `padding_idx` is 0.
+        """Return float32 losses, [N], for `logits`, [N, V]. A row labelled `padding_idx` gets 0.
 
-        `half_to_float` changes nothing: what is kept for backward is always float32.
+        `half_to_float` changes nothing: what is saved for backward is always float32.
         """
         return cross_entropy(
             logits, labels, reduction="none", ignore_index=padding_idx, label_smoothing=smoothing

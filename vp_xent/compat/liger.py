@@ -1,4 +1,4 @@
-"""In the place of `liger_kernel.transformers`, as of its release 0.8.5."""
+"""This module replaces the fused loss of `liger_kernel.transformers`, as of release 0.8.5."""
 
 import torch
 from torch import Tensor, nn
@@ -7,8 +7,8 @@ from vp_xent import linear_cross_entropy
 
 __all__ = ["LigerFusedLinearCrossEntropyLoss"]
 
-# The flags that are not served, and the field of `TokenStats` that each is made from.
-_UNSERVED = {
+# This maps each unsupported flag to the field of `TokenStats` from which a caller can compute it.
+_UNSUPPORTED = {
     "return_z_loss": "lse",
     "use_token_scaling": "logprob",
     "return_token_accuracy": "top_ids",
@@ -17,7 +17,7 @@ _UNSERVED = {
 
 
 class LigerFusedLinearCrossEntropyLoss(nn.Module):
-    """`linear_cross_entropy`, with the weight first. An option that is not served raises."""
+    """Calls `linear_cross_entropy`, but takes the weight first. An unsupported option raises."""
 
     def __init__(
         self,
@@ -40,12 +40,13 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
         self.return_z_loss, self.use_token_scaling = return_z_loss, use_token_scaling
         self.return_token_accuracy = return_token_accuracy
         self.return_predicted_tokens = return_predicted_tokens
-        self._refuse_unserved()
+        self._check_supported()
 
     def forward(
         self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
     ) -> Tensor:
-        self._refuse_unserved()  # the attributes may have been set since
+        """Return the loss for `lin_weight`, [V, H], `_input`, [N, H], and `target`, [N]."""
+        self._check_supported()  # The attributes may have changed since `__init__`.
         return linear_cross_entropy(
             _input,
             lin_weight,
@@ -59,11 +60,11 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
             softcap=self.softcap,
         )
 
-    def _refuse_unserved(self) -> None:
-        for flag, field in _UNSERVED.items():
+    def _check_supported(self) -> None:
+        for flag, field in _UNSUPPORTED.items():
             if getattr(self, flag):
                 raise ValueError(
-                    f"{flag}=True is not served: make it from {field} of vp_xent.linear_token_stats"
+                    f"{flag}=True is not supported: compute it from {field} of linear_token_stats"
                 )
         if self.accum_dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
             raise ValueError(
@@ -71,6 +72,6 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
             )
         if self.ce_weight is not None and self.lse_square_scale and self.reduction == "mean":
             raise ValueError(
-                "ce_weight with lse_square_scale is not served for reduction='mean', where Liger "
-                "gives the two terms different divisors: use reduction='sum', and divide"
+                "ce_weight with lse_square_scale is not supported for reduction='mean', where "
+                "Liger gives the two terms different divisors: use reduction='sum', and divide"
             )

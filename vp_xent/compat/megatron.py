@@ -1,4 +1,4 @@
-"""In the place of `megatron.core.tensor_parallel`."""
+"""This module replaces the cross-entropy of `megatron.core.tensor_parallel`."""
 
 import sys
 
@@ -19,18 +19,18 @@ def vocab_parallel_cross_entropy(
     tp_group: ProcessGroup | None = None,
     batch_invariant_tp_shards: int | None = None,
 ) -> Tensor:
-    """Each token's loss, `[S, B]`, from logits of `[S, B, V / tp]` in equal shards.
+    """Return each token's loss, `[S, B]`, from logits of `[S, B, V / tp]` in equal shards.
 
     `label_smoothing` is the share of the V - 1 other classes, on all ranks. Without `tp_group` the
     group is Megatron's tensor-parallel one if that is set up, and else this device alone.
-    `batch_invariant_tp_shards` is not served, and must be None.
+    `batch_invariant_tp_shards` is not supported, and must be None.
     """
     logits, group = vocab_parallel_logits, _megatrons_group() if tp_group is None else tp_group
     shard = equal_shard(logits, -1, group)
     try:
         if batch_invariant_tp_shards is not None:
             raise ValueError(
-                "batch_invariant_tp_shards is not served: the loss's last bits depend on the split"
+                "batch_invariant_tp_shards is not supported: the loss's bits depend on the sharding"
             )
         validation.check_logits(logits, -1, shard)
         classes = logits.shape[-1] if shard is None else shard.vocab_size
@@ -43,5 +43,5 @@ def vocab_parallel_cross_entropy(
 
 
 def _megatrons_group() -> ProcessGroup | None:
-    state = sys.modules.get("megatron.core.parallel_state")  # not imported, so not set up
+    state = sys.modules.get("megatron.core.parallel_state")  # It cannot be set up unless imported.
     return None if state is None else state.get_tensor_model_parallel_group(check_initialized=False)

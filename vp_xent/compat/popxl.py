@@ -1,4 +1,4 @@
-"""In the place of `popxl_addons.ops`, for torch tensors."""
+"""This module replaces the cross-entropy of `popxl_addons.ops`, for torch tensors."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _NO_LABEL = -(2**63)
 def cross_entropy(
     x: Tensor, labels: Tensor, ignore_index: int | None = None, reduction: str = "mean"
 ) -> Tensor:
-    """The loss of logits `x`, whose classes come last. By default no label is ignored."""
+    """Return the loss of logits `x`, [..., V], and `labels`, [...]. By default none is ignored."""
     ignored = _NO_LABEL if ignore_index is None else ignore_index
     return vp_xent.cross_entropy(x, labels, ignore_index=ignored, reduction=reduction)
 
@@ -28,18 +28,18 @@ def cross_entropy_with_grad(
     ignore_index: int | None = None,
     reduction: str = "mean",
 ) -> tuple[Tensor, Tensor]:
-    """The loss, unscaled, and `loss_scaling` times its gradient. Neither is part of a graph."""
+    """Return the unscaled loss, and `loss_scaling` times its gradient, [..., V], both detached."""
     with torch.inference_mode(False), torch.enable_grad():
-        x = _apart(x)
+        x = _detached(x)
         if isinstance(x, Tensor) and x.is_floating_point():
             x.requires_grad_()
-        loss = cross_entropy(x, _apart(labels), ignore_index, reduction)
+        loss = cross_entropy(x, _detached(labels), ignore_index, reduction)
         grad_output = scale_of("loss_scaling", loss_scaling, loss).expand_as(loss)
         return loss.detach(), torch.autograd.grad(loss, x, grad_output)[0]
 
 
-def _apart(value: Any) -> Any:
-    """From the caller's graph, and from inference mode, whose tensors autograd cannot save."""
+def _detached(value: Any) -> Any:
+    """Detach a tensor, or copy it if it comes from inference mode, since autograd must save it."""
     if not isinstance(value, Tensor):
         return value
     return value.clone() if value.is_inference() else value.detach()

@@ -1,4 +1,4 @@
-"""In the place of `unsloth_zoo.fused_losses`."""
+"""This module replaces `unsloth_zoo.fused_losses`."""
 
 from typing import Any
 
@@ -27,12 +27,13 @@ def unsloth_fused_ce_loss(
     lm_head_module: nn.Module | None = None,
     **kwargs: Any,
 ) -> Tensor:
-    """The mean loss, unscaled. `trainer`, `torch_compile` and `overwrite` change nothing.
+    """Return the unscaled mean loss. `trainer`, `torch_compile` and `overwrite` change nothing.
 
     Args:
+        hidden_states: `[..., H]`, for an `lm_head_weight` of `[V, H]` and `labels` of `[...]`.
         mask: shaped like `labels`. A 0 ignores that label.
-        n_items: the divisor, in the place of the number of scored tokens.
-        scaling: multiplies the gradients, once: an upstream gradient that is above 1, or equals
+        n_items: the divisor, in place of the number of valid tokens.
+        scaling: multiplies the gradients, once: a `grad_output` that is above 1, or equals
             `scaling`, holds the scale already. A `GradScaler` is left to its own `scale(loss)`.
         target_gb: the memory budget, in GiB.
         lm_head_module: the head. Unless it is a plain `nn.Linear`, it takes the place of the weight
@@ -59,7 +60,7 @@ def compute_fused_ce_loss(
     shift_labels: bool = True,
     **kwargs: Any,
 ) -> tuple[Tensor, tuple[Tensor]]:
-    """`(loss * scaling, (loss.detach(),))`. See `unsloth_fused_ce_loss` for the arguments."""
+    """Return `(loss * scaling, (loss.detach(),))`. The arguments are `unsloth_fused_ce_loss`'s."""
     head = _operands(hidden_states, lm_head_weight, lm_head_bias, None)
     loss = _loss(*head, labels, None, n_items, shift_labels, None, **kwargs)
     return loss if scaling is None else loss * scale_of("scaling", scaling, loss), (loss.detach(),)
@@ -100,11 +101,11 @@ def _loss(
     logit_softcapping: float | None = None,
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
-    n_chunks: int | None = None,  # which the budget decides
-    **unserved: Any,
+    n_chunks: int | None = None,  # This is ignored, since the memory budget decides it.
+    **unsupported: Any,
 ) -> Tensor:
-    if names := [name for name, value in unserved.items() if value is not None]:
-        raise TypeError(f"{', '.join(names)} is not served: see vp_xent.linear_cross_entropy")
+    if names := [name for name, value in unsupported.items() if value is not None]:
+        raise TypeError(f"{', '.join(names)} is not supported: see vp_xent.linear_cross_entropy")
     validation.require_tensor("labels", labels, validation.INTEGERS)
     # Unsloth moves everything to the head, which in a model split by layers may be on another GPU.
     labels = labels.to(hidden.device)
@@ -132,12 +133,12 @@ def _loss(
 
 class _ScaleGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, factor: Tensor) -> Tensor:
-        ctx.save_for_backward(factor)
+    def forward(ctx: Any, loss: Tensor, scale: Tensor) -> Tensor:
+        ctx.save_for_backward(scale)
         return loss.clone()  # a view could not be changed in place, as in `loss /= steps`
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
-        (factor,) = ctx.saved_tensors
-        already_scaled = (grad_output.abs() > 1) | (grad_output == factor)
-        return torch.where(already_scaled, grad_output, grad_output * factor), None
+        (scale,) = ctx.saved_tensors
+        already_scaled = (grad_output.abs() > 1) | (grad_output == scale)
+        return torch.where(already_scaled, grad_output, grad_output * scale), None

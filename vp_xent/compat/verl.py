@@ -1,4 +1,4 @@
-"""In the place of `verl.utils.kernel.linear_cross_entropy`."""
+"""This module replaces `verl.utils.kernel.linear_cross_entropy`."""
 
 from typing import cast
 
@@ -20,10 +20,10 @@ def linear_cross_entropy(
     reduction: str = "none",
     dist_process_group: ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The labels' log-probabilities and the entropies, both flat. Only the first are reduced.
+    """Return the labels' log-probabilities and the entropies, both [N]. Only the first is reduced.
 
     With a group, `weight` is one of its equal shards, and the gradient of `hidden` is this rank's
-    term, for the caller to sum. A sharded module's weight brings its own shard, equal or not.
+    partial one, for the caller to sum. A sharded module's weight brings its own shard.
     """
     shard = equal_shard(weight, 0, dist_process_group)
     if shard is not None:

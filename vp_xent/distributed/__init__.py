@@ -1,1 +1,1 @@
-"""All that crosses ranks: shards, collectives, the rank check, DTensors and state dicts."""
+"""This package holds the shards, the collectives, the rank check, DTensors and state dicts."""

@@ -1,4 +1,4 @@
-"""The only place that sends anything between ranks. A group of `None` is one device."""
+"""All of the library's collectives go through this module. A group of `None` is one device."""
 
 import math
 from typing import cast
@@ -47,19 +47,19 @@ def device_types(group: ProcessGroup) -> tuple[str, ...]:
 def device_for(group: ProcessGroup, *hints: object) -> torch.device:
     """Return a device that `group` can send from, if possible that of a tensor among `hints`."""
     devices = [hint.device for hint in hints if isinstance(hint, Tensor)]
-    if devices and torch.compiler.is_compiling():  # which cannot ask the group
+    if devices and torch.compiler.is_compiling():  # Dynamo cannot query the group.
         return devices[0]
-    served = device_types(group)
+    supported = device_types(group)
     for device in devices:
-        if device.type in served:
+        if device.type in supported:
             return device
-    return torch.device("cpu" if "cpu" in served else served[0])
+    return torch.device("cpu" if "cpu" in supported else supported[0])
 
 
 def all_gather(local: Tensor, group: ProcessGroup | None) -> Tensor:
-    """Return every rank's `local`, stacked in rank order.
+    """Return every rank's `local`, [...], stacked in rank order as [ranks, ...].
 
-    NCCL leaves the output of an aborted collective as it was, so that starts as NaN, or as 0.
+    NCCL leaves the output of an aborted collective as it was, so it starts as NaN, or as 0.
     """
     own = local.unsqueeze(0)
     if group is None:
@@ -78,12 +78,12 @@ def all_gather_text(text: str, group: ProcessGroup, device: torch.device) -> lis
     return [row.numpy().tobytes().decode().rstrip() for row in rows]
 
 
-def all_reduce_async(term: Tensor, group: ProcessGroup) -> Work:
-    """Start to sum `term` over the ranks in place. gloo corrupts a non-contiguous tensor."""
-    work: Work = dist.all_reduce(term, group=group, async_op=True)
+def all_reduce_async(partial: Tensor, group: ProcessGroup) -> Work:
+    """Start to sum `partial` over the ranks in place. gloo corrupts a non-contiguous tensor."""
+    work: Work = dist.all_reduce(partial, group=group, async_op=True)
     return work
 
 
-def reduce_scatter_async(term: Tensor, own: Tensor, group: ProcessGroup) -> Work:
-    """Start to sum `term` over the ranks. Each gets its equal part of the sum's rows in `own`."""
-    return cast(Work, _reduce_scatter(own, term, group=group, async_op=True))
+def reduce_scatter_async(partial: Tensor, out: Tensor, group: ProcessGroup) -> Work:
+    """Start to sum `partial`, [ranks * n, ...], over the ranks. Each gets n rows in `out`."""
+    return cast(Work, _reduce_scatter(out, partial, group=group, async_op=True))

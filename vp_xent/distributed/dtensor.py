@@ -1,4 +1,4 @@
-"""DTensors at the door: their placements are checked, and all that follows sees local tensors.
+"""Check the placements of DTensor arguments, so that all later code sees only local tensors.
 
 Gradients find their way back through `to_local`, with the placements of their inputs. DTensor's own
 module is slow to import, so it is imported only where a DTensor or a mesh has been passed.
@@ -15,7 +15,7 @@ from vp_xent.config import ceil_div
 from vp_xent.distributed.shard import VocabShard
 
 _FSDP = (
-    "A weight that FSDP has cut is whole, or cut for tensor parallelism alone, only inside its "
+    "A weight under FSDP is whole, or sharded for tensor parallelism alone, only inside its "
     "module's forward: compute the loss there"
 )
 
@@ -23,8 +23,8 @@ _FSDP = (
 class Hidden(NamedTuple):
     local: Tensor
     mode: str
-    cut: int | None = None  # the dimension of the tokens along which a DTensor is sharded
-    length: int | None = None  # and its whole size
+    shard_dim: int | None = None  # A DTensor is sharded along this dimension of the tokens.
+    length: int | None = None  # This is that dimension's global size.
 
 
 def is_dtensor(value: object) -> bool:
@@ -36,7 +36,7 @@ def local(value: Any) -> Any:
 
 
 def own_rows(name: str, value: Any, shard: VocabShard | None) -> Any:
-    """Of a weight, a bias or a gradient buffer. What is no DTensor is returned as it is."""
+    """Return the local shard of a weight, a bias or a gradient buffer. Others pass unchanged."""
     if not is_dtensor(value):
         return value
     if value.device_mesh.ndim != 1 or not value.placements[0].is_shard(0):
@@ -55,7 +55,10 @@ def own_rows(name: str, value: Any, shard: VocabShard | None) -> Any:
 
 
 def local_hidden(hidden: Any, mode: str, shard: VocabShard | None) -> Hidden:
-    """A DTensor's placement is its mode. An uneven slice is padded to the size of the first."""
+    """Return the local `hidden`, [..., H], and the `hidden_mode` that its placement implies.
+
+    An uneven slice of a DTensor is padded to the size of the first rank's.
+    """
     if not is_dtensor(hidden):
         return Hidden(hidden, mode)
     (placement, *others), tokens = hidden.placements, hidden.dim() - 1
@@ -75,10 +78,10 @@ def local_hidden(hidden: Any, mode: str, shard: VocabShard | None) -> Hidden:
     if not sliced:
         return Hidden(hidden.to_local(), mode)
 
-    own, cut = hidden.to_local(), placement.dim
-    length = hidden.shape[cut]
+    own, shard_dim = hidden.to_local(), placement.dim
+    length = hidden.shape[shard_dim]
     piece = ceil_div(length, len(shard._bounds) - 1)
-    return Hidden(padded(own, cut, piece, 0), "sequence", cut, length)
+    return Hidden(padded(own, shard_dim, piece, 0), "sequence", shard_dim, length)
 
 
 def padded(values: Tensor, dim: int, length: int, fill: int) -> Tensor:
@@ -90,7 +93,7 @@ def padded(values: Tensor, dim: int, length: int, fill: int) -> Tensor:
 
 
 def from_rows(rows: Tensor, mesh: DeviceMesh, total: int) -> Tensor:
-    """`rows` as this rank's part of `total`, sharing its memory. Sends nothing."""
+    """Wrap `rows` as this rank's shard of a DTensor of `total` rows, without a copy or traffic."""
     from torch.distributed.tensor import DTensor, Shard
 
     row = rows.shape[1:]
@@ -99,7 +102,7 @@ def from_rows(rows: Tensor, mesh: DeviceMesh, total: int) -> Tensor:
 
 
 def first_row(parameter: Any, shard: VocabShard) -> int:
-    """Of this rank's part of a module's parameter, whose rows FSDP may have cut once more."""
+    """Return the global index of this rank's first row, which FSDP may have sharded again."""
     if not is_dtensor(parameter):
         return shard.start
     own = shard.stop - shard.start
@@ -107,13 +110,13 @@ def first_row(parameter: Any, shard: VocabShard) -> int:
     for dim, placement in enumerate(placements[: len(placements) - (shard.group is not None)]):
         if not placement.is_replicate():
             if placement.dim != 0:
-                raise ValueError(f"FSDP must cut this module by rows, got {placements}")
+                raise ValueError(f"FSDP must shard this module by rows, got {placements}")
             return shard.start + min(mesh.get_local_rank(dim) * ceil_div(own, mesh.size(dim)), own)
     return shard.start
 
 
 def require_ranks(name: str, value: Any, group: ProcessGroup, called: str) -> None:
-    """The 1-D mesh of `value` has the ranks of `group`, in their order."""
+    """Check that the 1-D mesh of `value` has the ranks of `group`, in the same order."""
     require_same_ranks(f"{name} is on a mesh", value.device_mesh.get_group(), group, called)
 
 

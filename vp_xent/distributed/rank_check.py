@@ -1,4 +1,4 @@
-"""How the ranks learn that they were asked the same thing, and all fail alike if they were not.
+"""Check that all ranks make the same call, and raise the same error on all if they do not.
 
 A call's first collective is always an all-gather of a `Header`, which has one size for all calls.
 It holds a summary of the labels, checksums of the other shared tensors, a digest of the signature,
@@ -65,8 +65,8 @@ class Header:
         if signature is None or group is None:
             self.fields = torch.empty(NUM_FIELDS, dtype=torch.int64, device=device)
         else:
-            blank = _packed_digest(signature, self.waits) + next(_call_numbers)
-            self.fields = torch.full((NUM_FIELDS,), blank, dtype=torch.int64, device=device)
+            initial = _packed_digest(signature, self.waits) + next(_call_numbers)
+            self.fields = torch.full((NUM_FIELDS,), initial, dtype=torch.int64, device=device)
         self.num_valid = num_ids  # This counts all tokens, until `wait` has learnt better.
         self._ids_name, self._vocab_size = ids_name, vocab_size
         self._checksums: list[_Checksum] = []
@@ -76,13 +76,11 @@ class Header:
     def add_checksum(
         self, name: str, values: Tensor, limits: tuple[float, float] | None = None
     ) -> None:
-        """Add 0 and a checksum of `values`; or 1 and the bits of one beyond the `limits`."""
+        """Add (0, checksum of `values`), or (1, the bits of a value outside the `limits`)."""
         at, flat = _CHECKSUMS + 2 * len(self._checksums), values.flatten().double()
         self._checksums.append(_Checksum(name, limits))
         bits, out = flat.view(torch.int64), self.fields[at : at + 2]
-        if (
-            len(flat) == 1 and limits is not None
-        ):  # A normalizer's own bits take far fewer launches.
+        if len(flat) == 1 and limits is not None:  # A scalar's own bits take far fewer launches.
             torch.cat([flat.clamp(*limits) != flat, bits], out=out)
             return
         torch.stack([bits.new_zeros(()), checksum(bits)], out=out)
@@ -115,7 +113,7 @@ class Header:
         self._copy = _HostCopy(self.all_fields) if self.waits else None
 
     def wait(self) -> None:
-        """Raise if anything is amiss on any rank, and else set `num_valid`.
+        """Raise if the check fails on any rank, and otherwise set `num_valid`.
 
         This waits for the headers alone, and not for work queued since. A second call does nothing.
         """
@@ -194,16 +192,20 @@ def raise_on_all_ranks(
 
 
 def stamped_all_reduce(
-    term: Tensor, number: Tensor, grad_output: Tensor | None, group: ProcessGroup, host_sync: bool
+    partial: Tensor,
+    number: Tensor,
+    grad_output: Tensor | None,
+    group: ProcessGroup,
+    host_sync: bool,
 ) -> Tensor:
-    """Return the sum of `term` over the ranks, or NaN on every rank if their stamps differ."""
-    message = torch.cat([term.flatten(), term.new_zeros(drift.STAMP_SIZE)])
-    total, stamp = message.split([term.numel(), drift.STAMP_SIZE])
+    """Return the sum of `partial` over the ranks, or NaN on every rank if their stamps differ."""
+    message = torch.cat([partial.flatten(), partial.new_zeros(drift.STAMP_SIZE)])
+    total, stamp = message.split([partial.numel(), drift.STAMP_SIZE])
     drift.write_stamp(number, grad_output, stamp[None])
     collectives.all_reduce_async(message, group).wait()
     verdict = drift.judge_stamp(stamp, group.size())
     raise_in_next_call(verdict, group, host_sync)
-    return torch.mul(total.view(term.shape), verdict[0])
+    return torch.mul(total.view(partial.shape), verdict[0])
 
 
 def raise_in_next_call(verdict: Tensor, group: ProcessGroup, host_sync: bool) -> None:
@@ -264,15 +266,15 @@ def _require_same_signature(
 
 
 def _require_same_ids(headers: list[list[int]], name: str, vocab_size: int) -> None:
-    alike = all([header[:_CHECKSUMS] == headers[0][:_CHECKSUMS] for header in headers])
+    all_equal = all([header[:_CHECKSUMS] == headers[0][:_CHECKSUMS] for header in headers])
     for rank, header in enumerate(headers):
         if header[_LOWEST] < 0 or header[_HIGHEST] >= vocab_size:
             raise ValueError(
                 f"{name} holds {header[_LOWEST if header[_LOWEST] < 0 else _HIGHEST]}"
-                f"{'' if alike else f' on rank {rank}'}, outside the vocabulary: "
+                f"{'' if all_equal else f' on rank {rank}'}, outside the vocabulary: "
                 f"ids run from 0 to {vocab_size - 1}"
             )
-    if not alike:
+    if not all_equal:
         each = [f"{h[_COUNT]} ids with checksum {h[_IDS_CHECKSUM] % 2**32:08x}" for h in headers]
         raise ValueError(
             f"ranks disagree on {name}: {by_rank(each)}. The ranks of a shard's group must pass "
@@ -282,15 +284,15 @@ def _require_same_ids(headers: list[list[int]], name: str, vocab_size: int) -> N
 
 def _require_same_values(headers: list[list[int]], at: int, tensor: _Checksum) -> None:
     pairs = [header[at : at + 2] for header in headers]
-    alike = pairs.count(pairs[0]) == len(pairs)
+    all_equal = pairs.count(pairs[0]) == len(pairs)
     for rank, (is_bad, bits) in enumerate(pairs):
         if is_bad and tensor.limits is not None:
             (value,), (least, most) = struct.unpack("d", struct.pack("q", bits)), tensor.limits
             raise ValueError(
-                f"{tensor.name} holds {value:.9g}{'' if alike else f' on rank {rank}'}: "
+                f"{tensor.name} holds {value:.9g}{'' if all_equal else f' on rank {rank}'}: "
                 f"it must lie from {least:.9g} to {most:.9g}"
             )
-    if not alike:
+    if not all_equal:
         raise ValueError(
             f"ranks disagree on {tensor.name}: its checksum is "
             f"{by_rank([f'{(bits ^ bits >> 32) % 2**32:08x}' for _, bits in pairs])}. "

@@ -1,4 +1,4 @@
-"""What happens along the sequence: the shift of the labels, and each rank's slice of the tokens."""
+"""Shift the labels along the sequence, and reorder the tokens for sequence parallelism."""
 
 from typing import NamedTuple
 
@@ -18,18 +18,19 @@ def shifted(values: Tensor, dim: int, last: int) -> Tensor:
 
 
 class SequenceSplit(NamedTuple):
-    """Says how the ranks' hidden states are cut, where each has only a slice of the tokens."""
+    """Says how the tokens are sharded over the ranks under sequence parallelism."""
 
     num_ranks: int
     dim: int
-    length: int  # of that whole dimension. The last slices may end in padding.
+    length: int  # This is the global size of `dim`. The last slices may end in padding.
 
     def to_rank_order(self, values: Tensor, padding: int = 0) -> Tensor:
-        """Lay out values for each token as an all-gather lays out the ranks' hidden states."""
+        """Reorder [..., length, ...] as an all-gather would, to [ranks, ..., piece, ...]."""
         piece = ceil_div(self.length, self.num_ranks)
         values = padded(values, self.dim, self.num_ranks * piece, padding)
         return torch.unflatten(values, self.dim, (self.num_ranks, piece)).movedim(self.dim, 0)
 
     def from_rank_order(self, values: Tensor) -> Tensor:
+        """Undo `to_rank_order`, and drop the padding."""
         values = values.movedim(0, self.dim).flatten(self.dim, self.dim + 1)
         return values.narrow(self.dim, 0, self.length)

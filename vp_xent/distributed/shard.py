@@ -1,4 +1,4 @@
-"""Which rows of the vocabulary each rank holds."""
+"""Describe which rows of the vocabulary each rank holds."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from vp_xent.options import integer
 
 @dataclass(frozen=True)
 class VocabShard:
-    """This rank's rows, `start:stop`, of a vocabulary that is cut over `group` in rank order.
+    """Describes this rank's rows, `start:stop`, of a vocabulary sharded in `group`'s order.
 
     Make one with `split` or `gather`. Rows from `vocab_size` on are padding: they are outside
     the softmax whatever they hold, and their gradient is zero. `group=None` is one device, and
@@ -28,17 +28,14 @@ class VocabShard:
     vocab_size: int
     group: ProcessGroup | None
     _bounds: tuple[int, ...] = field(repr=False)
-    # What the group knows, noted here because torch.compile cannot ask it.
+    # These are copied from the group, because torch.compile cannot query it.
     _rank: int = field(repr=False)
     _group_name: str = field(repr=False, compare=False)
     _device_types: tuple[str, ...] | None = field(repr=False, compare=False)
 
     @classmethod
     def split(cls, vocab_size: int, group: ProcessGroup | DeviceMesh | None) -> Self:
-        """Cut as DTensor does: equal pieces while rows last (9 over 4 is 3, 3, 3, 0).
-
-        Sends nothing.
-        """
+        """Shard as DTensor does, without a collective: 9 rows over 4 ranks are 3, 3, 3 and 0."""
         group = process_group(group)
         vocab_size = integer("vocab_size", vocab_size, 1, MAX_CLASSES)
         ranks = collectives.size(group)
@@ -50,7 +47,7 @@ class VocabShard:
     def gather(
         cls, local_rows: int, group: ProcessGroup | DeviceMesh | None, vocab_size: int | None = None
     ) -> Self:
-        """Describe any cut from each rank's row count, which may be 0.
+        """Describe any sharding from each rank's row count, which may be 0.
 
         Every rank of `group` must call this. `vocab_size` defaults to the sum of the rows.
         """
@@ -65,9 +62,9 @@ class VocabShard:
             if group is None:
                 raise
             items = signatures.signature_of_error(error).items
-        everyone = signatures.exchange(items, group)
-        signatures.require_same(everyone, except_for="local_rows")
-        bounds = [0, *accumulate(each["local_rows"] for each in everyone)]
+        all_items = signatures.exchange(items, group)
+        signatures.require_same(all_items, except_for="local_rows")
+        bounds = [0, *accumulate(each["local_rows"] for each in all_items)]
         integer("the sum of local_rows", bounds[-1], most=MAX_CLASSES)
         vocab_size = items["vocab_size"] or bounds[-1]
         if not 0 < vocab_size <= bounds[-1]:
@@ -82,12 +79,14 @@ class VocabShard:
         cls, bounds: Iterable[int], vocab_size: int, group: ProcessGroup | None
     ) -> Self:
         bounds, rank = tuple(bounds), collectives.rank(group)
-        served = None if group is None or is_compiling() else collectives.device_types(group)
+        device_types = None if group is None or is_compiling() else collectives.device_types(group)
         name = collectives.name_of(group)
-        return cls(bounds[rank], bounds[rank + 1], vocab_size, group, bounds, rank, name, served)
+        return cls(
+            bounds[rank], bounds[rank + 1], vocab_size, group, bounds, rank, name, device_types
+        )
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
-        return self  # immutable, and a process group cannot be copied
+        return self  # A shard is immutable, and a process group cannot be copied.
 
 
 def group_of(shard: object) -> ProcessGroup | None:

@@ -1,4 +1,4 @@
-"""A call's *signature*: its shapes and options, which all ranks must have alike.
+"""A call's *signature* is its shapes and options, which must be the same on all ranks.
 
 Only a digest travels in each header. The ranks exchange whole signatures only to word an error.
 """
@@ -31,7 +31,7 @@ _WORDING = {
     "compiled": "whether torch.compile traced the call",
     "dynamic": "whether the plan is one for a compiled graph",
     "release": "the release of vp_xent",
-    "bounds": "where shard cuts the vocabulary",
+    "bounds": "where shard splits the vocabulary",
     "num_replicated": "the number of replicated parameters",
     "target": "target's shape",
     "hidden": "hidden's shape",
@@ -70,21 +70,21 @@ def exchange(
         return [items]
     device = device or collectives.device_for(group)
     texts = collectives.all_gather_text(json.dumps(items, default=str), group, device)
-    everyone: list[dict[str, Any]] = [json.loads(text) for text in texts]
-    for each in everyone:
+    all_items: list[dict[str, Any]] = [json.loads(text) for text in texts]
+    for each in all_items:
         if "error" in each:
-            ranks = [rank for rank, other in enumerate(everyone) if other == each]
-            where = "" if len(ranks) == len(everyone) else f"on {_ranks(ranks)}: "
+            ranks = [rank for rank, other in enumerate(all_items) if other == each]
+            where = "" if len(ranks) == len(all_items) else f"on {_ranks(ranks)}: "
             raise (TypeError if each["wrong type"] else ValueError)(where + each["error"]) from None
-    return everyone
+    return all_items
 
 
-def require_same(everyone: Sequence[dict[str, Any]], except_for: str | None = None) -> None:
+def require_same(all_items: Sequence[dict[str, Any]], except_for: str | None = None) -> None:
     """Raise an error that lists each item on which the ranks disagree."""
     differences = [
-        f"{key} is {by_rank([str(each.get(key)) for each in everyone])}"
-        for key in everyone[0]
-        if key != except_for and any(each.get(key) != everyone[0][key] for each in everyone)
+        f"{key} is {by_rank([str(each.get(key)) for each in all_items])}"
+        for key in all_items[0]
+        if key != except_for and any(each.get(key) != all_items[0][key] for each in all_items)
     ]
     if differences and differences[0].startswith(_WORDING["function"]):
         del differences[1:]  # Different functions differ in everything.

@@ -1,7 +1,7 @@
-"""Sharded parameters and their optimizer state in state dicts.
+"""Save and load sharded parameters and their optimizer state.
 
-There they are DTensors, since `torch.distributed.checkpoint` takes a plain tensor for a replica and
-keeps only one rank's.
+A state dict holds them as DTensors, since `torch.distributed.checkpoint` takes a plain tensor for
+a replica and keeps only one rank's.
 """
 
 from functools import cache, wraps
@@ -15,33 +15,33 @@ from torch.optim import Optimizer
 from vp_xent.distributed import dtensor, tags
 from vp_xent.distributed.shard import VocabShard
 
-_SCHEDULE_SCALARS = "step", "mu_product", "eta", "mu"  # of torch.optim; no gradient enters them
+_SCHEDULE_SCALARS = "step", "mu_product", "eta", "mu"  # No gradient enters these, in torch.optim.
 _RANK_KEY = "rows of rank "
 
 
 def as_shard(key: str, local: Tensor, shard: VocabShard) -> Tensor:
-    """`local` as this rank's part of the whole, sharing its memory. Sends nothing."""
+    """Wrap `local`, [local rows, ...], as a DTensor, [V, ...], without a copy or a collective."""
     if shard.group is None:
         return local
     if dtensor.is_dtensor(local):
         raise ValueError(
-            f"{key} is cut by a process group and again by FSDP, which a state dict cannot "
+            f"{key} is sharded by a process group and again by FSDP, which a state dict cannot "
             "describe: give this module a DeviceMesh as its group"
         )
-    served = shard._device_types or ()
-    device_type = served[0] if local.is_meta else local.device.type
+    device_types = shard._device_types or ()
+    device_type = device_types[0] if local.is_meta else local.device.type
     mesh = DeviceMesh.from_group(shard.group, device_type)
     return dtensor.from_rows(local, mesh, shard.vocab_size)
 
 
 def placed_like(key: str, saved: Tensor, parameter: Any, shard: VocabShard) -> Tensor:
-    """`saved`, which is the whole tensor or a DTensor, cut as the DTensor `parameter` is."""
+    """Return `saved`, a whole tensor or a DTensor, sharded like the DTensor `parameter`."""
     from torch.distributed.tensor import DTensor, distribute_tensor
 
     mesh, placements = parameter.device_mesh, parameter.placements
     if mesh.ndim == 1:
         return dtensor.from_rows(own_rows(key, saved, shard), mesh, shard.vocab_size)
-    if isinstance(saved, DTensor):  # FSDP has cut the parameter again
+    if isinstance(saved, DTensor):  # FSDP has sharded the parameter again.
         if (saved.device_mesh, saved.placements) == (mesh, placements):
             return saved
         saved = saved.full_tensor()
@@ -49,7 +49,7 @@ def placed_like(key: str, saved: Tensor, parameter: Any, shard: VocabShard) -> T
 
 
 def own_rows(key: str, saved: Tensor, shard: VocabShard) -> Tensor:
-    """This rank's rows of `saved`, which is the whole tensor or a DTensor."""
+    """Return this rank's rows of `saved`, [V, ...], which is a whole tensor or a DTensor."""
     from torch.distributed.tensor import DTensor, Shard
 
     if saved.dim() == 0 or len(saved) != shard.vocab_size:
@@ -58,17 +58,17 @@ def own_rows(key: str, saved: Tensor, shard: VocabShard) -> Tensor:
             f"got {list(saved.shape)}"
         )
     if isinstance(saved, DTensor):
-        same_cut = (
+        same_sharding = (
             shard.group is not None
             and saved.placements == (Shard(0),)
             and saved.device_mesh.mesh.tolist() == get_process_group_ranks(shard.group)
         )
-        if same_cut and list(saved.device_mesh.get_coordinate() or ()) != [shard._rank]:
+        if same_sharding and list(saved.device_mesh.get_coordinate() or ()) != [shard._rank]:
             raise ValueError(
                 f"{key} holds another rank's rows: load the file that this rank saved, "
                 "or use torch.distributed.checkpoint"
             )
-        if same_cut:
+        if same_sharding:
             return saved.to_local()
         saved = saved.full_tensor()
     own = saved[shard.start : shard.stop]
@@ -88,8 +88,8 @@ def extend_optimizers() -> None:
     @wraps(plain_state_dict)
     def state_dict(self: Optimizer) -> dict[str, Any]:
         saved: dict[str, Any] = plain_state_dict(self)
-        for packed, group in zip(saved["param_groups"], self.param_groups, strict=False):
-            for index, parameter in zip(packed["params"], group["params"], strict=False):
+        for saved_group, group in zip(saved["param_groups"], self.param_groups, strict=False):
+            for index, parameter in zip(saved_group["params"], group["params"], strict=False):
                 if (shard := _plain_shard(parameter)) and saved["state"].get(index):
                     saved["state"][index] = {
                         name: _saved_entry(name, value, parameter, shard)
@@ -117,7 +117,7 @@ def _load_in_place(state: dict[Any, Any]) -> None:
 
 
 def _plain_shard(parameter: object) -> VocabShard | None:
-    """A DTensor parameter has DTensor state, which needs no help."""
+    """Return the shard of a parameter that is no DTensor. A DTensor's state needs no wrapping."""
     return None if dtensor.is_dtensor(parameter) else tags.shard_of(parameter)
 
 

@@ -22,7 +22,7 @@ _COPY_OR_VIEW = re.compile(
     r"(ToCopy|Clone|\w*View|\w*Alias|AsStrided|Slice|Select|Split\w*|Unbind|(Uns|S)queeze"
     r"|T|Transpose|Permute)Backward\d"
 )
-any_tagged = False  # a program without sharded modules pays for no search
+any_tagged = False  # A program without sharded modules skips the search.
 _live_tags: "WeakSet[_Tag]" = WeakSet()
 
 
@@ -43,7 +43,7 @@ def tag(parameter: Any, shard: VocabShard) -> None:
     if type(parameter) is torch.nn.Parameter:
         _live_tags.add(own)
         storage: Any = parameter.untyped_storage()
-        if storage.nbytes() == parameter.nbytes:  # else other parameters live there too
+        if storage.nbytes() == parameter.nbytes:  # Otherwise other parameters share the storage.
             storage._vp_xent_tag = own
 
 

@@ -1,4 +1,4 @@
-"""Patches for other frameworks' models. Each module's `patch` and `unpatch` are its public names.
+"""This package patches other frameworks' models. Only each `patch` and `unpatch` is public.
 
 Both patches work alike. In a forward with labels and gradients, the head does not run when the
 model calls it. It returns `LazyLogits`, which record what the model does to them. When they reach a

@@ -1,4 +1,4 @@
-"""One forward in which the call of the head is deferred, and the ways back to the stock path."""
+"""Run one forward in which the call of the head is deferred, or fall back to the stock path."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -212,7 +212,7 @@ def _for_caller(output: Any) -> Any:
 
 
 def _why_global_hooks_matter() -> str:
-    """A deferred head skips them. Those of PyTorch, such as its FLOP counter's, only observe."""
+    """Return why global hooks, which a deferred head skips, prevent fusing. PyTorch's never do."""
     found = [*base._global_forward_pre_hooks.values(), *base._global_forward_hooks.values()]
     found += [*base._global_backward_pre_hooks.values(), *base._global_backward_hooks.values()]
     observe = all([str(getattr(each, "__module__", "")).startswith("torch.") for each in found])

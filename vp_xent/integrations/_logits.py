@@ -1,4 +1,4 @@
-"""Logits that are computed only when they are used.
+"""Define logits that are computed only when they are used.
 
 During the model's forward, `__torch_function__` folds scales, caps, casts and reshapes into the
 fused loss. Afterwards `LazyLogits` are an ordinary autograd tensor: `__torch_dispatch__` supplies
@@ -88,7 +88,7 @@ def _sample(tensor: Tensor) -> Tensor:
 
 
 class TracedLogits(Tensor):
-    """The part of `LazyLogits` that torch.compile can trace, on one element of memory."""
+    """Implements the part of `LazyLogits` that torch.compile can trace. It stores one element."""
 
     state: LazyState
     element: Tensor  # This keeps the gradient at a graph break down to one element too.
@@ -145,7 +145,7 @@ class TracedLogits(Tensor):
 
 
 class LazyLogits(TracedLogits):
-    """Logits without storage, so that every way of reading them reaches one of these methods."""
+    """Has no storage, so that every way of reading the logits reaches one of these methods."""
 
     @staticmethod
     def wrap(state: LazyState, shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -298,7 +298,7 @@ def _div(state: LazyState, divisor: Any = None, *others: Any, **named: Any) -> L
 
 
 def _to(state: LazyState, *args: Any, **named: Any) -> LazyState | None:
-    """The fused loss leaves out a rounding to fewer bits."""
+    """Record a cast. The fused loss does not reproduce the rounding of a downcast."""
     if any([isinstance(each, TracedLogits) for each in args]):
         return None
     before = state.hidden.new_empty(0, dtype=state.dtype)

@@ -1,4 +1,4 @@
-"""Wraps one model's forward, in a way that survives copies, pickles and other wrappers."""
+"""Wrap one model's forward, in a way that survives copies, pickles and other wrappers."""
 
 import inspect
 import threading

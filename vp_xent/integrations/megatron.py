@@ -1,4 +1,4 @@
-"""The fused loss inside a Megatron-core language model."""
+"""Patch a Megatron-core language model to use the fused loss."""
 
 from functools import partial
 from typing import Any
@@ -72,7 +72,7 @@ def _run(patch: _patching.Patch, model: Any, stock: Any, args: Any, kwargs: Any)
 
 
 def _loss(stock: Any, labels: Tensor, logits: Tensor, *others: Any, **named: Any) -> Any:
-    """Labels and losses are `[b, s]`, and logits are `[s, b, v]`."""
+    """Return the losses, `[b, s]`, for `labels`, `[b, s]`, and `logits`, `[s, b, v]`."""
     if isinstance(logits, TracedLogits):
         call = logits.state.call
         if call.can_fuse() and _are_unset(*others, *named.values()):
@@ -146,6 +146,7 @@ def _call(layer: Any, defer: Any, input_: Tensor, weight: Any = None, *rest: Any
 
 
 def _fused(layer: Any, target: Tensor, hidden: Tensor, weight: Any, **options: Any) -> Tensor:
+    """Return the losses, `[s, b]`. `hidden` is `[s, b, h]`, or this rank's slice along s."""
     weight = layer.weight if weight is None else weight
     if layer.gradient_accumulation_fusion and weight.requires_grad:
         if weight.main_grad.dtype == torch.float32:

@@ -1,4 +1,4 @@
-"""The fused loss inside a Hugging Face model: the heads that it understands, and their operands."""
+"""Patch a Hugging Face model to use the fused loss: find its head and the head's operands."""
 
 import sys
 from functools import partial
