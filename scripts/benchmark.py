@@ -138,7 +138,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     if flags.graph and not torch.cuda.is_available():
         parser.error("--graph needs a GPU")
     if flags.grad_buffer and flags.products < 3:
-        parser.error("--grad-buffer needs a head that trains")
+        parser.error("--grad-buffer needs a head that requires a gradient")
     if flags.logits and (
         flags.products == 2 or flags.bias or flags.grad_buffer or flags.settings.stats
     ):
@@ -219,7 +219,7 @@ def _shape(text: str) -> Shape:
         if min(tokens, width, vocab) > 0:
             return Shape(text, tokens, width, vocab)
     if text not in SHAPES:
-        _refuse(text, f"three positive sizes N,H,V or one of {', '.join(SHAPES)}")
+        _reject(text, f"three positive sizes N,H,V or one of {', '.join(SHAPES)}")
     return SHAPES[text]
 
 
@@ -230,7 +230,7 @@ def _peers(text: str) -> list[str]:
 def _option(text: str) -> tuple[str, Any]:
     name, _, value = text.partition("=")
     if name not in OPTIONS or not value:
-        _refuse(text, f"NAME=VALUE, for one of {', '.join(OPTIONS)}")
+        _reject(text, f"NAME=VALUE, for one of {', '.join(OPTIONS)}")
     with suppress(ValueError, SyntaxError):
         return name, read_bytes(value) if name == "memory_budget" else ast.literal_eval(value)
     return name, value
@@ -239,11 +239,11 @@ def _option(text: str) -> tuple[str, Any]:
 def _output(text: str) -> Path:
     file = Path(text)
     if file.is_dir() or not file.parent.is_dir() or not os.access(file.parent, os.W_OK):
-        _refuse(text, "a file in a folder that can be written")
+        _reject(text, "a file in a folder that can be written")
     return file
 
 
-def _refuse(text: str, wanted: str) -> NoReturn:
+def _reject(text: str, wanted: str) -> NoReturn:
     raise argparse.ArgumentTypeError(f"must be {wanted}, got {text!r}")
 
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time and peak memory of a whole training step of a random Hugging Face model, on one device.
+"""Measure the time and peak memory of a random Hugging Face model's training step, on one device.
 
 A step is forward, backward and fused AdamW, all in bfloat16. It runs with the stock loss, with
 Liger's fused loss alone, and patched. These take turns on one model, since a GPU's clock drifts.
@@ -62,7 +62,7 @@ def measure(name: str, flags: argparse.Namespace, device: torch.device) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), 0.0, fused=True)  # so all see the same model
 
     def step(way: str) -> tuple[float, float, float]:
-        """Milliseconds, GiB and the loss."""
+        """Run one step, and return its milliseconds, its peak GiB and its loss."""
         (patch if way == "patched" else unpatch)(model)
         optimizer.zero_grad()
         if ids.is_cuda:

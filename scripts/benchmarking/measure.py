@@ -112,7 +112,7 @@ class Bench:
         self._problem, self._team, self._rounds, self._burst = problem, team, rounds, burst
         self._exact = problem.exact()
         self._floor = problem.floor()
-        self._floor()  # cuBLAS picks its kernels
+        self._floor()  # This lets cuBLAS choose its kernels.
         self._floor_seconds = self._seconds(self._floor, 2)
 
     def floor(self) -> Figures:
@@ -146,7 +146,7 @@ class Bench:
             return self._times(step, seconds) | {"gib": gib, "errors": errors}
 
     def _times(self, step: Callable[[], object], seconds: float) -> Figures:
-        """A GPU's clock follows its power draw, so only neighbouring bursts are compared."""
+        """Time step and floor in alternating bursts, since a GPU's clock follows its power draw."""
         steps, floors = [], []
         for _ in range(_SETTLING + self._rounds):
             seconds = self._seconds(step, math.ceil(self._burst / seconds))

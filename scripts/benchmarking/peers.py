@@ -27,7 +27,7 @@ class Peer(NamedTuple):
     shards: bool = False
     needs_gpu: bool = False
     exact: bool = True  # up to rounding: it leaves no term out
-    context: Callable[[], AbstractContextManager[Any]] = nullcontext  # round both passes
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext  # This encloses both passes.
 
     def loss(self, problem: Problem, group: ProcessGroup) -> Loss:
         if isinstance(self.load, dict):
@@ -125,7 +125,7 @@ def _quack(problem: Problem, _: object, **options: Any) -> MeanLoss:
 
 
 def _averaged(losses: Callable[..., Tensor], problem: Problem) -> MeanLoss:
-    weights = problem.scored / problem.scored.sum()
+    weights = problem.valid / problem.valid.sum()
     return lambda *inputs: losses(*inputs).float() @ weights
 
 

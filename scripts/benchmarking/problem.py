@@ -14,7 +14,7 @@ import vp_xent
 from vp_xent.config import spans
 
 Results = dict[str, Tensor]  # "loss", and those of "dX", "dW" and "dbias" that are wanted
-Loss = Callable[[], Tensor]  # a scalar, which a step differentiates
+Loss = Callable[[], Tensor]  # This returns the scalar on which a step calls backward.
 
 IGNORED = -100
 VALUE_OPTIONS = "softcap", "label_smoothing", "z_loss", "logit_scale", "temperature"
@@ -90,7 +90,7 @@ class Problem:
         torch.manual_seed(0)
         with device:
             hidden, weight, self.target = _trained_like(shape)
-            # The first token is always scored, so that there is a gradient to compare.
+            # The first token is always valid, so that there is a gradient to compare.
             self.target[1:][torch.rand(shape.tokens - 1) < settings.ignored] = IGNORED
             whole = {"dX": hidden, "dW": weight}
             if settings.bias:
@@ -106,8 +106,8 @@ class Problem:
         # A grad_output of 1 lets some libraries skip a pass. This one is exact in 16 bits,
         # and float16 has the loss scale that it would have in training.
         self.scale = 0.375 * (4096 if settings.dtype == "float16" else 1)
-        self.scored = self.target != IGNORED
-        self._count = int(self.scored.sum())
+        self.valid = self.target != IGNORED
+        self._count = int(self.valid.sum())
         self._per_token = settings.stats or settings.options.get("reduction") == "none"
         self._grad_output = (
             self.scale / self._count * (spread if self._per_token else torch.ones_like(spread))
@@ -246,8 +246,8 @@ class LogitsProblem(Problem):
 
     def floor(self) -> Callable[[], None]:
         """Return a step that reads the logits once, and with gradients also copies them once."""
-        logits, trains = self._logits.detach(), self._logits.requires_grad
-        copy = torch.empty_like(logits) if trains else None
+        logits, requires_grad = self._logits.detach(), self._logits.requires_grad
+        copy = torch.empty_like(logits) if requires_grad else None
 
         def floor() -> None:
             logits.sum()
@@ -260,7 +260,7 @@ class LogitsProblem(Problem):
         return 0
 
     def exact(self) -> Results:
-        """The gradient is held in float32, or it would leave the peers no room."""
+        """Compute the float64 results, but hold the gradient in float32 to leave the peers room."""
         options = {name: v for name, v in self.settings.options.items() if name in VALUE_OPTIONS}
         results = {"loss": self._grad_output.new_zeros((), dtype=torch.float64)}
         if self._logits.requires_grad:
@@ -268,10 +268,10 @@ class LogitsProblem(Problem):
         for tokens in self._blocks:
             logits = self._of_all_classes(tokens).double().requires_grad_()
             labels = self.target[tokens]
-            # To the reference they are a bias for each scored token, on a head of zeros.
+            # To the reference they are a bias for each valid token, on a head of zeros.
             nothing = logits.new_zeros(len(logits), 1), logits.new_zeros(logits.shape[1], 1)
             losses = vp_xent.reference.linear_cross_entropy(
-                *nothing, labels, bias=logits[self.scored[tokens]], reduction="none", **options
+                *nothing, labels, bias=logits[self.valid[tokens]], reduction="none", **options
             )
             part = losses @ self._grad_output[tokens].double()
             results["loss"] += part.detach()

@@ -27,7 +27,7 @@ _LEAST_GIB = 0.01  # a logarithmic axis has no zero
 
 
 class Report:
-    """Grows a row at a time. Every rank keeps one, and the first prints and saves it."""
+    """Collects the rows of results. Every rank keeps one, and the first prints and saves it."""
 
     def __init__(self, world: World, settings: Settings, command: str, file: Path | None) -> None:
         self.say, self._file = world.say, file if world.rank == 0 else None
