@@ -1,4 +1,4 @@
-"""Random calls, with every option, and their comparison with float64 on any number of ranks."""
+"""Draw random calls with every option, and compare them with float64 on any number of ranks."""
 
 import math
 import random
@@ -33,8 +33,8 @@ class Case:
     classes: int
     dtype: torch.dtype
     options: dict
-    stats: tuple | None = None  # the statistics that get an upstream gradient; None for the loss
-    trains: tuple = (True, True, True)  # hidden, weight and bias
+    stats: tuple | None = None  # the statistics that get a grad_output; None for the loss
+    requires_grad: tuple = (True, True, True)  # hidden, weight and bias
     schedule: str | None = None  # None leaves it to the budget
     spread: float = 3.0
     ignored: float = 0.3
@@ -58,7 +58,7 @@ def cases(backend, ranks=1):
 
 
 def draw_case(rng, backend, ranks=1, sizes=None):
-    """`sizes` can take over what compiles little: the counts, the schedule and the data."""
+    """Draw a case. `sizes` may draw the parts that compile little: counts, schedule and data."""
     sizes = sizes or rng
 
     def some(**choices):
@@ -105,7 +105,7 @@ def draw_case(rng, backend, ranks=1, sizes=None):
         dtype=rng.choice([BF16, BF16, FP16, FP32] + [FP64] * (backend == "torch")),
         options=options,
         stats=stats,
-        trains=tuple(rng.random() < 0.85 for _ in range(3)),
+        requires_grad=tuple(rng.random() < 0.85 for _ in range(3)),
         schedule=schedule,
         spread=sizes.choice([0.3, 3.0, 3.0, 10.0]),
         ignored=sizes.choice([0.0, 0.3, 0.3, 0.8]),
@@ -115,7 +115,7 @@ def draw_case(rng, backend, ranks=1, sizes=None):
 
 
 def laid_out(tensor, seed):
-    """The same values: as they are, transposed, at an odd address, or with gaps. Gaps hold -1."""
+    """Return the same values as they are, transposed, at an odd address, or with gaps of -1."""
     kind = random.Random(seed).randrange(6)
     if not torch.is_tensor(tensor) or not tensor.dim() or kind < 3:
         return tensor
@@ -123,13 +123,13 @@ def laid_out(tensor, seed):
     if kind == 3:
         place = tensor.new_empty(columns, *rows).movedim(0, -1)
     else:
-        wide = tensor.new_full((*rows, 2 * columns + 1), -1)
-        place = wide[..., 1 : columns + 1] if kind == 4 else wide[..., 1::2]
+        padded = tensor.new_full((*rows, 2 * columns + 1), -1)
+        place = padded[..., 1 : columns + 1] if kind == 4 else padded[..., 1::2]
     return leaf(place.copy_(tensor.detach()), tensor.requires_grad)
 
 
 def inputs_of(case):
-    """The whole hidden, weight and target, and the options. What is ignored holds rubbish."""
+    """Return the whole hidden, weight and target, and the options. Ignored tokens hold garbage."""
     generator = torch.Generator().manual_seed(case.seed)
     shape, classes, options = case.shape, case.classes, dict(case.options)
 
@@ -142,16 +142,16 @@ def inputs_of(case):
     ignore_index = options.get("ignore_index", -100)
     target = (classes * uniform(*shape)).long().clamp(max=classes - 1)
     target[uniform(*shape) < case.ignored] = ignore_index
-    unlabelled = unscored = target == ignore_index
+    unlabelled = ignored = target == ignore_index
     if options.get("shift"):
-        unscored = unlabelled.roll(-1, options.get("sequence_dim", -1))
-        unscored.select(options.get("sequence_dim", -1), -1).fill_(True)
-    hidden = (case.spread * normal(*shape, case.width)).masked_fill(unscored[..., None], math.nan)
+        ignored = unlabelled.roll(-1, options.get("sequence_dim", -1))
+        ignored.select(options.get("sequence_dim", -1), -1).fill_(True)
+    hidden = (case.spread * normal(*shape, case.width)).masked_fill(ignored[..., None], math.nan)
     weight = normal(classes, case.width) / case.width**0.5
 
     drawn = {
-        "bias": leaf(normal(classes).to(DEVICE, case.dtype), case.trains[2]),
-        "temperature": (0.5 + uniform(*shape)).masked_fill(unscored, 0),
+        "bias": leaf(normal(classes).to(DEVICE, case.dtype), case.requires_grad[2]),
+        "temperature": (0.5 + uniform(*shape)).masked_fill(ignored, 0),
         "token_weight": (0.5 + normal(*shape)).masked_fill(unlabelled, math.nan),
         "class_weight": 2 * uniform(classes),
         "normalizer": torch.tensor(23),
@@ -162,18 +162,18 @@ def inputs_of(case):
         ids = (classes * uniform(*shape, count)).long().clamp(max=classes - 1)
         ids = torch.where(uniform(*shape, count) < 0.3, ids.flip(-1), ids)  # repeats
         ids = torch.where(uniform(*shape, count) < 0.1, target.clamp(min=0)[..., None], ids)
-        options["candidates"] = ids.masked_fill(unscored[..., None], -7).to(DEVICE)
+        options["candidates"] = ids.masked_fill(ignored[..., None], -7).to(DEVICE)
     for name in options.keys() & {"temperature", "token_weight", "class_weight", "candidates"}:
         options[name] = laid_out(options[name], case.layout + len(name))
     leaves = (
         leaf(each.to(DEVICE, case.dtype), on)
-        for each, on in zip((hidden, weight), case.trains, strict=False)
+        for each, on in zip((hidden, weight), case.requires_grad, strict=False)
     )
     return *leaves, laid_out(target.to(DEVICE), case.layout), options
 
 
 def evaluate(case, library, hidden, weight, target, options):
-    """The results by name, and a scalar for each that gets an upstream gradient."""
+    """Return the results by name, and a scalar term for each that gets a `grad_output`."""
     if case.stats is None:
         results = {"loss": library.linear_cross_entropy(hidden, weight, target, **options)}
     else:
@@ -190,13 +190,13 @@ def evaluate(case, library, hidden, weight, target, options):
 
 
 def own_rows(whole, shard):
-    """This rank's rows, with NaN for padding."""
+    """Return this rank's rows, with NaN for padding."""
     padded = torch.cat([whole, whole.new_full((shard.stop, *whole.shape[1:]), math.nan)])
     return leaf(padded[shard.start : shard.stop].clone(), whole.requires_grad)
 
 
 def all_rows(own, shard):
-    """The whole gradient, in float64, from each rank's rows."""
+    """Assemble the whole gradient, in float64, from each rank's rows."""
     whole = own.new_zeros(shard._bounds[-1], *own.shape[1:], dtype=FP64)
     whole[shard.start : shard.stop] = own
     if shard.group is not None:
@@ -206,7 +206,7 @@ def all_rows(own, shard):
 
 
 def run_sharded(case, group, hidden, weight, target, options):
-    """Our results and gradients, the latter put together again from the ranks' parts."""
+    """Return our results, and our gradients reassembled from the ranks' shards."""
     rank, ranks, options = collectives.rank(group), collectives.size(group), dict(options)
     shard = options["shard"] = VocabShard.gather(case.rows[rank], group, case.classes)
     mode, dim = options.get("hidden_mode"), options.get("sequence_dim", -1) % target.dim()
@@ -231,7 +231,9 @@ def run_sharded(case, group, hidden, weight, target, options):
     gradients = {name: each.grad for name, each in leaves.items() if each.grad is not None}
     if "weight_grad_buffer" in options:
         assert "weight" not in gradients
-        if not torch.equal(options["weight_grad_buffer"], before) or (terms and case.trains[1]):
+        if not torch.equal(options["weight_grad_buffer"], before) or (
+            terms and case.requires_grad[1]
+        ):
             gradients["weight"] = options["weight_grad_buffer"].double() - before
     for name, value in results.items():
         assert (collectives.all_gather(value.detach(), group) == value).all(), name
@@ -247,7 +249,7 @@ def run_sharded(case, group, hidden, weight, target, options):
 
 
 def run_exact(case, hidden, weight, target, options):
-    """The results, and for each gradient its value and the size to judge an error against."""
+    """Return the float64 results, and each gradient with the size to judge its error against."""
     x, w = hidden.detach().double().nan_to_num(0), weight.detach().double()
     options = for_reference(options)
     bias = options.pop("bias", None)
@@ -255,45 +257,45 @@ def run_exact(case, hidden, weight, target, options):
     results, terms = evaluate(case, reference, u, torch.eye(case.classes).to(u), target, options)
     if not terms:
         return results, {}
-    pulls = [torch.autograd.grad(term, u, retain_graph=True)[0] for term in terms]
+    dlogits_terms = [torch.autograd.grad(term, u, retain_graph=True)[0] for term in terms]
 
     def chain(du, x, w):
         flat = du.flatten(0, -2)
         return du @ w, flat.T @ x.flatten(0, -2), flat.sum(0)
 
     # In a tiny draw terms cancel by chance, so it is judged against the sum of their sizes.
-    du = sum(pulls)
+    du = sum(dlogits_terms)
     sizes = gradients = chain(du, x, w)
     if min(du.any(-1).sum(), case.classes, case.width) < 32:
-        sizes = chain(sum(map(abs, pulls)), x.abs(), w.abs())
-    trains = *case.trains[:2], case.trains[2] and bias is not None
-    named = zip(("hidden", "weight", "bias"), trains, gradients, sizes, strict=True)
+        sizes = chain(sum(map(abs, dlogits_terms)), x.abs(), w.abs())
+    requires_grad = *case.requires_grad[:2], case.requires_grad[2] and bias is not None
+    named = zip(("hidden", "weight", "bias"), requires_grad, gradients, sizes, strict=True)
     return results, {name: (want, size.norm()) for name, on, want, size in named if on}
 
 
 def errors_of(case, group=None):
-    """Each result's and each gradient's error, as a share of what is allowed."""
+    """Return the error of each result and gradient, as a fraction of its tolerance."""
     inputs = hidden, weight, target, options = inputs_of(case)
     results, gradients = run_sharded(case, group, *inputs)
     wanted, wanted_gradients = run_exact(case, *inputs)
     assert (results.keys(), gradients.keys()) == (wanted.keys(), wanted_gradients.keys())
 
     def again(function, **changes):
-        wide = hidden.detach().double(), weight.detach().double()
-        return function(*wide, target, **for_reference(options) | changes)
+        fp64 = hidden.detach().double(), weight.detach().double()
+        return function(*fp64, target, **for_reference(options) | changes)
 
     def share(got, want, size, allowed):
         assert got.shape == want.shape
         return ((got.double() - want).norm() / size.clamp(min=1e-300) / allowed).item()
 
     if (ids := results.get("top_ids")) is not None:
-        # Classes within rounding of each other may swap places, so compare what they are worth.
+        # Classes within rounding of each other may swap places, so compare their log-probabilities.
         assert torch.equal(ids == -1, wanted["top_ids"] == -1)
         assert ((ids.sort().values.diff() > 0) | (ids[..., 1:] == -1)).all()
         worth = again(reference.linear_token_stats, candidates=ids).candidate_logprobs
         results["top_ids"], wanted["top_ids"] = worth.to(results["lse"]), wanted["top_logprobs"]
 
-    errors, few = {}, hidden[..., 0].isfinite().sum() < 32  # only scored tokens are finite
+    errors, few = {}, hidden[..., 0].isfinite().sum() < 32  # only valid tokens are finite
     for name, value in results.items():
         assert value.dtype == (FP64 if case.dtype == FP64 else FP32)
         size = wanted[name]

@@ -1,4 +1,4 @@
-"""Run under torchrun by `test_checkpoints`: `save FOLDER` or `load FOLDER`."""
+"""`test_checkpoints` runs this under torchrun, with `save FOLDER` or `load FOLDER`."""
 
 import sys
 
@@ -46,7 +46,7 @@ def state_of(model, optimizer):
 
 
 def gathered(model, optimizer):
-    """Each parameter and its two moments."""
+    """Gather each parameter and its two moments."""
     states = [(each, optimizer.state[each]) for each in model.parameters()]
     return [whole(t.detach()) for p, s in states for t in (p, s["exp_avg"], s["exp_avg_sq"])]
 

@@ -58,7 +58,7 @@ def describe(kernel):
         "tensor memory": kernel.metadata.tmem_size or 0,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        # Where ptxas doubts who owns the sums, it waits after each instruction of the product.
+        # Where ptxas doubts who owns the accumulator, it waits after each MMA instruction.
         "serialised": len(re.findall(r"HGMMA.*gsb0", code)) == code.count("HGMMA") > 0,
         "vector loads": "ld.global.v4.b32" in ptx,
         "short loads": ptx.count("ld.global.b16"),

@@ -111,7 +111,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    """Spare the collector of cycles its walks through all that the imports have made."""
+    """Keep the garbage collector from scanning the objects that the imports created."""
     if not torch.cuda.is_available():
         gc.freeze()
         gc.set_threshold(20_000)
@@ -153,12 +153,12 @@ def schedule(request):
         assert request.param in taken, f"no call took the {request.param} plan: {set(taken)}"
 
 
-@pytest.fixture(params=["narrow", "wide", "wide-bfloat16"])
+@pytest.fixture(params=["h1", "h64", "h64-bfloat16"])
 def given(request):
-    """Makes inputs with the given logits and labels, for the pointer loads or the tuned ones."""
+    """Return a maker of inputs with given logits and labels, for pointer loads or tuned loads."""
     from tests.harness import BF16, FP32, with_logits
 
-    width, dtype = 1 if request.param == "narrow" else 64, BF16 if "16" in request.param else FP32
+    width, dtype = 1 if request.param == "h1" else 64, BF16 if "16" in request.param else FP32
     return lambda logits, labels: with_logits(logits, labels, width, dtype)
 
 

@@ -1,4 +1,4 @@
-"""For torchrun: `FAULT PHASE`. The last rank is killed or stalls in the middle of that phase."""
+"""Under torchrun with `FAULT PHASE`, kill or stall the last rank in the middle of that phase."""
 
 import os
 import signal

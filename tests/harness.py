@@ -1,4 +1,4 @@
-"""Inputs, forced plans, and the comparison with float64 that most tests end in."""
+"""These helpers draw inputs, force plans, and compare a step with float64."""
 
 from contextlib import ExitStack, contextmanager
 from unittest import mock
@@ -26,12 +26,12 @@ MECHANICS = {"shard", "hidden_mode", "memory_budget", "weight_grad_buffer", "hos
 
 
 def slow(*values):
-    """One case of a parametrised test, which a CPU runs only with --slow."""
+    """Mark one case of a parametrised test, which a CPU then runs only with --slow."""
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def each(name, *values):
-    """`parametrize`, with dtypes named readably."""
+    """Parametrise a test, and give dtypes readable ids."""
     return pytest.mark.parametrize(
         name, values, ids=lambda value: str(value).removeprefix("torch.")
     )
@@ -62,9 +62,9 @@ def scheduled(name, chunk=128, must_run=True):
         some = 512 * (classes > 512 and stores)
         part = min(chunk, 1 << max((tokens - 1).bit_length() - 1, 0))  # fewer than all, if it can
         if name == "in_forward" and stores and problem.can_grad_in_forward:
-            packed = problem.can_block_scale and tokens <= MAX_BLOCK_SCALED_CHUNKS * part
+            block_scaled = problem.can_block_scale and tokens <= MAX_BLOCK_SCALED_CHUNKS * part
             taken.append(name)
-            return Plan(True, part, classes, 512, MIB, block_scaled=packed)
+            return Plan(True, part, classes, 512, MIB, block_scaled=block_scaled)
         if name == "saved" and stores:
             taken.append(name)
             return Plan(False, tokens, classes, 1024, MIB)
@@ -92,7 +92,7 @@ def _is_not_short(e, weight):
 
 
 def draw(tokens, width, classes, dtype=FP32, *, spread=3.0, ignored=0.2, seed=0, device=DEVICE):
-    """Hidden states and a weight whose logits have that `spread`, and labels, some ignored."""
+    """Draw hidden states and a weight whose logits have that `spread`, and labels, some ignored."""
     generator = torch.Generator().manual_seed(seed)
     shape = (tokens,) if isinstance(tokens, int) else tokens
     hidden = spread * torch.randn(*shape, width, generator=generator)
@@ -103,24 +103,24 @@ def draw(tokens, width, classes, dtype=FP32, *, spread=3.0, ignored=0.2, seed=0,
 
 
 def with_logits(logits, labels, width=1, dtype=FP32):
-    """Inputs that give each of `labels` these `logits`. A `width` of 64 suits the tuned kernel."""
+    """Make inputs that give each label these `logits`. A `width` of 64 suits the tuned kernel."""
     weight = F.pad(torch.as_tensor(logits, dtype=FP64)[:, None], (0, width - 1))
     hidden = F.pad(torch.ones(len(labels), 1), (0, width - 1))
     target = torch.tensor(labels, device=DEVICE)
     return leaf(hidden.to(DEVICE, dtype)), leaf(weight.to(DEVICE, dtype)), target
 
 
-def leaf(tensor, trains=True):
-    return tensor.detach().requires_grad_(trains)
+def leaf(tensor, requires_grad=True):
+    return tensor.detach().requires_grad_(requires_grad)
 
 
 def whole(tensor):
-    """All of it, if it is a DTensor."""
+    """Return the full tensor of a DTensor, and any other tensor as it is."""
     return tensor.full_tensor() if is_dtensor(tensor) else tensor
 
 
 def run(function, hidden, weight, target, grad_output=None, **options):
-    """The loss, both gradients and that of any bias, of which a frozen input's is None."""
+    """Return the loss, dX, dW and any bias's gradient. That of a frozen input is None."""
     leaves = [leaf(hidden, hidden.requires_grad), leaf(weight, weight.requires_grad)]
     if (bias := options.get("bias")) is not None:
         options["bias"] = leaf(bias, bias.requires_grad)
@@ -137,7 +137,7 @@ def fused(*inputs, **options):
 
 
 def for_reference(options):
-    """Those that change the value, with any bias in float64."""
+    """Keep the options that change the result, and cast any bias to float64."""
     options = {name: value for name, value in options.items() if name not in MECHANICS}
     return options | ({} if options.get("bias") is None else {"bias": options["bias"].double()})
 
@@ -148,7 +148,7 @@ def exact(hidden, weight, target, grad_output=None, **options):
 
 
 def exact_in_strips(hidden, weight, target, grad_output):
-    """`exact` with reduction "none", where all the logits at once would take gigabytes."""
+    """Compute `exact` with reduction "none" in strips, where whole logits would take gigabytes."""
     strip = (2**21 if hidden.is_cpu else 2**25) // len(weight)
     losses, grad_hidden, grad_weight = [], [], 0
     for states, labels in zip(hidden.split(strip), target.split(strip), strict=True):
@@ -160,7 +160,7 @@ def exact_in_strips(hidden, weight, target, grad_output):
 
 
 def error(got, want):
-    """Relative, in the 2-norm. Zero demands zero, and NaN is infinite: `max` would drop it."""
+    """Return the relative 2-norm error. Zero demands zero; NaN gives inf, which `max` keeps."""
     assert got.shape == want.shape
     relative = (got.double() - want).norm() / want.double().norm().clamp(min=1e-300)
     return relative.nan_to_num(torch.inf, torch.inf).item()

@@ -1,4 +1,4 @@
-"""Which way a patched model has gone."""
+"""Check whether a patched model took the fused path or the stock path."""
 
 import warnings
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from vp_xent.integrations._logits import LazyLogits
 
 @contextmanager
 def fused():
-    """The fused loss runs, no logits are computed, and nothing warns."""
+    """Assert that the fused loss runs, that no logits are computed, and that nothing warns."""
     with (
         warnings.catch_warnings(),
         mock.patch.object(functional, "linear_ce", wraps=functional.linear_ce) as run,

@@ -1,4 +1,4 @@
-"""Every public function in one form, for the tests of what they all must do."""
+"""Give every public function one form, for the tests of what they all must do."""
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +20,7 @@ def plans_of_each_function(test):
 
 
 class Subject:
-    """Call it with `batch` for a scalar. `shared` are options that every function takes."""
+    """Maps a `batch` to a scalar. `shared` are the options that every function takes."""
 
     def __init__(self, name, group=None, dtype=BF16, **shared):
         torch.manual_seed(0)
@@ -38,7 +38,7 @@ class Subject:
         return hidden, target
 
     def step(self, hidden, target, function=None):
-        """The scalar, and the gradients of hidden and of the weight."""
+        """Return the scalar, and the gradients of hidden and of the weight."""
         hidden, self.weight.grad = leaf(hidden), None
         value = (function or self.function)(hidden, target)
         (100 * value).backward()

@@ -1,4 +1,4 @@
-"""The loss among PyTorch's machinery: retained graphs and checkpointing."""
+"""Test the loss with autograd's features, such as retained graphs and checkpointing."""
 
 import pytest
 import torch
@@ -60,7 +60,7 @@ def test_a_weight_changed_before_backward_raises(schedule):
         loss.backward()
 
 
-def test_selective_checkpointing_does_not_replay_the_products_inside(schedule):
+def test_selective_checkpointing_does_not_replay_the_gemms_inside(schedule):
     def contexts():
         return create_selective_checkpoint_contexts(
             [torch.ops.aten.addmm.out, torch.ops.aten.mm.out]
@@ -75,7 +75,7 @@ def test_selective_checkpointing_does_not_replay_the_products_inside(schedule):
 
 
 def negated_lazily(tensor):
-    """The same values, in memory that holds their opposites."""
+    """Return the same values, as a lazily negated view of their opposites."""
     view = torch.complex(tensor, -tensor).conj().imag
     assert view.is_neg()
     return view
@@ -95,7 +95,7 @@ def test_tensors_that_are_negated_lazily(backend, name):
 
 
 @each("name", "softmax", "log_softmax", "cross_entropy")
-def test_logits_and_upstreams_that_are_lazy(backend, name):
+def test_logits_and_grad_outputs_that_are_lazy(backend, name):
     logits, _, target = draw(5, 16, 16)
     function, labels = getattr(vp_xent, name), [target] * (name == "cross_entropy")
 
@@ -110,7 +110,7 @@ def test_logits_and_upstreams_that_are_lazy(backend, name):
 
 @each("reduction", "mean", "none")
 @cannot_take("in_forward", reduction=["none"])
-def test_an_upstream_of_zeros_that_has_no_memory(backend, schedule, reduction):
+def test_a_grad_output_of_zeros_that_has_no_memory(backend, schedule, reduction):
     hidden, weight, target = draw(20, 64, 600, BF16)
     loss = vp_xent.linear_cross_entropy(
         hidden, weight, target, reduction=reduction, backend=backend
@@ -120,7 +120,7 @@ def test_an_upstream_of_zeros_that_has_no_memory(backend, schedule, reduction):
     assert not weight.grad.any()
 
 
-def test_a_buffer_that_is_negated_lazily_is_refused():
+def test_a_buffer_that_is_negated_lazily_is_rejected():
     hidden, weight, target = draw(6, 8, 4)
     with pytest.raises(ValueError, match="weight_grad_buffer must hold its own values"):
         fused(hidden, weight, target, weight_grad_buffer=negated_lazily(weight.detach()))

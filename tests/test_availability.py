@@ -1,4 +1,4 @@
-"""What runs where Triton or Gluon does not, and that nothing runs on a fake tensor."""
+"""Test the fallbacks where Triton or Gluon cannot run, and that no kernel runs on a fake tensor."""
 
 import os
 import subprocess
@@ -27,7 +27,7 @@ def unprobed(monkeypatch):
 
 
 def backends_of_two_steps():
-    """The backends that ran, and the library's warnings."""
+    """Return the backends that ran, and the library's warnings."""
     with (
         warnings.catch_warnings(record=True) as caught,
         mock.patch.object(selection, "load_backend", wraps=selection.load_backend) as load,

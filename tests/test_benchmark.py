@@ -1,4 +1,4 @@
-"""The benchmark, at shapes so small that only its errors and its bookkeeping mean anything."""
+"""Run the benchmark at shapes so small that only its errors and its bookkeeping mean anything."""
 
 import itertools
 import json
@@ -19,7 +19,7 @@ QUICK = "--burst=0.001", "--rounds=2"
 
 @pytest.fixture
 def run(tmp_path):
-    """Runs the benchmark in this process, and gives the rows that it saved, by peer."""
+    """Return a function that runs the benchmark in this process, and gives its rows by peer."""
 
     def run(*flags, shape="40,16,101"):
         assert benchmark.main([shape, *QUICK, f"--json={tmp_path}/saved.json", *flags]) == 0

@@ -1,4 +1,4 @@
-"""A streamed bfloat16 dW is summed in float16, which must cost it neither range nor precision."""
+"""Gradient-in-forward sums a bfloat16 dW in float16, which must cost no range or precision."""
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ from vp_xent.planner import MAX_BLOCK_SCALED_CHUNKS
 
 @pytest.fixture(params=["torch", "triton"] if HOPPER else ["torch"])
 def backend(request, monkeypatch):
-    """Those that pack. The test fails unless it did."""
+    """Give each backend with a block-scaled accumulator, and fail a test that did not use it."""
     finished, finish = [], BlockScaledAccumulator.finish
     monkeypatch.setattr(BlockScaledAccumulator, "finish", lambda *a: finished.append(finish(*a)))
     yield request.param
@@ -40,8 +40,8 @@ def test_the_most_chunks_add_little_error(backend, width):
     with scheduled("saved"):
         at_once = fused(*inputs, backend=backend)[2]
     with scheduled("in_forward"):
-        packed = fused(*inputs, backend=backend)[2]
-    assert error(packed, want) < 1.06 * error(at_once, want)
+        block_scaled = fused(*inputs, backend=backend)[2]
+    assert error(block_scaled, want) < 1.06 * error(at_once, want)
 
 
 def test_each_class_keeps_its_own_range(backend):
@@ -75,7 +75,7 @@ def test_chunks_of_very_different_sizes(backend, first):
 
 
 @each("grad_output", 2.0**-60, 2.0**60)
-def test_any_upstream_gradient(backend, grad_output):
+def test_any_grad_output(backend, grad_output):
     with scheduled("in_forward"):
         check(*draw(300, 64, 600, BF16), grad_output, backend=backend)
 

@@ -1,4 +1,4 @@
-"""Saving on some ranks and loading on others: the modules, and the trainer."""
+"""Save the modules and the trainer on some number of ranks, and load them on another."""
 
 import json
 import zlib
@@ -36,7 +36,7 @@ def test_a_resumed_run_is_the_unbroken_one(precision, tmp_path, capsys):
 
 
 def test_a_run_of_2_ranks_goes_on_alone(tmp_path):
-    """With 11 classes. Had the ranks' moments been mixed up, the later losses would differ."""
+    """The text has 11 classes. Had the ranks' moments been mixed up, later losses would differ."""
     unbroken, flag = losses_of(tmp_path), f"--checkpoints={tmp_path}/run"
     torchrun(2, "vp_xent", "train", f"--text={tmp_path}/text", "--steps=2", flag)
     assert losses_of(tmp_path, flag) == pytest.approx(unbroken, abs=2e-6, rel=0)

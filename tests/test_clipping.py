@@ -1,4 +1,4 @@
-"""`clip_grad_norm_` on one device. `ranks/test_clipping.py` has it sharded."""
+"""Test `clip_grad_norm_` on one device. `ranks/test_clipping.py` tests it sharded."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The adapters against float64. `test_peers.py` has them beside the libraries themselves."""
+"""Compare the adapters with float64. `test_peers.py` compares them with the real libraries."""
 
 import copy
 import inspect
@@ -113,8 +113,8 @@ def test_unsloths_head_module_keeps_its_adapter(kind, monkeypatch):
     if kind == "hooked":
         head.register_forward_hook(lambda module, inputs, logits: 2 * logits)
     dense, (hidden, _, target) = copy.deepcopy(head).double(), draw((2, 20), 16, 50)
-    wide = leaf(hidden.double())
-    want = F.cross_entropy(dense(wide)[:, :-1].mT / 2, target[:, 1:])
+    fp64 = leaf(hidden.double())
+    want = F.cross_entropy(dense(fp64)[:, :-1].mT / 2, target[:, 1:])
     if kind in ("lora", "two adapters", "merged", "disabled"):
         monkeypatch.delattr(unsloth, "cross_entropy")  # these never make the logits
     got = unsloth.unsloth_fused_ce_loss(
@@ -122,7 +122,7 @@ def test_unsloths_head_module_keeps_its_adapter(kind, monkeypatch):
     )
     (got + want).backward()
     assert error(got, want) < 2e-5
-    for mine, theirs in zip([hidden, *head.parameters()], [wide, *dense.parameters()], strict=True):
+    for mine, theirs in zip([hidden, *head.parameters()], [fp64, *dense.parameters()], strict=True):
         assert mine.grad is theirs.grad is None or error(mine.grad, theirs.grad) < 2e-5
 
 
@@ -148,7 +148,7 @@ def test_unsloths_scaling_is_in_the_gradients_only(scaling):
     ],
 )
 def test_unsloths_scaling_is_applied_once(scaling, grad_output, factor):
-    """Whether or not the caller scales the loss too, and divides it among 8 micro-batches."""
+    """This holds whether or not the caller also scales the loss, or divides it by 8."""
     inputs = draw((2, 20), 16, 9)
     got = run(unsloths, *inputs, grad_output, scaling=scaling)
     assert_matches(got, exact(*inputs, factor, shift=True), FP32)
@@ -171,7 +171,7 @@ def test_unsloth_casts_hidden_to_the_head_and_takes_flat_labels():
         ({"target_gb": "1"}, TypeError, "target_gb must be a number"),
     ],
 )
-def test_unsloth_refuses(options, kind, message):
+def test_unsloth_rejects(options, kind, message):
     with pytest.raises(kind, match=message):
         unsloths(*draw((2, 20), 16, 9), **options)
 
@@ -214,7 +214,7 @@ def test_megatrons_smoothing_leaves_the_label_out(share):
     assert max(map(error, got, want)) < 1e-6
 
 
-def test_megatrons_batch_invariance_is_refused():
+def test_megatrons_batch_invariance_is_rejected():
     with pytest.raises(ValueError, match="batch_invariant_tp_shards is not supported"):
         megatron.vocab_parallel_cross_entropy(*draw_logits((5, 2, 4)), batch_invariant_tp_shards=8)
 
@@ -241,7 +241,7 @@ def test_ligers_options(reduction):
     {"accum_dtype": torch.float64},
     {"lse_square_scale": 0.1, "ce_weight": torch.ones(9)},
 )
-def test_what_of_liger_is_not_served_raises(options):
+def test_what_of_liger_is_not_supported_raises(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         Liger(**options)
     module, (hidden, weight, target) = Liger(), draw(30, 16, 9)

@@ -1,4 +1,4 @@
-"""Every public function under torch.compile, and the operators that it sees."""
+"""Test every public function under torch.compile, and the operators that the compiler sees."""
 
 from collections import defaultdict
 from contextlib import nullcontext
@@ -115,7 +115,7 @@ def test_checkpointing_inside_the_graph(name):
     assert_same_bits(subject.step(*subject.batch(), compiled), subject.step(*subject.batch()))
 
 
-def test_a_compiled_embedding_refuses_a_bad_id():
+def test_a_compiled_embedding_rejects_a_bad_id():
     subject = Subject("modules")
     with pytest.raises(ValueError, match="ids holds 600, outside the vocabulary"):
         whole(subject.embedding)(subject.batch()[1].clamp(min=600))
@@ -141,7 +141,7 @@ def test_inductor_with_reduced_overhead():
 
 
 class Recording(TorchDispatchMode):
-    """The arguments and the results of this library's operators."""
+    """Records the arguments and the results of this library's operators."""
 
     def __init__(self):
         super().__init__()
@@ -190,7 +190,7 @@ def test_what_a_compiled_forward_saves_is_on_its_device(schedule):
     assert all(each.is_meta for each in outputs)
 
 
-def test_a_compiled_backward_learns_how_many_tokens_forward_scored(monkeypatch):
+def test_a_compiled_backward_learns_the_number_of_valid_tokens(monkeypatch):
     subject = Subject("loss")
     hidden, target = subject.batch(ignored=0.5)
     compiled, want = whole(subject.function), subject.step(hidden, target)
@@ -206,7 +206,7 @@ def test_a_compiled_backward_learns_how_many_tokens_forward_scored(monkeypatch):
 
 
 def calls_of(function, *inputs):
-    """For each operator, its arguments in a compiled forward, and in a step under a mode."""
+    """Return each operator's arguments, from a compiled forward and from a step under a mode."""
     calls = {}
 
     def note(graph, _):
@@ -235,7 +235,7 @@ def calls_of(function, *inputs):
 
 @pytest.fixture
 def group():
-    """Of this process alone. Some operators are for sharded calls only."""
+    """Make a group of this process alone, since some operators are for sharded calls only."""
     backend = "nccl" if DEVICE == "cuda" else "gloo"
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     yield dist.group.WORLD

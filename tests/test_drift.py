@@ -1,4 +1,4 @@
-"""The sketch and the stamp: their margins against false alarms, and that the backends agree."""
+"""Test that the sketch and the stamp raise no false alarms, and that the backends agree on them."""
 
 import pytest
 import torch
@@ -10,9 +10,9 @@ from vp_xent.kernels.api import IndexedRows
 from vp_xent.kernels.selection import load_backend
 
 
-def sketch(hidden, weight=None, backend="torch", scored=None):
+def sketch(hidden, weight=None, backend="torch", num_valid=None):
     rows, out = torch.arange(len(hidden), device=DEVICE), torch.zeros(drift.SKETCH_SIZE).to(DEVICE)
-    count = rows.new_tensor([len(hidden) if scored is None else scored])
+    count = rows.new_tensor([len(hidden) if num_valid is None else num_valid])
     load_backend(backend, 0).write_sketch(IndexedRows(hidden.detach(), rows), count, weight, out)
     return out
 
@@ -27,10 +27,10 @@ def distance(first, second):
 def test_the_backends_sketch_alike(tokens, width, dtype):
     pytest.importorskip("triton")
     hidden, weight, _ = draw(tokens, width, 21, dtype)
-    for scored in 0, (tokens + 1) // 2:
+    for num_valid in 0, (tokens + 1) // 2:
         inputs = hidden.detach().clone(), weight.detach().T.contiguous().T
-        inputs[0][scored:] = torch.nan
-        got, want = (sketch(*inputs, backend, scored) for backend in ("triton", "torch"))
+        inputs[0][num_valid:] = torch.nan
+        got, want = (sketch(*inputs, backend, num_valid) for backend in ("triton", "torch"))
         assert error(got, want) < 1e-5
 
 

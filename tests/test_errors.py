@@ -1,4 +1,4 @@
-"""Bad input on one device. `ranks/test_errors.py` has the same on several."""
+"""Test bad input on one device. `ranks/test_errors.py` does the same on several."""
 
 import math
 from inspect import signature
@@ -122,12 +122,12 @@ def test_without_the_wait_a_bad_value_gives_nan(backend, name):
     assert all(each.isnan().all() for each in (*values, top_logprobs, *gradients))
 
 
-def test_triton_refuses_float64():
+def test_triton_rejects_float64():
     with pytest.raises(ValueError, match="backend='triton' does not serve float64"):
         fused(*draw(6, 8, 4, FP64), backend="triton")
 
 
-def test_triton_refuses_the_cpu_without_its_interpreter(monkeypatch):
+def test_triton_rejects_the_cpu_without_its_interpreter(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(ValueError, match="TRITON_INTERPRET=1; the tensors are on cpu"):

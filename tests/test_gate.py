@@ -1,4 +1,4 @@
-"""The core of `--quick`: a few calls that launch every kernel between them, against float64."""
+"""`--quick` runs these few calls, which together launch every kernel, against float64."""
 
 import ast
 from pathlib import Path
@@ -19,7 +19,7 @@ ONLY_ON_HOPPER = {
 
 
 def every_kernel():
-    """The names of all kernels that the package passes to a `launch`."""
+    """Return the names of all kernels that the package passes to a `launch`."""
     files = Path(kernels.__file__).parent.rglob("*.py")
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
     calls = [node for node in nodes if isinstance(node, ast.Call)]

@@ -1,4 +1,4 @@
-"""What only a GPU can show."""
+"""These tests check what only a GPU can show."""
 
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -80,7 +80,7 @@ def test_the_portable_kernel_on_hopper(mix, monkeypatch):
 
 @each("budget", None, 96 * 2**20)
 def test_a_new_count_of_tokens_compiles_nothing(budget, monkeypatch):
-    """The planner's own plans, with counts that fill the last wave of tiles and that do not."""
+    """This uses the planner's own plans, with the last wave of tiles both full and partial."""
     import triton
 
     hidden, weight, target = draw(8448, 512, 8200, BF16, ignored=0)
@@ -117,7 +117,7 @@ def test_a_profilers_hook_sees_every_launch():
     } <= set(names)
 
 
-def test_the_tiles_and_loads_of_a_card_without_tma(schedule, monkeypatch):
+def test_the_tiles_and_loads_of_a_gpu_without_tma(schedule, monkeypatch):
     from vp_xent.kernels.triton import gemm, launcher, prologue, rows
 
     monkeypatch.setattr(selection, "_gluon_runs", lambda device: False)
@@ -188,7 +188,7 @@ def test_tf32_follows_pytorchs_switch(backend):
     assert_matches(fused(*inputs, backend=backend), want, FP32)
 
 
-def test_pytorchs_switch_for_float16_sums_changes_nothing(backend, schedule, monkeypatch):
+def test_pytorchs_switch_for_float16_accumulation_changes_nothing(backend, schedule, monkeypatch):
     inputs = draw(300, 64, 1101, FP16)
     want = fused(*inputs, 100.0, backend=backend)
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
@@ -196,7 +196,7 @@ def test_pytorchs_switch_for_float16_sums_changes_nothing(backend, schedule, mon
     assert torch.backends.cuda.matmul.allow_fp16_accumulation
 
 
-def test_the_wait_ends_while_the_first_product_runs():
+def test_the_wait_ends_while_the_first_gemm_runs():
     inputs = draw(8192, 1024, 65536, BF16)
     fused(*inputs)
     torch.cuda.synchronize()
@@ -213,13 +213,13 @@ def test_the_wait_ends_while_the_first_product_runs():
     assert not torch.cuda.current_stream().query()
 
 
-def test_threads_and_inference_mode_each_read_their_own_record():
+def test_threads_and_inference_mode_each_read_their_own_header():
     """Calls share the pinned memory that their counts of tokens come back in."""
     hidden, weight, target = draw(300, 64, 1101, BF16, ignored=0)
 
-    def losses(scored):
-        labels = target.masked_fill(torch.arange(300, device="cuda") >= scored, -100)
-        with torch.inference_mode(scored == 10):
+    def losses(num_valid):
+        labels = target.masked_fill(torch.arange(300, device="cuda") >= num_valid, -100)
+        with torch.inference_mode(num_valid == 10):
             got = [vp_xent.linear_cross_entropy(hidden, weight, labels) for _ in range(30)]
         return torch.stack(got).detach(), exact(hidden, weight, labels)[0]
 
@@ -229,7 +229,7 @@ def test_threads_and_inference_mode_each_read_their_own_record():
 
 
 def captured(step):
-    """A graph of `step`, what it gave beforehand, and what a replay writes to."""
+    """Return a CUDA graph of `step`, its result before capture, and what a replay writes to."""
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -255,7 +255,7 @@ def test_a_cuda_graph_replays_with_other_labels(backend, schedule, dtype):
 
 
 def check_replays(subject):
-    """With other labels, and other counts of ignored tokens."""
+    """Replay the graph with other labels, and other counts of ignored tokens."""
     hidden, target = subject.batch(300)
     graph, _, got = captured(lambda: subject.step(hidden, target))
     for seed, ignored in enumerate([0.0, 0.7]):
@@ -284,9 +284,11 @@ def test_a_side_stream(backend, name):
     assert_same_bits(got, want)
 
 
-def test_a_call_works_after_the_card_has_run_out_of_memory():
+def test_a_call_works_after_the_gpu_has_run_out_of_memory():
     hidden, weight, target = draw(300, 64, 2**20, BF16, ignored=0)
-    tokens = torch.cuda.get_device_properties(0).total_memory // 2**20  # for twice as much of E
+    tokens = (
+        torch.cuda.get_device_properties(0).total_memory // 2**20
+    )  # exp_logits would fill it twice
     many = leaf(hidden[:1].expand(tokens, 64)), weight, target[:1].expand(tokens)
     want, before = fused(hidden, weight, target), torch.cuda.memory_allocated()
     with pytest.raises(torch.OutOfMemoryError):

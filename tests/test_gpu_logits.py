@@ -1,4 +1,4 @@
-"""What only a GPU can show of the functions on logits that already exist."""
+"""These tests check what only a GPU can show of the functions on existing logits."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Inputs on which fused losses are known to go wrong, each with its right value."""
+"""Test inputs on which fused losses are known to go wrong, each against its right value."""
 
 import math
 
@@ -85,7 +85,7 @@ def test_only_the_label_is_not_masked(backend, schedule, given, masked):
 
 
 @each("step", 20.0, 33.5, 34.5, 35.5, 200.0, -200.0)
-def test_later_classes_far_from_the_probed_ones(backend, schedule, step):
+def test_later_classes_far_from_the_sampled_ones(backend, schedule, step):
     logits = torch.randn(1200, generator=torch.Generator().manual_seed(0)) / 4
     logits[300] += step
     logits[700:] += step - 8
@@ -106,7 +106,7 @@ def test_a_logit_that_is_nan_or_infinite_shows(backend, schedule, given, value, 
 @each("tokens", 0, 5)
 @cannot_take("in_forward", reduction=["none"])
 @cannot_take("chunked", tokens=[0])
-def test_nothing_to_score(backend, schedule, tokens, reduction, host_sync):
+def test_no_valid_token(backend, schedule, tokens, reduction, host_sync):
     hidden, weight, target = draw(tokens, 64, 600, FP16, ignored=1.1)
     options = {"backend": backend, "reduction": reduction, "host_sync": host_sync}
     loss, grad_hidden, grad_weight = fused(hidden, weight, target, **options)
@@ -155,21 +155,21 @@ def test_float16_follows_the_size_of_its_inputs(backend, schedule, grad_output):
 
 @each("labels", [0, 1], [-100, 1])
 @cannot_take("in_forward")
-def test_upstream_gradient_for_each_token(backend, schedule, given, labels):
+def test_a_grad_output_for_each_token(backend, schedule, given, labels):
     inputs = given([1.0, 0.0, 2.0], labels)
     check(*inputs, torch.tensor([1.0, 3.0]), backend=backend, reduction="none", slack=3)
 
     hidden, weight, _ = inputs
     losses = vp_xent.linear_cross_entropy(*inputs, backend=backend, reduction="none")
-    losses.sum().backward()  # an upstream of stride 0
+    losses.sum().backward()  # This grad_output has stride 0.
     got = losses.detach(), hidden.grad, weight.grad
     assert_matches(got, exact(*inputs, 1.0, reduction="none"), hidden.dtype, slack=3)
 
 
 @each("classes", 2, 3, 70)
 @each("dtype", BF16, FP32, "autocast")
-def test_rounding_cannot_lift_a_reference_above_huge_logits(backend, dtype, classes):
-    """It comes from a product of its own. If it stood 90 too high, all of E would underflow."""
+def test_rounding_cannot_raise_the_max_estimate_above_huge_logits(backend, dtype, classes):
+    """`max_estimate` has its own GEMM. Were it 90 too high, all `exp_logits` would underflow."""
     hidden, weight, target = draw(200, 520, classes, BF16 if dtype == BF16 else FP32, ignored=0)
     options = {"logit_scale": 1e9, "reduction": "none"}
     with torch.autocast(target.device.type, BF16, enabled=dtype == "autocast"):
@@ -179,7 +179,7 @@ def test_rounding_cannot_lift_a_reference_above_huge_logits(backend, dtype, clas
     assert (got - want).abs().max() < 1e-4 * want.max()
 
 
-def test_chunks_whose_signed_weights_cancel_lose_nothing_to_streaming(backend):
+def test_chunks_whose_signed_weights_cancel_lose_nothing_to_gradient_in_forward(backend):
     hidden, weight, target = draw(256, 64, 600, BF16, ignored=0)
     inputs = leaf(hidden.repeat(2, 1)), weight, target.repeat(2)
     signs = torch.tensor([1, -1 + 2**-8], device=target.device).repeat_interleave(256)

@@ -1,4 +1,4 @@
-"""The Triton kernels: what they compile to, and where they write."""
+"""Check what the Triton kernels compile to, and where they write."""
 
 import json
 import os
@@ -101,8 +101,8 @@ def guarded(monkeypatch):
         storage, offset = buffers[-1].untyped_storage(), band // dtype.itemsize
         return torch.empty(0, dtype=dtype, device=like.device).set_(storage, offset, shape)
 
-    def copied(tensor, trains=True):
-        return leaf(tensor.new_empty(tensor.shape).copy_(tensor), trains)
+    def copied(tensor, requires_grad=True):
+        return leaf(tensor.new_empty(tensor.shape).copy_(tensor), requires_grad)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
     monkeypatch.setattr(cases, "leaf", copied)

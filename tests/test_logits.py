@@ -1,4 +1,4 @@
-"""`cross_entropy` on logits that already exist."""
+"""Test `cross_entropy` on logits that already exist."""
 
 import math
 from functools import partial
@@ -88,7 +88,7 @@ def test_a_logit_that_is_not_finite_shows_in_its_own_token_only(backend, value, 
 
 
 @each("shape", (0, 7), (2, 0, 7), (5, 7))
-def test_nothing_to_score(backend, shape):
+def test_no_valid_token(backend, shape):
     logits, target = draw_logits(shape, ignored=1)
     loss, gradient = step(logits, target, backend=backend)
     assert loss == 0 and gradient.shape == shape and not gradient.any()
@@ -168,7 +168,7 @@ def test_in_place_whatever_else_needs_the_logits_gets_them(other):
 
     def gradient(in_place):
         # Unlike `save_on_cpu`, these hooks keep the very memory on a GPU too.
-        hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept)
+        hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
         with hooks:
             logits = source.tanh() if "producer" in other else None
         logits, term = source * 1 if logits is None else logits, 0

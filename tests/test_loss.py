@@ -1,4 +1,4 @@
-"""The loss and its gradients on one device, against float64."""
+"""Compare the loss and its gradients on one device with float64."""
 
 from unittest import mock
 
@@ -85,20 +85,20 @@ def test_a_single_class_has_no_loss(backend, schedule):
 
 @each("dtype", BF16, FP16, FP32)
 @each("spread", 30, 1000)
-def test_logits_that_leave_the_window(backend, schedule, dtype, spread):
+def test_logits_that_pass_the_rescale_threshold(backend, schedule, dtype, spread):
     hidden, weight, target = draw(140, 64, 1101, dtype, spread=spread)
     # Float32 itself rounds logits of this size by more than the usual bound.
     check(hidden, weight, target, 512.0, backend=backend, slack=20 if dtype == FP32 else 1)
 
 
 def spaced(tensor, dimension):
-    """The same values, with a NaN between any two along `dimension`."""
-    wider = torch.stack([tensor, torch.full_like(tensor, torch.nan)], dimension + 1)
-    return wider.select(dimension + 1, 0)
+    """Return the same values, with a NaN between any two along `dimension`."""
+    padded = torch.stack([tensor, torch.full_like(tensor, torch.nan)], dimension + 1)
+    return padded.select(dimension + 1, 0)
 
 
 def shifted(tensor):
-    """The same values, at an address that is no multiple of 16."""
+    """Return the same values, at an address that is no multiple of 16."""
     return F.pad(tensor.flatten(), (1, 0))[1:].view(tensor.shape)
 
 
@@ -155,15 +155,15 @@ def test_ignored_tokens_may_hold_nan(backend, schedule, reduction, dtype, host_s
 
 
 @pytest.fixture
-def products(monkeypatch):
-    """The number of terms in each of backward's two products."""
+def gemm_sizes(monkeypatch):
+    """Count the multiply-adds in dgrad and in wgrad."""
     counts = {"dx": 0, "dw": 0}
 
-    def count(owner, name, product, first=0):
+    def count(owner, name, gemm, first=0):
         original = getattr(owner, name)
 
         def counted(*args, **kwargs):
-            counts[product] += args[first].numel() * args[first + 1].shape[1]
+            counts[gemm] += args[first].numel() * args[first + 1].shape[1]
             original(*args, **kwargs)
 
         monkeypatch.setattr(owner, name, counted)
@@ -179,30 +179,30 @@ def products(monkeypatch):
     return counts
 
 
-@each("trains", (True, True), (True, False), (False, True), (False, False))
+@each("requires_grad", (True, True), (True, False), (False, True), (False, False))
 @each("reduction", "mean", "none")
-@cannot_take("saved", "in_forward", trains=[(False, False)])
-@cannot_take("in_forward", reduction=["none"], trains=[(True, True), (False, True)])
-def test_products_are_for_scored_tokens_and_trained_inputs_only(
-    backend, schedule, reduction, trains, products
+@cannot_take("saved", "in_forward", requires_grad=[(False, False)])
+@cannot_take("in_forward", reduction=["none"], requires_grad=[(True, True), (False, True)])
+def test_gemms_cover_only_valid_tokens_and_inputs_that_require_grad(
+    backend, schedule, reduction, requires_grad, gemm_sizes
 ):
     hidden, weight, target = draw(300, 64, 600, BF16, ignored=0.5)
     grad_output = torch.randn(300) if reduction == "none" else None
-    inputs = leaf(hidden, trains[0]), leaf(weight, trains[1]), target
+    inputs = leaf(hidden, requires_grad[0]), leaf(weight, requires_grad[1]), target
     check(*inputs, grad_output, backend=backend, reduction=reduction)
     terms = int((target != -100).sum()) * 64 * 600
-    assert products == {"dx": terms * trains[0], "dw": terms * trains[1]}
+    assert gemm_sizes == {"dx": terms * requires_grad[0], "dw": terms * requires_grad[1]}
 
 
 @each("mode", torch.no_grad, torch.inference_mode)
 @cannot_take("saved", "in_forward")
-def test_no_gradients_means_one_product(backend, schedule, mode, products):
+def test_no_gradients_means_one_gemm(backend, schedule, mode, gemm_sizes):
     inputs = draw(150, 64, 600, BF16)
     with mode():
         loss = vp_xent.linear_cross_entropy(*inputs, backend=backend)
     assert error(loss, exact(*inputs)[0]) < 2e-5
     assert not loss.requires_grad
-    assert products == {"dx": 0, "dw": 0}
+    assert gemm_sizes == {"dx": 0, "dw": 0}
 
 
 @each("dtypes", (BF16, FP32, BF16), (FP32, FP32, FP16), (FP32, BF16, BF16), (FP16, FP32, BF16))

@@ -1,4 +1,4 @@
-"""What a step really allocates, against its budget."""
+"""Compare what a step really allocates with its budget."""
 
 import itertools
 from functools import cache
@@ -28,7 +28,7 @@ from vp_xent.planner import MIB, Plan, memory
 
 @cache
 def workspace_of_each_gemm():
-    """The bytes that cuBLAS takes anew in each call: 0 on a torch that keeps its workspace."""
+    """Return the bytes that cuBLAS takes anew in each call, or 0 if torch keeps its workspace."""
     a, out = torch.ones(2, 256, 256, device="cuda", dtype=BF16)
     torch.mm(a, a, out=out)
     torch.cuda.reset_peak_memory_stats()
@@ -38,7 +38,7 @@ def workspace_of_each_gemm():
 
 
 def peak_of(step, device):
-    """What `step` returns, and the most that it has allocated at once."""
+    """Return the result of `step`, and the most that it has allocated at once."""
     if device == "cuda":
         # Autograd's own thread would free one step's tensors during the next, and hide the peak.
         with torch.autograd.set_multithreading_enabled(False):
@@ -62,7 +62,7 @@ def peak_of(step, device):
 def measure(
     hidden, weight, target, autocast=None, function=vp_xent.linear_cross_entropy, **options
 ):
-    """A step's results, and its peak allocation beyond the gradients that it returns."""
+    """Return a step's results, and its peak allocation beyond the gradients that it returns."""
 
     def step():
         with torch.autocast(hidden.device.type, autocast or BF16, enabled=autocast is not None):
@@ -162,7 +162,7 @@ def test_no_mix_of_options_breaks_the_budget(backend, dtype, reduction, mib, mix
     assert measure(hidden, weight, target, **options, **MIXES[mix](weight, target))[1] <= mib * MIB
 
 
-def test_packed_sums_of_a_few_features_keep_the_budget():
+def test_a_block_scaled_accumulator_of_a_few_features_keeps_the_budget():
     inputs = draw(2048, 8, 6500, BF16, ignored=0)
     assert measure(*inputs, memory_budget=5.5 * MIB, backend="torch")[1] <= 5.5 * MIB
 
@@ -182,8 +182,8 @@ def test_a_recomputed_block_borrows_the_weights_gradient(backend, variant):
     hidden, weight, options = VARIANTS[variant](hidden.to(BF16).float(), weight.to(BF16).float())
     inputs, size = (leaf(hidden), leaf(weight), target), 2 if options else hidden.itemsize
     enough, peaks = 2048 * size // weight.itemsize, []  # rows of dW, to hold the block
-    for kept in enough - 512, enough:
-        plan = Plan(False, 512, kept, 2048, MIB)
+    for saved_cols in enough - 512, enough:
+        plan = Plan(False, 512, saved_cols, 2048, MIB)
         with mock.patch.object(planner, "make_plan", return_value=plan) as spy:
             got, peak = measure(*inputs, reduction="none", backend=backend, **options)
         assert peak <= memory(spy.call_args.args[0], plan)

@@ -1,4 +1,4 @@
-"""The modules on one device. `ranks/test_modules.py` has them sharded."""
+"""Test the modules on one device. `ranks/test_modules.py` tests them sharded."""
 
 import copy
 import pickle

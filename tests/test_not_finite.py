@@ -1,4 +1,4 @@
-"""NaN and infinity show wherever they do in the reference, and nowhere if they are not scored."""
+"""NaN and infinity show wherever they do in the reference, and never from an ignored token."""
 
 import math
 
@@ -21,9 +21,9 @@ from tests.harness import (
 from vp_xent import reference
 
 PLACES = {  # token 1 has the label 9, token 2 is ignored, and no label is 2 or 555
-    "a scored token": ("hidden", (1, 3)),
+    "a valid token": ("hidden", (1, 3)),
     "a label's row": ("weight", (9, 3)),
-    "a probed row": ("weight", (2, 3)),
+    "a sampled row": ("weight", (2, 3)),
     "a late row": ("weight", (555, 3)),
     "a row that every token weighs down": ("weight", (555, 4)),
     "the bias": ("bias", 555),
@@ -56,8 +56,8 @@ def step(library, hidden, weight, bias, target, **options):
 
 
 def shown_by_the_reference(*inputs, **options):
-    wide = [each.double() if each.is_floating_point() else each for each in inputs]
-    return [~each.isfinite() for each in step(reference, *wide, **options)]
+    fp64 = [each.double() if each.is_floating_point() else each for each in inputs]
+    return [~each.isfinite() for each in step(reference, *fp64, **options)]
 
 
 @each("mix", "plain", "cap", *map(slow, list(MIXES)[2:]))
@@ -77,11 +77,11 @@ def test_it_shows_in_each_element_where_the_reference_has_it(backend, schedule, 
 @cannot_take("in_forward")
 def test_an_ignored_token_reaches_nothing(backend, schedule, value):
     hidden, weight, target = draw(40, 64, 600, FP16)
-    grad_output, unscored = torch.ones(40, device=DEVICE), target == -100
+    grad_output, ignored = torch.ones(40, device=DEVICE), target == -100
     options = {"backend": backend, "reduction": "none", "host_sync": False}
     want = fused(hidden, weight, target, grad_output, **options)
-    hidden = leaf(hidden.masked_fill(unscored[:, None], value))
-    got = fused(hidden, weight, target, grad_output.masked_fill(unscored, value), **options)
+    hidden = leaf(hidden.masked_fill(ignored[:, None], value))
+    got = fused(hidden, weight, target, grad_output.masked_fill(ignored, value), **options)
     assert all(map(torch.equal, got, want))
 
 

@@ -1,4 +1,4 @@
-"""Each option of the loss, on inputs whose right value is known."""
+"""Test each option of the loss, on inputs whose right value is known."""
 
 import math
 from unittest import mock
@@ -106,7 +106,7 @@ def test_a_masked_label_or_smoothed_class_has_an_infinite_loss(backend, schedule
 
 @each("smoothing", 0.0, 0.5)
 @cannot_take("chunked")
-@cannot_take("saved", "in_forward", given=["wide-bfloat16"], smoothing=[0.5])
+@cannot_take("saved", "in_forward", given=["h64-bfloat16"], smoothing=[0.5])
 def test_under_a_cap_a_masked_class_has_the_lowest_logit(backend, schedule, given, smoothing):
     inputs = given([0.0, 0.5, 0.0], [2])
     bias = leaf(tensor([0, 0, -math.inf], inputs[0].dtype))
@@ -190,7 +190,7 @@ def test_a_shifted_uint8_sequence_still_ignores_its_last_position():
 
 @each("shape", (0, 3), (3, 0), (3, 1))
 @cannot_take("chunked")
-def test_nothing_to_score_with_every_option(backend, schedule, shape):
+def test_no_valid_token_with_every_option(backend, schedule, shape):
     hidden, weight, target = draw(shape, 64, 40, FP16)
     options = {
         "bias": leaf(weight[:, 0]),
@@ -220,7 +220,7 @@ def test_autocast_casts_the_bias_too(backend, schedule, cast):
 
 @each("reduction", "mean", "none")
 @cannot_take("in_forward", reduction=["none"])
-def test_only_the_bias_trains(backend, schedule, reduction):
+def test_only_the_bias_requires_grad(backend, schedule, reduction):
     hidden, weight, target = draw(150, 64, 600, BF16)
     inputs = (
         leaf(hidden, False),
@@ -288,7 +288,7 @@ def test_same_bits_twice_and_inputs_untouched(backend, schedule):
         (BF16, {"softcap": 5, "label_smoothing": 0.1}, True),
     ],
 )
-def test_which_mix_costs_a_fourth_product(dtype, options, recomputes):
+def test_which_mix_costs_a_fourth_gemm(dtype, options, recomputes):
     with mock.patch.object(
         TorchBackend, "recompute_dlogits", autospec=True, side_effect=TorchBackend.recompute_dlogits
     ) as spy:

@@ -1,4 +1,4 @@
-"""What a patched model may do with its logits, on a small model that needs no framework."""
+"""Test what a patched model may do with its logits, on a small model that needs no framework."""
 
 import copy
 import functools
@@ -61,7 +61,7 @@ def ramp(z):
     return torch.linspace(0.5, 2, V, device=z.device, dtype=z.dtype)
 
 
-SERVED = {
+FUSED = {
     "plain": plain,
     "scaled": lambda z, y: plain(2 * z.mul(0.4).div(3) * 5, y),
     "capped": lambda z, y: plain((torch.tanh(z * 3 / 2) * 2).div(0.7), y),
@@ -78,9 +78,9 @@ SERVED = {
 }
 
 
-@each("ending", *SERVED)
-def test_what_is_served_never_makes_logits(ending):
-    model = Model(SERVED[ending])
+@each("ending", *FUSED)
+def test_what_is_fused_never_makes_logits(ending):
+    model = Model(FUSED[ending])
     with fused():
         assert_like_stock(model)
 
@@ -121,7 +121,7 @@ def hooked_after_the_loss(z, y):
     return loss
 
 
-NOT_SERVED = {
+NOT_FUSED = {
     "`add`": lambda z, y: plain(z + ramp(z), y),
     "`sub`": lambda z, y: plain(ramp(z) - z, y),
     "`mul": lambda z, y: plain(z * -1, y),
@@ -147,9 +147,9 @@ NOT_SERVED = {
 }
 
 
-@each("reason", *NOT_SERVED)
+@each("reason", *NOT_FUSED)
 def test_all_else_gets_real_logits_and_one_warning(reason):
-    model = Model(NOT_SERVED[reason])
+    model = Model(NOT_FUSED[reason])
     with warns_once(reason):
         assert_like_stock(model)
     assert model(*draw((3, 5), 16, V)[::2])["logits"].shape == (3, 5, V)
@@ -250,7 +250,7 @@ def test_strict_raises_wherever_a_forward_with_labels_would_warn():
         assert_like_stock(Model(), strict=True)
     for reason in "`add`", "custom autograd function":
         with pytest.raises(ValueError, match=f"strict=True.*{reason}"):
-            step(patch(patch(Model(NOT_SERVED[reason]), strict=True), host_sync=False))
+            step(patch(patch(Model(NOT_FUSED[reason]), strict=True), host_sync=False))
     model, (states, _, labels) = patch(Model(), strict=True), draw((3, 5), 16, V)
     with pytest.raises(ValueError, match=r"strict=True.*logits are read"):
         model(states, labels)["logits"].sum()
@@ -261,7 +261,7 @@ def test_strict_raises_wherever_a_forward_with_labels_would_warn():
 
 
 def test_a_forward_that_cannot_start_again_raises():
-    model = patch(Model(NOT_SERVED["custom autograd function"]))
+    model = patch(Model(NOT_FUSED["custom autograd function"]))
     with pytest.raises(RuntimeError, match="Unpatch the model"):
         step(model, cache=[])
 
@@ -319,14 +319,14 @@ def test_options_reach_the_loss_and_are_never_dropped():
     hidden = model.body(states).double()
     want = reference.linear_cross_entropy(hidden, head.weight, labels, bias=head.bias, **options)
     assert error(step(patch(model, memory_budget=2**20, **options))[0], want) < 2e-5
-    model.ending = NOT_SERVED["`add`"]
+    model.ending = NOT_FUSED["`add`"]
     with pytest.raises(ValueError, match=r"cannot apply z_loss or label_smoothing: .*`add`"):
         step(model)
     assert type(model.lm_head) is nn.Linear
     with pytest.raises(ValueError, match=r"cannot apply z_loss .* without labels"):
         model(states)
     with fused():  # an option that is off leaves the model's own alone
-        assert_like_stock(Model(SERVED["options"]), label_smoothing=0.0)
+        assert_like_stock(Model(FUSED["options"]), label_smoothing=0.0)
 
 
 def test_bad_arguments_change_nothing():
@@ -343,7 +343,7 @@ def test_bad_arguments_change_nothing():
 
 
 class Output(dict):
-    """Like a ModelOutput: None is no key, and each value is also an attribute."""
+    """Acts like a ModelOutput: None is no key, and each value is also an attribute."""
 
     def __init__(self, **values):
         super().__init__({key: value for key, value in values.items() if value is not None})
@@ -450,7 +450,7 @@ def test_every_use_of_the_output_gets_the_stock_values_and_gradients(use, compil
     if compiled and use == "second derivative":
         pytest.skip("torch.compile has no second derivative")
     torch.compiler.reset()
-    stock, model = Model(SERVED["capped"]).double(), patch(Model(SERVED["capped"]))
+    stock, model = Model(FUSED["capped"]).double(), patch(Model(FUSED["capped"]))
     call = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
     with warns_once("its output's logits are read"):
         assert max(map(error, step(model, wrapped(call)), step(stock, wrapped(stock)))) < 2e-5
@@ -484,12 +484,12 @@ def test_a_backward_for_some_inputs_includes_the_logits(part):
 
 def test_hooks_on_saved_tensors_compute_no_logits():
     with fused(), torch.autograd.graph.save_on_cpu():
-        assert_like_stock(Model(SERVED["capped"]))
+        assert_like_stock(Model(FUSED["capped"]))
 
 
 def test_a_hook_that_the_fused_loss_would_miss_raises():
     with warns_once("`logsumexp`"):
-        output = patch(Model(NOT_SERVED["`logsumexp`"]))(*draw((3, 5), 16, V)[::2])
+        output = patch(Model(NOT_FUSED["`logsumexp`"]))(*draw((3, 5), 16, V)[::2])
     with pytest.raises(RuntimeError, match=r"vp_xent .* does not pass through its logits"):
         output["logits"].register_hook(torch.neg)
 
@@ -659,17 +659,17 @@ def broken(z, y, classes=V):
 QUICK = "capped", "broken", "autograd function", "does not pass through"
 
 
-@each("ending", *QUICK, *(slow(name) for name in SERVED | NOT_SERVED if name not in QUICK))
+@each("ending", *QUICK, *(slow(name) for name in FUSED | NOT_FUSED if name not in QUICK))
 @pytest.mark.filterwarnings("ignore:vp_xent")
 def test_compiled(ending, uncached):
     torch.compiler.reset()
-    model = Model((SERVED | NOT_SERVED | {"broken": broken})[ending])
-    whole = ending in SERVED and ending not in ("masked", "a module")
+    model = Model((FUSED | NOT_FUSED | {"broken": broken})[ending])
+    whole = ending in FUSED and ending not in ("masked", "a module")
     compiled = torch.compile(model, fullgraph=whole, backend="aot_eager")
     assert_like_stock(model, compiled)
     assert type(model.lm_head) is nn.Linear
     spared = is_lazy(compiled(*draw((3, 5), 16, V)[::2])["logits"])
-    assert spared == (ending not in (*NOT_SERVED, "a module"))
+    assert spared == (ending not in (*NOT_FUSED, "a module"))
 
 
 @pytest.mark.slow

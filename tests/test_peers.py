@@ -1,4 +1,4 @@
-"""The adapters beside the libraries that they stand in for. Each test needs that library."""
+"""Compare the adapters with the libraries that they replace. Each test needs that library."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The planner, at sizes that no test could run."""
+"""Test the planner at sizes that no test could run."""
 
 import itertools
 import random
@@ -49,12 +49,12 @@ def problems(count):
         )
 
 
-def test_a_shard_that_fits_is_kept_whole():
+def test_a_shard_that_fits_is_saved_whole():
     plan = make_plan(LARGE._replace(classes=16032, ranks=8), None)
     assert (plan.grad_in_forward, plan.chunk_size, plan.saved_cols) == (False, 16384, 16032)
 
 
-def test_a_whole_vocabulary_streams_at_any_length():
+def test_a_whole_vocabulary_takes_gradient_in_forward_at_any_length():
     for tokens in 16384, 163840, 1638400:
         problem = LARGE._replace(tokens=tokens, local_tokens=tokens)
         plan = make_plan(problem, None)
@@ -71,28 +71,28 @@ def test_only_a_few_chunks_are_summed_in_16_bits():
         assert not make_plan(problem._replace(can_block_scale=False), budget).block_scaled
 
 
-def test_a_budget_that_only_packed_sums_can_meet_is_met():
+def test_a_budget_that_only_the_block_scaled_accumulator_can_meet_is_met():
     used = {mib: memory(LARGE, make_plan(LARGE, mib * MIB)) / MIB for mib in range(0, 640, 20)}
     assert all(used[mib] <= max(mib, 320) for mib in used)
     assert list(used.values()) == sorted(used.values())
 
 
-def test_a_large_weight_streams_in_half_again_its_size():
+def test_a_large_weight_takes_gradient_in_forward_in_half_again_its_size():
     problem = LARGE._replace(hidden_size=8192)
     assert default_budget(problem) == 1.5 * 128256 * 8192 * 2
     assert make_plan(problem, None).grad_in_forward
 
 
-@each("trains", "nothing", "weight", "bias")
-def test_an_upstream_for_each_token_streams_only_past_a_frozen_head(trains):
+@each("trainable", "nothing", "weight", "bias")
+def test_gradient_in_forward_with_per_token_grad_outputs_needs_a_frozen_head(trainable):
     hidden, weight, bias = (
-        torch.empty(shape, dtype=BF16, device="meta", requires_grad=name in ("hidden", trains))
+        torch.empty(shape, dtype=BF16, device="meta", requires_grad=name in ("hidden", trainable))
         for name, shape in (("hidden", (16384, 4096)), ("weight", (128256, 4096)), ("bias", 128256))
     )
     target = torch.empty(16384, dtype=torch.int64, device="meta")
     with mock.patch.object(planner, "make_plan", wraps=make_plan) as spy:
         vp_xent.linear_cross_entropy(hidden, weight, target, bias=bias, reduction="none")
-    assert make_plan(*spy.call_args.args).grad_in_forward == (trains == "nothing")
+    assert make_plan(*spy.call_args.args).grad_in_forward == (trainable == "nothing")
 
 
 def test_without_gradients_nothing_is_stored():

@@ -1,4 +1,4 @@
-"""`python -m vp_xent plan`, against arithmetic done by hand."""
+"""Compare `python -m vp_xent plan` with arithmetic done by hand."""
 
 import re
 
@@ -17,7 +17,7 @@ ROUND = "--tokens 10000 --hidden 4000 --vocab 100000 --budget 1TiB"
 
 @pytest.fixture
 def plan(capsys):
-    """Runs the command. Returns the entries of each row by its label, and the whole as "text"."""
+    """Return a runner of the command. It gives each row's entries by label, and all as "text"."""
 
     def run(line):
         assert main(["plan", *line.split()]) == 0
@@ -67,7 +67,7 @@ def test_a_budget_that_cannot_hold(plan):
     assert (rows["budget"], rows["budget holds"]) == (["0 B"], ["NO"])
 
 
-def test_one_rank_sends_nothing_and_an_uneven_cut_shows_its_widest_shard(plan):
+def test_one_rank_sends_nothing_and_an_uneven_split_shows_its_largest_shard(plan):
     rows = plan("--tokens 64 --hidden 8 --vocab 9 --ranks 1 4")
     assert rows["classes"] == ["9", "3"]
     assert rows["all-reduce of dX"] == ["-", "1 x 2.03 KiB"]  # 65 rows of 32 bytes

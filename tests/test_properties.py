@@ -1,4 +1,4 @@
-"""Random mixes of all options against float64. `ranks/test_properties.py` has them sharded."""
+"""Compare random combinations of options with float64. `ranks/test_properties.py` shards them."""
 
 import random
 
@@ -39,7 +39,7 @@ def pytest_generate_tests(metafunc):
 
 
 def test_numbered_draws(draw_number):
-    """With --random-calls. Ten in a row share options, dtype, H and strides, and so kernels."""
+    """This needs --random-calls. Ten draws in a row share options, dtype and H, and so kernels."""
     mix, sizes = random.Random(draw_number // 10), random.Random(f"sizes {draw_number}")
     case = draw_case(mix, "torch" if DEVICE == "cpu" else "triton", sizes=sizes)
     print(case)

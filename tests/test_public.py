@@ -1,4 +1,4 @@
-"""The public names and signatures. Programs depend on each line of public.txt: only add to it."""
+"""Pin the public names and signatures. Programs depend on public.txt, so only add to it."""
 
 import importlib
 import inspect

@@ -1,4 +1,4 @@
-"""The limits on sizes, and sizes far above the usual."""
+"""Test the limits on sizes, and sizes far above the usual."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from vp_xent.planner import MIB
 
 
 def zeros(*shape, dtype=BF16):
-    """Of any size, in no memory."""
+    """Return zeros of any shape, without allocating them."""
     return torch.zeros((), dtype=dtype, device=DEVICE).expand(shape)
 
 
@@ -36,12 +36,12 @@ TOO_LARGE = {
 
 
 @each("message", *TOO_LARGE)
-def test_a_size_beyond_the_limits_is_refused_before_any_work(message):
+def test_a_size_beyond_the_limits_is_rejected_before_any_work(message):
     with pytest.raises(ValueError, match=f"{message}.* at most 10"):
         TOO_LARGE[message]()
 
 
-def test_too_many_ranks_are_refused(monkeypatch):
+def test_too_many_ranks_are_rejected(monkeypatch):
     monkeypatch.setattr("vp_xent.distributed.collectives.size", lambda group: 4097)
     with pytest.raises(ValueError, match="size of group must be at most 4096, got 4097"):
         VocabShard.split(10**6, None)

@@ -1,4 +1,4 @@
-"""launch/slurm.sh, with stand-ins for Slurm that start two agents on this machine."""
+"""Test launch/slurm.sh, with stand-ins for Slurm that start two agents on this machine."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""`softmax` and `log_softmax` on one device. `ranks/test_logits.py` has them sharded."""
+"""Test `softmax` and `log_softmax` on one device. `ranks/test_logits.py` tests them sharded."""
 
 import math
 
@@ -61,7 +61,7 @@ def test_any_strides(backend, function, view):
     assert_same_bits(got, want)
 
 
-def test_an_upstream_gradient_without_strides(backend):
+def test_a_grad_output_without_strides(backend):
     logits = draw_logits((3, 4, 40))[0]
     log_softmax(logits, backend=backend).sum().backward()
     assert error(logits.grad, 1 - 40 * logits.double().softmax(-1)) < 1e-6

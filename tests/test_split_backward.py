@@ -20,7 +20,7 @@ from tests.harness import (
     leaf,
     scheduled,
 )
-from tests.test_loss import products  # noqa: F401
+from tests.test_loss import gemm_sizes  # noqa: F401
 from vp_xent import reference
 from vp_xent.ops import linear_ce
 
@@ -35,14 +35,14 @@ def loss_of(library, name, *inputs, **options):
 
 
 def exact_gradients(name, hidden, weight, target, bias):
-    wide = [leaf(each.double()) for each in (hidden, weight, bias)]
-    return torch.autograd.grad(loss_of(reference, name, *wide[:2], target, bias=wide[2]), wide)
+    fp64 = [leaf(each.double()) for each in (hidden, weight, bias)]
+    return torch.autograd.grad(loss_of(reference, name, *fp64[:2], target, bias=fp64[2]), fp64)
 
 
 @each("buffered", False, True)
 @each("name", *OPTIONS, "stats")
 @cannot_take("in_forward", name=["stats"])
-def test_each_gradient_in_a_pass_of_its_own(schedule, name, buffered, products):  # noqa: F811
+def test_each_gradient_in_a_pass_of_its_own(schedule, name, buffered, gemm_sizes):  # noqa: F811
     hidden, weight, target = draw(150, 64, 600, BF16, ignored=0)
     bias, buffer = leaf(weight[:, 0]), torch.zeros_like(weight, dtype=FP32) if buffered else None
     with mock.patch.object(linear_ce, "begin_batch", wraps=linear_ce.begin_batch) as forward:
@@ -55,8 +55,8 @@ def test_each_gradient_in_a_pass_of_its_own(schedule, name, buffered, products):
     want = exact_gradients(name, hidden, weight, target, bias)
     assert max(map(error, got, want)) < GRADIENT_ERROR[BF16]
     assert forward.call_count == 1
-    assert products["dx"] == 150 * 64 * 600
-    assert products["dw"] == 150 * 64 * 600
+    assert gemm_sizes["dx"] == 150 * 64 * 600
+    assert gemm_sizes["dw"] == 150 * 64 * 600
 
 
 @each("checkpointed", False, True)

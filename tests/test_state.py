@@ -1,4 +1,4 @@
-"""No call leaves anything behind, and none minds the mode that PyTorch is in."""
+"""No call leaves state behind, and none depends on the mode that PyTorch is in."""
 
 import gc
 import itertools
@@ -30,7 +30,7 @@ from vp_xent.core.batch import Batch
 
 @contextmanager
 def nothing_stays(but=0):
-    """Not even until the next collection of cycles, which on a GPU could be gigabytes away."""
+    """Assert that tensors are freed without the cycle collector, which may run too late."""
 
     def held():
         tensors = list(map(type, gc.get_objects())).count(torch.Tensor)
@@ -167,7 +167,7 @@ def test_the_next_call_works_wherever_memory_runs_out(schedule, name):
 
 
 def storageless(tensor):
-    """As the functional collectives return it. Its `data_ptr` is 0."""
+    """Wrap a tensor as the functional collectives return it, with a `data_ptr` of 0."""
     return AsyncCollectiveTensor(tensor.detach())
 
 

@@ -1,4 +1,4 @@
-"""`linear_token_stats` on one device, on inputs whose right value is known."""
+"""Test `linear_token_stats` on one device, on inputs whose right value is known."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The trainer, through the launcher that the README opens with."""
+"""Test the trainer through the launcher that the README opens with."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""`python -m vp_xent verify`."""
+"""Test `python -m vp_xent verify`."""
 
 from unittest import mock
 

@@ -1,4 +1,4 @@
-"""Weights that are not plain leaves: computed ones with a gradient buffer, and subclasses."""
+"""Test weights that are not plain leaves: computed ones with a gradient buffer, and subclasses."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from vp_xent import cross_entropy, linear_cross_entropy
 
 
 class Identity(torch.autograd.Function):
-    """Shaped like the function through which the Megatron patch passes its weight."""
+    """Mimics the function through which the Megatron patch passes its weight."""
 
     @staticmethod
     def forward(ctx, weight):
@@ -104,7 +104,7 @@ class Quantized(torch.Tensor):
         raise NotImplementedError(f"{function} is not implemented")
 
 
-def test_a_subclass_that_cannot_be_served_is_named():
+def test_a_subclass_that_cannot_be_supported_is_named():
     hidden, weight, target = draw(20, 16, 50)
     with pytest.raises(TypeError, match=r"weight is a Quantized, a tensor subclass.*dequantize"):
         linear_cross_entropy(hidden, Quantized(weight), target)
@@ -125,7 +125,7 @@ def test_a_torchao_int8_weight_is_named():
     )
 
 
-def test_a_subclass_that_passes_operators_on_is_served():
+def test_a_subclass_that_passes_operators_on_is_supported():
     hidden, weight, target = draw(20, 16, 50)
     pair = TwoTensor(leaf(weight, False), 2 * leaf(weight, False))
     loss = linear_cross_entropy(leaf(hidden, False), pair, target)

@@ -1,4 +1,4 @@
-"""Whole workloads, as users of other libraries have them: at full size on a GPU, else reduced."""
+"""Run whole workloads of other libraries' users: at full size on a GPU, and otherwise reduced."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from vp_xent.compat import apex, popxl, unsloth
 
 
 @pytest.mark.parametrize(
-    ("shape", "width", "classes", "scaling", "logits", "ignored", "trains"),
+    ("shape", "width", "classes", "scaling", "logits", "ignored", "requires_grad"),
     [
         ((1, 123), 513, 16384, 1, {"logit_softcapping": 10}, 0.0, (False, False)),
         ((2, 323), 1023, 32768, 16, {"logit_scale_multiply": 1}, 0.1, (False, True)),
@@ -19,7 +19,7 @@ from vp_xent.compat import apex, popxl, unsloth
         ((2, 323), 1111, 65536, 4, {"logit_softcapping": 50}, 0.3, (True, True)),
     ],
 )
-def test_unsloth(shape, width, classes, scaling, logits, ignored, trains):
+def test_unsloth(shape, width, classes, scaling, logits, ignored, requires_grad):
     torch.manual_seed(0)
     classes //= 1 if FULL_SIZE else 64
     with torch.device(DEVICE):
@@ -43,10 +43,10 @@ def test_unsloth(shape, width, classes, scaling, logits, ignored, trains):
         return loss * scaling, loss.float()
 
     def results(function):
-        leaves = [leaf(*pair) for pair in zip(head, (True, *trains), strict=True)]
+        leaves = [leaf(*pair) for pair in zip(head, (True, *requires_grad), strict=True)]
         root, loss = function(*leaves)
         root.backward()
-        assert [each.grad is not None for each in leaves] == [True, *trains]
+        assert [each.grad is not None for each in leaves] == [True, *requires_grad]
         return loss, *(each.grad for each in leaves)
 
     got, want = results(fused), results(exact)

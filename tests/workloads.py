@@ -1,4 +1,4 @@
-"""The whole workloads that take a shard. A `group` of `None` is one device."""
+"""Define the whole workloads that take a shard. A `group` of `None` is one device."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Tiny random Hugging Face models, and the comparison of a patched one with the stock one."""
+"""Build tiny random Hugging Face models, and compare a patched one with the stock one."""
 
 import copy
 
@@ -80,7 +80,7 @@ def batch(name="llama", rows=4, length=12, seed=0):
 
 
 def step(model, inputs, call=None):
-    """The loss, and each gradient by its name."""
+    """Return the loss, and each gradient by its name."""
     model.zero_grad()
     torch.manual_seed(1)  # for dropout
     loss = (model if call is None else call)(**inputs)[0]
@@ -94,7 +94,7 @@ def gradients_of(model):
 
 
 def stock_step(model, inputs):
-    """In float64, but for what the model itself casts to float32."""
+    """Run the stock step in float64, except where the model itself casts to float32."""
     return step(copy.deepcopy(model).double(), inputs)
 
 

@@ -1,4 +1,4 @@
-"""Every language model that runs from a shrunken default config, against its stock self."""
+"""Compare each language model that runs from a shrunken default config, patched and stock."""
 
 import contextlib
 import warnings

@@ -189,10 +189,10 @@ def test_other_bypasses_raise_until_the_patch_is_undone():
 
 
 def z_loss_step(weight):
-    """Compute the step with a z-loss on the scored tokens from a stock model's logits."""
+    """Compute the step with a z-loss on the valid tokens from a stock model's logits."""
     model = build()
-    scored = F.pad(batch()["labels"][:, 1:], (0, 1), value=-100) != -100
-    return step(model, batch(), with_term(model, lambda output: output.logits[scored], weight))
+    valid = F.pad(batch()["labels"][:, 1:], (0, 1), value=-100) != -100
+    return step(model, batch(), with_term(model, lambda output: output.logits[valid], weight))
 
 
 def test_a_second_patch_keeps_the_options_that_it_does_not_name():

@@ -1,4 +1,4 @@
-"""A patched model under Hugging Face's Trainer."""
+"""Test a patched model under Hugging Face's Trainer."""
 
 import copy
 import functools
@@ -19,7 +19,7 @@ accelerate = pytest.importorskip("accelerate")
 
 
 def examples():
-    """With ever fewer labels, so that a mean of the micro-batches' means would be wrong."""
+    """Make examples with ever fewer labels, so that a mean of micro-batch means would be wrong."""
     inputs = {key: value.cpu() for key, value in batch(rows=8).items()}
     for row, labels in enumerate(inputs["labels"]):
         labels[: 3 + row] = -100
@@ -144,7 +144,7 @@ def test_the_trainers_own_smoothing_warns_and_ours_equals_it(tmp_path):
 
 
 def test_the_example_follows_the_stock_curve(pytestconfig, monkeypatch):
-    """On the real distilgpt2, which is downloaded."""
+    """This test downloads the real distilgpt2."""
     try:
         transformers.AutoConfig.from_pretrained("distilbert/distilgpt2")
     except OSError:

@@ -1,4 +1,4 @@
-"""A patched Hugging Face model against the stock one."""
+"""Compare a patched Hugging Face model with the stock one."""
 
 import copy
 import inspect

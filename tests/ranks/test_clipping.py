@@ -1,4 +1,4 @@
-"""Clipping and loss scaling, where ranks hold different rows."""
+"""Test clipping and loss scaling where ranks hold different rows."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""DTensor arguments, the modules on a mesh, and FSDP2 on top of them."""
+"""Test DTensor arguments, the modules on a mesh, and FSDP2 on top of them."""
 
 import copy
 import math
@@ -40,7 +40,7 @@ def placed(tensor, mesh, placement):
 @each("tokens", (12, 12), (1, 7))
 @each("placement", *PLACEMENTS)
 def test_the_loss_on_dtensors(mesh, placement, tokens, classes):
-    """Of (1, 7) the slices are uneven or empty. A shift runs across the cut, or beside it."""
+    """With (1, 7) the slices are uneven or empty. A shift runs across shards, or within them."""
     hidden, weight, target = draw(tokens, 16, classes)
     bias = leaf(torch.linspace(-1, 1, classes).to(weight))
     ramp = torch.linspace(0.5, 2, target.numel()).view(tokens).to(weight)
@@ -70,13 +70,13 @@ def test_statistics_and_a_gradient_buffer(mesh):
         weight_grad_buffer=buffer,
         **options,
     )
-    wide = leaf(weight.double())
-    want = reference.linear_token_stats(hidden.double(), wide, target, **options)
+    fp64 = leaf(weight.double())
+    want = reference.linear_token_stats(hidden.double(), fp64, target, **options)
     for stats in got, want:
         (stats.logprob.sum() + 2 * stats.candidate_logprobs.sum()).backward()
     assert torch.equal(got.top_ids, want.top_ids)
     assert error(got.candidate_logprobs, want.candidate_logprobs) < 2e-5
-    assert error(buffer.full_tensor() - 1, wide.grad) < 2e-5
+    assert error(buffer.full_tensor() - 1, fp64.grad) < 2e-5
 
 
 @each("placement", "replicated", "sequence")

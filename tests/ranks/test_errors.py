@@ -1,4 +1,4 @@
-"""One rank is wrong, or differs: all raise the same error, and the next call works."""
+"""If one rank is wrong or differs, all ranks raise the same error, and the next call works."""
 
 from contextlib import contextmanager
 
@@ -43,7 +43,7 @@ def on_last_rank(world, arguments, change):
     return arguments | change(**arguments) if world.rank == world.size - 1 else arguments
 
 
-REFUSALS = {
+BAD_ARGUMENTS = {
     "weight has 1 rows": (ValueError, lambda weight, **_: {"weight": weight[:1]}),
     "FSDP and ZeRO-3": (ValueError, lambda weight, **_: {"weight": weight[:0]}),
     "target must hold class ids": (TypeError, lambda target, **_: {"target": target.float()}),
@@ -56,9 +56,9 @@ REFUSALS = {
 }
 
 
-@each("message", *REFUSALS)
+@each("message", *BAD_ARGUMENTS)
 def test_one_rank_has_a_bad_argument(world, backend, message):
-    kind, change = REFUSALS[message]
+    kind, change = BAD_ARGUMENTS[message]
     with raises_everywhere(world, kind, message):
         fused(**on_last_rank(world, arguments(world, backend=backend), change))
 
@@ -67,7 +67,9 @@ def test_one_rank_has_a_bad_argument_under_compile(world):
     torch.compiler.reset()
     compiled = torch.compile(linear_cross_entropy, backend="aot_eager")
     with raises_everywhere(world, TypeError, "target must hold class ids"):
-        compiled(**on_last_rank(world, arguments(world), REFUSALS["target must hold class ids"][1]))
+        compiled(
+            **on_last_rank(world, arguments(world), BAD_ARGUMENTS["target must hold class ids"][1])
+        )
     torch.compiler.reset()
 
 

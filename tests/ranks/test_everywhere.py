@@ -1,4 +1,4 @@
-"""What every public function must do, sharded: among PyTorch's machinery, and on spoilt input."""
+"""Test every public function, sharded, with PyTorch's features and on non-finite input."""
 
 import math
 
@@ -21,7 +21,7 @@ from vp_xent.compat import megatron, verl
 
 @pytest.fixture
 def two(world):
-    """For a test that is slow, and would learn nothing from another number of ranks."""
+    """Run on two ranks only, for a slow test that would learn nothing from another number."""
     if world.size != 2:
         pytest.skip("runs on two ranks")
     torch.compiler.reset()
@@ -36,7 +36,7 @@ def test_one_graph_serves_any_length(two, name, host_sync):
 
 @pytest.mark.usefixtures("uncached")
 def test_inductor_keeps_independent_losses_in_order_on_unequal_ranks(two):
-    """Left to itself it runs the second rank's backwards in another order, and dX mixes them."""
+    """Unconstrained, the second rank would run its backwards in another order, and mix their dX."""
     rows = (3000, 3000, 3000) if two.rank == 0 else (10, 3000, 500)
     shards = [VocabShard.gather(count, two.group) for count in rows]
     drawn = [draw(300, 64, shard.vocab_size, seed=i) for i, shard in enumerate(shards)]
@@ -60,8 +60,8 @@ def test_inductor_keeps_the_order_where_a_shard_is_empty(two):
         assert error(whole(head, "inductor")(hidden), head(hidden)) < 1e-6
 
 
-@each("trains", False, True)
-def test_a_compiled_rank_sends_for_a_result_that_it_drops(two, trains):
+@each("requires_grad", False, True)
+def test_a_compiled_rank_sends_for_a_result_that_it_drops(two, requires_grad):
     subject = Subject("loss", two.group)
     hidden, target = subject.batch(9)
 
@@ -73,9 +73,9 @@ def test_a_compiled_rank_sends_for_a_result_that_it_drops(two, trains):
 
     results = []
     for each_way in whole(function), function:
-        with torch.set_grad_enabled(trains):
+        with torch.set_grad_enabled(requires_grad):
             loss, _ = each_way(hidden, target)
-        results.append([loss, *(torch.autograd.grad(loss, hidden) if trains else ())])
+        results.append([loss, *(torch.autograd.grad(loss, hidden) if requires_grad else ())])
     assert_same_bits(*results)
 
 
@@ -140,7 +140,7 @@ def test_no_step_leaves_anything(two, schedule):
 
 
 @every_function
-def test_ranks_that_disagree_on_what_trains_or_on_the_dtype(several, name):
+def test_ranks_that_disagree_on_requires_grad_or_on_the_dtype(several, name):
     last = several.rank == several.size - 1
     subject = Subject(name, several.group)
     hidden, target = subject.batch(5)

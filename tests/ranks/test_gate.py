@@ -1,4 +1,4 @@
-"""The ranks' part of `--quick`: each collective on both schedules, and the choice of a backend."""
+"""`--quick` runs these on ranks: each collective on both schedules, and the choice of backend."""
 
 from unittest import mock
 
@@ -24,14 +24,14 @@ def test_a_step(world, name, mode):
         check_uneven_shards(world.group, hidden_mode=mode)
 
 
-@each("probe", "_triton_runs", "_gluon_runs")
-def test_all_ranks_fall_back_where_one_must(several, probe, monkeypatch):
+@each("self_test", "_triton_runs", "_gluon_runs")
+def test_all_ranks_fall_back_where_one_must(several, self_test, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(selection, "choose_backend", lambda *_: "gluon")
     monkeypatch.setattr(selection, "_gluon_runs", lambda _: HOPPER)
     if several.rank == 1:
-        monkeypatch.setattr(selection, probe, lambda _: False)
-    group, want = dist.new_group(), "torch" if probe == "_triton_runs" else "triton"
+        monkeypatch.setattr(selection, self_test, lambda _: False)
+    group, want = dist.new_group(), "torch" if self_test == "_triton_runs" else "triton"
     for first_call in True, False:
         with (
             mock.patch.object(selection, "load_backend", wraps=selection.load_backend) as load,

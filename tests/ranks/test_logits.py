@@ -1,4 +1,4 @@
-"""The functions on logits that already exist, and the adapters that take a group, sharded."""
+"""Test the functions on existing logits, and the adapters that take a group, sharded."""
 
 import sys
 from types import SimpleNamespace
@@ -17,8 +17,8 @@ from vp_xent import VocabShard, cross_entropy, log_softmax, softmax
 from vp_xent.compat import megatron, verl
 
 
-def cuts(world, classes):
-    """Equal; all on the last rank; and all on the first, with only padding on the others."""
+def shardings(world, classes):
+    """Return three shardings: equal, all on the last rank, and only padding after the first."""
     others = world.size - 1
     return (
         [-(-classes // world.size)] * world.size,
@@ -28,10 +28,10 @@ def cuts(world, classes):
 
 
 @each("log", False, True)
-def test_softmax_on_uneven_cuts(world, backend, log):
-    for rows in cuts(world, 41):
+def test_softmax_on_uneven_shards(world, backend, log):
+    for rows in shardings(world, 41):
         check_softmax(log, (3, 41, 2), 1, BF16, rows, backend, world.group)
-    check_softmax(log, (3, 2101), -1, FP32, cuts(world, 2101)[0], backend, world.group)
+    check_softmax(log, (3, 2101), -1, FP32, shardings(world, 2101)[0], backend, world.group)
 
 
 def test_smoothing_is_over_all_ranks_classes(world, backend):
@@ -39,7 +39,7 @@ def test_smoothing_is_over_all_ranks_classes(world, backend):
         torch.arange(4.0, device=world.device)[None],
         torch.tensor([3]).to(world.device),
     )
-    for rows in cuts(world, 4):
+    for rows in shardings(world, 4):
         loss, _ = compare_loss(
             logits, target, rows, world.group, label_smoothing=0.1, backend=backend
         )
@@ -49,7 +49,9 @@ def test_smoothing_is_over_all_ranks_classes(world, backend):
 def test_a_whole_shard_is_masked(world, backend):
     logits, target = draw_logits((5, 40), ignored=0)
     logits = logits.detach().index_fill(1, torch.arange(30, device=world.device), -torch.inf)
-    compare_loss(logits, target.clamp(min=30), cuts(world, 40)[0], world.group, backend=backend)
+    compare_loss(
+        logits, target.clamp(min=30), shardings(world, 40)[0], world.group, backend=backend
+    )
 
 
 def test_compiled(world):
@@ -112,22 +114,22 @@ def test_verls_name(world):
         VocabShard.split(24, world.group),
         draw((2, 5), 8, 24, ignored=0),
     )
-    rows, wide = slice(shard.start, shard.stop), [leaf(hidden.double()), leaf(weight.double())]
+    rows, fp64 = slice(shard.start, shard.stop), [leaf(hidden.double()), leaf(weight.double())]
     own = [hidden, leaf(weight[rows])]
     got = verl.linear_cross_entropy(*own, target, 0.7, "none", world.group)
-    want = verls(F.linear(*wide) / 0.7, target)
+    want = verls(F.linear(*fp64) / 0.7, target)
     for logprobs, entropy in got, want:
         (logprobs + 0.3 * entropy).sum().backward()
     dist.all_reduce(hidden.grad, group=world.group)  # which verl leaves to its caller
     pairs = (
         *zip(got, want, strict=True),
-        (hidden.grad, wide[0].grad),
-        (own[1].grad, wide[1].grad[rows]),
+        (hidden.grad, fp64[0].grad),
+        (own[1].grad, fp64[1].grad[rows]),
     )
     assert all(error(*pair) < 1e-5 for pair in pairs)
 
 
-def test_the_adapters_refuse_on_every_rank(several):
+def test_the_adapters_raise_on_every_rank(several):
     last, group = several.rank == several.size - 1, several.group
     logits, target = draw_logits((5, 8), ignored=0)
     with raises_everywhere(several, ValueError, "where shard splits the vocabulary"):

@@ -1,4 +1,4 @@
-"""The sharded loss, dX and dW against the single-device float64 reference."""
+"""Compare the sharded loss, dX and dW with the single-device float64 reference."""
 
 import copy
 import math
@@ -47,14 +47,14 @@ def check_sharded(shard, hidden, weight, target, grad_output=None, *, slack=1, *
 
 
 def uneven(world, classes):
-    """Rank 0 holds most, rank 1 of three or more nothing, and the last 7 rows of padding too."""
+    """Give rank 0 most rows, rank 1 of three or more none, and the last rank 7 padding rows too."""
     rows = {1: [classes], 2: [classes - 5, 5]}.get(world.size) or [classes - 135, 0, 135, 0]
     rows = rows[: world.size]
     rows[-1] += 7
     return VocabShard.gather(rows[world.rank], world.group, classes)
 
 
-def test_split_cuts_as_dtensor_does(world):
+def test_split_shards_as_dtensor_does(world):
     shard = VocabShard.split(9, world.group)
     rows = {1: [9], 2: [5, 4], 3: [3, 3, 3], 4: [3, 3, 3, 0]}[world.size]
     assert (shard.start, shard.stop) == (sum(rows[: world.rank]), sum(rows[: world.rank + 1]))
@@ -107,12 +107,12 @@ def test_whole_shards_that_are_masked(world, backend, schedule):
     assert not dw.any()
 
 
-@each("trains", (True, False), (False, True), (False, False))
-@cannot_take("saved", "in_forward", trains=[(False, False)])
-@cannot_take("in_forward", trains=[(False, True)])
-def test_frozen_inputs(world, schedule, trains):
+@each("requires_grad", (True, False), (False, True), (False, False))
+@cannot_take("saved", "in_forward", requires_grad=[(False, False)])
+@cannot_take("in_forward", requires_grad=[(False, True)])
+def test_frozen_inputs(world, schedule, requires_grad):
     hidden, weight, target = draw(180, 64, 700, BF16)
-    inputs = leaf(hidden, trains[0]), leaf(weight, trains[1]), target
+    inputs = leaf(hidden, requires_grad[0]), leaf(weight, requires_grad[1]), target
     check_sharded(uneven(world, 700), *inputs, torch.linspace(1, 2, 180), reduction="none")
 
 
@@ -123,13 +123,13 @@ def test_without_the_wait(world, backend, schedule):
 
 @each("tokens", 0, 5)
 @cannot_take("chunked", tokens=[0])
-def test_nothing_to_score(world, backend, schedule, tokens):
+def test_no_valid_token(world, backend, schedule, tokens):
     check_sharded(uneven(world, 700), *draw(tokens, 64, 700, ignored=1.1), backend=backend)
 
 
 @each("reduction", "mean", "none")
 @each("budget", 0, 3 * MIB, 6 * MIB)
-def test_narrow_shards_follow_the_plan_of_the_widest(world, budget, reduction):
+def test_small_shards_follow_the_plan_of_the_largest(world, budget, reduction):
     inputs = draw(900, 256, 2100)
     check_sharded(uneven(world, 2100), *inputs, memory_budget=budget, reduction=reduction)
 
@@ -165,7 +165,7 @@ def test_no_shard_is_one_device_even_among_ranks(world):
 
 
 def test_ranks_that_save_unalike_do_not_share_a_compiled_graph(several):
-    """Equal rows, of which the last rank's are mostly padding. The caches go by the arguments."""
+    """The shards are equal, but the last is mostly padding. The caches are keyed by arguments."""
     shard = VocabShard.gather(200, several.group, vocab_size=200 * several.size - 150)
     hidden, weight, target = draw(9, 64, shard.vocab_size)
     with mock.patch.object(functional, "linear_ce", wraps=functional.linear_ce) as spy:

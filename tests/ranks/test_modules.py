@@ -1,4 +1,4 @@
-"""The sharded modules against the same modules on one device."""
+"""Compare the sharded modules with the same modules on one device."""
 
 import copy
 import io
@@ -102,7 +102,7 @@ def test_one_ranks_file_is_not_anothers(several):
             model.load_state_dict(torch.load(io.BytesIO(files[0])))
 
 
-def test_a_head_as_its_own_fsdp_unit_where_one_rank_scores_nothing(world, backend):
+def test_a_head_as_its_own_fsdp_unit_where_one_rank_has_no_valid_token(world, backend):
     torch.manual_seed(0)
     head = VocabParallelHead(64, 50, device=world.device)
     weight = head.weight.detach().clone().requires_grad_()

@@ -1,4 +1,4 @@
-"""The options whose meaning a split could change, on inputs whose right value is known."""
+"""Test the options whose meaning sharding could change, on inputs whose result is known."""
 
 import math
 from unittest import mock
@@ -36,10 +36,10 @@ def test_a_bias_that_masks_whole_shards(world, backend):
 
 @each("mode", "replicated", "sequence", "partial")
 def test_the_hidden_gradient_is_summed_once(world, schedule, mode):
-    """In float16 and with a frozen head, whose streamed rows each have a unit and an upstream."""
+    """With float16 and a frozen head, each row of dX has its own fp16 scale and grad_output."""
     options = {"hidden_mode": mode, "sequence_dim": 1, "shift": True, "reduction": "none"}
     rows = [100, 0, 40, 20][: world.size]
-    case = Case((3, 72), 64, rows, sum(rows), FP16, options, trains=(True, False, False))
+    case = Case((3, 72), 64, rows, sum(rows), FP16, options, requires_grad=(True, False, False))
     check_case(case, world.group)
 
 

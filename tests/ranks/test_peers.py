@@ -1,4 +1,4 @@
-"""The adapter beside Megatron's own loss, where that is installed."""
+"""Compare the adapter with Megatron's own loss, where that is installed."""
 
 import pytest
 

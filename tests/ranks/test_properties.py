@@ -1,4 +1,4 @@
-"""Random mixes of all options, on random cuts of the vocabulary, against float64."""
+"""Compare random combinations of options, on random shardings of the vocabulary, with float64."""
 
 import torch.distributed as dist
 from hypothesis import given

@@ -1,4 +1,4 @@
-"""A sharded parameter is known as one by clipping, the losses and its optimizer's checkpoints."""
+"""Clipping, the losses and the optimizer's checkpoints all recognise a sharded parameter."""
 
 import copy
 import io
@@ -45,7 +45,7 @@ OPTIMIZERS = {
 
 @pytest.fixture
 def folder(world):
-    """One folder that all ranks see."""
+    """Return one folder that all ranks see."""
     names = [tempfile.mkdtemp() if world.rank == 0 else None]
     dist.broadcast_object_list(names, group=world.group, device=world.device)
     yield names[0]
@@ -58,7 +58,7 @@ def mesh_of(world):
     return DeviceMesh.from_group(world.group, world.device.type)
 
 
-def differentiate(model, seed=0):
+def forward_backward(model, seed=0):
     classes = model.head.vocab_size
     ids, target = (draw(9, 1, classes, ignored=0, seed=2 * seed + i)[2] for i in (0, 1))
     model.zero_grad()
@@ -72,7 +72,7 @@ def start(name, classes, group, device, seed=0, dtype=FP64):
 
 def train(model, optimizer, steps):
     for step in steps:
-        differentiate(model, step)
+        forward_backward(model, step)
         optimizer.step()
 
 
@@ -204,7 +204,7 @@ def test_clipping_finds_the_shards_and_their_group(world, how):
     model, whole = (Model(31, group, world.device, tied=False) for group in (world.group, None))
     model = rebuilt(model, how, world)
     for each_ in model, whole.double():
-        differentiate(each_)
+        forward_backward(each_)
     want = torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.01)
     for group in world.group, mesh_of(world):
         assert error(clip_grad_norm_(model.parameters(), math.inf, group=group), want) < 2e-5
@@ -214,7 +214,7 @@ def test_clipping_finds_the_shards_and_their_group(world, how):
 
 def test_compiled_clipping_finds_the_shards(world):
     model = Model(31, world.group, world.device)
-    differentiate(model)
+    forward_backward(model)
     clip = torch.compile(clip_grad_norm_, fullgraph=True, backend="aot_eager")
     assert clip(list(model.parameters()), math.inf) == clip_grad_norm_(model.parameters(), math.inf)
 
@@ -232,7 +232,7 @@ def test_a_mesh_stands_for_its_group(world):
 
 
 def heads(world, group=None):
-    """A sharded head, the whole weight, and a batch whose labels all lie in the first shard."""
+    """Return a sharded head, the whole weight, and a batch with all labels in the first shard."""
     made = []
     for each_ in group or world.group, None:
         torch.manual_seed(0)
@@ -301,7 +301,7 @@ def test_a_loss_finds_the_shard_of_a_derived_weight(world, name, where):
 
 
 def test_a_whole_head_on_a_sharded_embedding_stays_whole(world):
-    """Even where it has the shape of the embedding's shard, and is made from its output."""
+    """This holds even if it has the shape of the embedding's shard, and is made from its output."""
     model = Model(32, world.group, world.device)
     ids = torch.arange(len(model.embedding.weight), device=world.device)
     hidden, _, target = draw(9, 64, 4, ignored=0)
@@ -317,7 +317,7 @@ def test_a_sharded_weight_with_a_shard_of_one_device_raises(several):
         linear_cross_entropy(hidden, head.weight, target, shard=shard)
 
 
-def test_a_head_that_fsdp_cuts_again_is_not_clipped_by_its_piece(several):
+def test_a_head_that_fsdp_shards_again_is_not_clipped_by_its_piece(several):
     alone = [dist.new_group([rank]) for rank in range(several.size)][several.rank]
     head, _, hidden, target = heads(several)
     fully_shard(head, mesh=DeviceMesh.from_group(alone, several.device.type))

@@ -1,4 +1,4 @@
-"""All that a step sends, to the byte, and that the sum of dX travels during the dW product."""
+"""Check all that a step sends, to the byte, and that the all-reduce of dX overlaps wgrad."""
 
 import json
 import re
@@ -19,7 +19,7 @@ from vp_xent.cli import forecast
 
 N, H = 300, 64  # 1 to 4 ranks divide N
 GATHER, REDUCE, SCATTER = "all-gather", "all-reduce", "reduce-scatter"
-RECORD = GATHER, 416
+HEADER = GATHER, 416
 MODES = "replicated", "sequence", "partial"
 
 # The group's own methods, under torch 2.11's names and 2.13's. Every function ends in these,
@@ -39,7 +39,7 @@ pytestmark = cannot_take("recomputed")
 
 @contextmanager
 def recorded(group):
-    """Lists each collective, with the bytes that this rank puts in."""
+    """List each collective, with the bytes that this rank puts in."""
     sent, before = [], group._get_sequence_number_for_group()
 
     def watched(method, collective):
@@ -73,10 +73,10 @@ def statistics(*inputs, **options):
     return (stats.logprob + stats.lse).sum()
 
 
-def observe(world, mode, function=None, *, trains=(True, True), drawn=None, **options):
-    """What one step sends, which must be what was predicted; and its plan and scored tokens."""
+def observe(world, mode, function=None, *, requires_grad=(True, True), drawn=None, **options):
+    """Check one step's collectives against the forecast. Return them, its plan and `num_valid`."""
     hidden, weight, target, shard = sharded(world, mode, **drawn or {})
-    inputs = leaf(hidden, trains[0]), leaf(weight, trains[1]), target
+    inputs = leaf(hidden, requires_grad[0]), leaf(weight, requires_grad[1]), target
     function = function or vp_xent.linear_cross_entropy
     planning = mock.patch.object(planner, "make_plan", wraps=planner.make_plan)
     with planning as spy, recorded(world.group) as sent:
@@ -85,49 +85,51 @@ def observe(world, mode, function=None, *, trains=(True, True), drawn=None, **op
             result.sum().backward()
 
     problem, plan = spy.call_args.args[0], planner.make_plan(*spy.call_args.args)
-    live = int((target >= 0).sum()) if options.get("host_sync", True) else N
-    predicted = forecast.predict(problem, plan, mode, live)
+    num_valid = int((target >= 0).sum()) if options.get("host_sync", True) else N
+    predicted = forecast.predict(problem, plan, mode, num_valid)
     assert sent == [(message.collective, message.size) for message in predicted]
-    return sent, plan, live
+    return sent, plan, num_valid
 
 
-def chunks(plan, live):
-    return [min(plan.chunk_size, live - first) for first in range(0, live, plan.chunk_size)]
+def chunks(plan, num_valid):
+    return [
+        min(plan.chunk_size, num_valid - first) for first in range(0, num_valid, plan.chunk_size)
+    ]
 
 
 @each("ignored", 0.0, 0.4)
-def test_replicated_sends_sums_and_dx_for_each_chunk(world, schedule, ignored):
-    sent, plan, live = observe(world, "replicated", drawn={"ignored": ignored})
-    assert (live < N) == (ignored > 0)
+def test_replicated_sends_stats_and_dx_for_each_chunk(world, schedule, ignored):
+    sent, plan, num_valid = observe(world, "replicated", drawn={"ignored": ignored})
+    assert (num_valid < N) == (ignored > 0)
     assert plan.grad_in_forward == (schedule == "in_forward")
-    sums = [(GATHER, n * 4 * 4) for n in chunks(plan, live)]
-    dx = [(REDUCE, (n + 1) * H * 4) for n in chunks(plan, live)]
-    in_turn = [message for pair in zip(sums, dx, strict=True) for message in pair]
-    assert sent == [RECORD, *(in_turn if plan.grad_in_forward else sums + dx)]
+    stats = [(GATHER, n * 4 * 4) for n in chunks(plan, num_valid)]
+    dx = [(REDUCE, (n + 1) * H * 4) for n in chunks(plan, num_valid)]
+    in_turn = [message for pair in zip(stats, dx, strict=True) for message in pair]
+    assert sent == [HEADER, *(in_turn if plan.grad_in_forward else stats + dx)]
 
 
 @each("ignored", 0.0, 0.4)
 def test_sequence_gathers_and_scatters_all_tokens_once(world, schedule, ignored):
-    sent, plan, live = observe(world, "sequence", drawn={"ignored": ignored})
-    sums = [(GATHER, n * 4 * 4) for n in chunks(plan, live)]
+    sent, plan, num_valid = observe(world, "sequence", drawn={"ignored": ignored})
+    stats = [(GATHER, n * 4 * 4) for n in chunks(plan, num_valid)]
     assert sent == [
-        RECORD,
+        HEADER,
         (GATHER, N // world.size * H * 2),
-        *sums,
+        *stats,
         (SCATTER, (N + world.size) * H * 4),
     ]
 
 
 @each("ignored", 0.0, 0.4)
-def test_partial_sends_only_sums(world, schedule, ignored):
-    sent, plan, live = observe(world, "partial", drawn={"ignored": ignored})
-    assert sent == [RECORD, *[(GATHER, n * 4 * 4) for n in chunks(plan, live)]]
+def test_partial_sends_only_stats(world, schedule, ignored):
+    sent, plan, num_valid = observe(world, "partial", drawn={"ignored": ignored})
+    assert sent == [HEADER, *[(GATHER, n * 4 * 4) for n in chunks(plan, num_valid)]]
 
 
 @each("mode", *MODES)
-def test_nothing_to_score_sends_neither_sums_nor_dx(world, schedule, mode):
+def test_no_valid_token_sends_neither_stats_nor_dx(world, schedule, mode):
     sent, _, _ = observe(world, mode, drawn={"ignored": 1.1})
-    assert sent == [RECORD] + [(GATHER, N // world.size * H * 2)] * (mode == "sequence")
+    assert sent == [HEADER] + [(GATHER, N // world.size * H * 2)] * (mode == "sequence")
 
 
 def test_without_the_wait_ignored_tokens_are_sent_too(world, schedule):
@@ -139,24 +141,30 @@ def test_without_the_wait_ignored_tokens_are_sent_too(world, schedule):
 def test_only_a_frozen_hidden_saves_traffic(world, schedule, mode):
     everything, _, _ = observe(world, mode)
     gathers = [message for message in everything if message[0] == GATHER]
-    assert observe(world, mode, trains=(True, False))[0] == everything
-    assert observe(world, mode, trains=(False, True))[0] == gathers
-    assert observe(world, mode, trains=(False, False))[0] == gathers
+    assert observe(world, mode, requires_grad=(True, False))[0] == everything
+    assert observe(world, mode, requires_grad=(False, True))[0] == gathers
+    assert observe(world, mode, requires_grad=(False, False))[0] == gathers
 
 
-@pytest.mark.parametrize(("top_k", "picks"), [(0, 0), (5, 0), (2, 3)])
+@pytest.mark.parametrize(("top_k", "num_candidates"), [(0, 0), (5, 0), (2, 3)])
 @cannot_take("in_forward")
-def test_statistics_widen_the_sums_and_add_no_collective(world, schedule, top_k, picks):
-    candidates = torch.arange(picks, device=world.device).expand(N, -1) if picks else None
+def test_statistics_lengthen_the_all_gather_and_add_no_collective(
+    world, schedule, top_k, num_candidates
+):
+    candidates = (
+        torch.arange(num_candidates, device=world.device).expand(N, -1) if num_candidates else None
+    )
     options = {"entropy": True, "top_k": top_k, "candidates": candidates}
-    sent, plan, live = observe(world, "replicated", statistics, drawn={"ignored": 0.4}, **options)
-    sums = [(GATHER, n * (4 + picks + 2 * top_k) * 4) for n in chunks(plan, live)]
-    assert sent == [RECORD, *sums, *[(REDUCE, (n + 1) * H * 4) for n in chunks(plan, live)]]
+    sent, plan, num_valid = observe(
+        world, "replicated", statistics, drawn={"ignored": 0.4}, **options
+    )
+    stats = [(GATHER, n * (4 + num_candidates + 2 * top_k) * 4) for n in chunks(plan, num_valid)]
+    assert sent == [HEADER, *stats, *[(REDUCE, (n + 1) * H * 4) for n in chunks(plan, num_valid)]]
 
 
-def test_float64_doubles_all_but_the_record(world, schedule):
-    narrow, wide = (observe(world, "sequence", drawn={"dtype": t})[0] for t in (FP32, FP64))
-    assert wide == [RECORD, *[(collective, 2 * size) for collective, size in narrow[1:]]]
+def test_float64_doubles_all_but_the_header(world, schedule):
+    in_fp32, in_fp64 = (observe(world, "sequence", drawn={"dtype": t})[0] for t in (FP32, FP64))
+    assert in_fp64 == [HEADER, *[(collective, 2 * size) for collective, size in in_fp32[1:]]]
 
 
 @each("mode", *MODES)
@@ -178,7 +186,7 @@ def test_the_recording_notices_any_other_collective(world):
 
 @each("mode", "replicated", "sequence")
 def test_dw_is_issued_between_the_start_of_the_sum_and_the_wait(world, schedule, mode):
-    """Read from the profiler, which unlike a dispatch mode sees inside the library's operators."""
+    """This uses the profiler, which unlike a dispatch mode sees inside the library's operators."""
     *inputs, shard = sharded(world, mode, FP32, rows=600)  # two blocks of columns, if "chunked"
     _, plan, _ = observe(world, mode, drawn={"dtype": FP32, "rows": 600}, backend="torch")
     wait = dist.Work.wait
@@ -215,7 +223,7 @@ class Kernel(NamedTuple):
 
 
 def last_kernel(trace, family, at_least=0):
-    """In a Chrome trace, whose other categories repeat the kernels' names and spans."""
+    """Find a kernel in a Chrome trace, whose other categories repeat kernels' names and spans."""
     kernels = [
         Kernel(event["ts"], event["ts"] + event["dur"], event["args"]["stream"], event["name"])
         for event in trace["traceEvents"]
@@ -228,7 +236,7 @@ def last_kernel(trace, family, at_least=0):
 
 
 @pytest.mark.gpu
-@each("budget", None, 2**28)  # kept, and streamed
+@each("budget", None, 2**28)  # save-and-recompute, and gradient-in-forward
 def test_the_all_reduce_overlaps_dw_on_the_device(several, budget, tmp_path, capsys):
     shard = VocabShard.split(16032 * several.size, several.group)
     hidden, weight, target = draw(8192, 4096, 16032, BF16, ignored=0)
@@ -242,8 +250,8 @@ def test_the_all_reduce_overlaps_dw_on_the_device(several, budget, tmp_path, cap
     profiler.export_chrome_trace(str(path))
     trace = json.loads(path.read_bytes())
 
-    # No card makes a chunk's dW in 200 us. Length alone would not tell it, since on a
-    # shared card any kernel's span may include another rank's turn.
+    # No GPU makes a chunk's dW in 200 us. Length alone would not tell it, since on a
+    # shared GPU any kernel's span may include another rank's turn.
     dw = last_kernel(trace, "gemm|nvjet|cutlass|matmul|product", at_least=200)
     total = last_kernel(trace, "nccl.*AllReduce")
     origin = min(dw.start, total.start)

@@ -1,4 +1,4 @@
-"""The workloads that take a shard, on one rank and on two."""
+"""Run the workloads that take a shard, on one rank and on two."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""A patched Megatron-core GPTModel against the stock one, with all ranks tensor-parallel."""
+"""Compare a patched Megatron-core GPTModel with the stock one, with all ranks tensor-parallel."""
 
 import contextlib
 import inspect
@@ -58,7 +58,7 @@ def build(tied=False, sequence=False, post_process=True, **settings):
         **settings,
     )
     torch.manual_seed(0)
-    # Without Apex, Megatron's norm refuses sequence parallelism, though it works token by token.
+    # Without Apex, Megatron's norm rejects sequence parallelism, though it works token by token.
     with mock.patch("megatron.core.transformer.torch_norm.WrappedTorchNorm.__new__", norm):
         config.sequence_parallel = sequence and ranks > 1
         spec = get_gpt_layer_local_spec()
@@ -142,10 +142,10 @@ def test_padding_counts_unless_the_real_size_is_given(world):
             assert error(model.eval()(**batch()), want) < 2e-5
 
 
-def main_grads(model, fusion, wide):
-    """After two micro-batches under Megatron's DDP. Only the output layer's fusion is on."""
+def main_grads(model, fusion, in_fp32):
+    """Run two micro-batches under Megatron's DDP, with only the output layer's fusion on."""
     model.output_layer.gradient_accumulation_fusion = fusion
-    settings = DistributedDataParallelConfig(grad_reduce_in_fp32=wide, overlap_grad_reduce=True)
+    settings = DistributedDataParallelConfig(grad_reduce_in_fp32=in_fp32, overlap_grad_reduce=True)
     wrapped = DistributedDataParallel(model.config, settings, model)
     with wrapped.no_sync():
         losses = [step(wrapped, seed)[0] for seed in (0, 1)]
@@ -160,13 +160,13 @@ def test_main_grad(tied, fusion):
         assert_same_step(main_grads(patch(build(tied, True)), fusion, True), want)
 
 
-@each("wide", False, True)
-def test_main_grad_of_a_bfloat16_model(wide):
+@each("in_fp32", False, True)
+def test_main_grad_of_a_bfloat16_model(in_fp32):
     want = main_grads(build(True), False, True)
     with fused():
-        got = main_grads(patch(build(True, params_dtype=BF16).to(BF16)), True, wide)
+        got = main_grads(patch(build(True, params_dtype=BF16).to(BF16)), True, in_fp32)
     name = "embedding.word_embeddings.weight"
-    assert got[1][name].dtype == (FP32 if wide else BF16)
+    assert got[1][name].dtype == (FP32 if in_fp32 else BF16)
     assert error(got[1][name], want[1][name]) < 3e-2
 
 
@@ -241,7 +241,7 @@ def test_multi_token_prediction(monkeypatch):
     assert error(gradients[extra], want[1][extra]) > 0.1
 
 
-def test_megatrons_fused_cross_entropies_are_served():
+def test_megatrons_fused_cross_entropies_are_supported():
     want, model = step(build()), patch(build(cross_entropy_loss_fusion=True))
     with fused():
         assert_same_step(step(model), want)
@@ -304,7 +304,7 @@ def test_a_further_argument_takes_the_stock_path(for_the_layer, for_the_loss, re
     torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
-def test_what_cannot_work_is_refused():
+def test_what_cannot_work_is_rejected():
     model = build()
     with pytest.raises(ValueError, match="at most the model's 256"):
         patch(model, vocab_size=257)

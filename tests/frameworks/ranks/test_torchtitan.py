@@ -1,4 +1,4 @@
-"""The recipe in the docs, on torchtitan's own modules and sharding plans."""
+"""Test the recipe in the docs on torchtitan's own modules and sharding plans."""
 
 from unittest import mock
 

@@ -1,4 +1,4 @@
-"""A patched Hugging Face model under DDP, FSDP2 and tensor parallelism, against one process."""
+"""Compare a patched Hugging Face model under DDP, FSDP2 and tensor parallelism with one process."""
 
 import os
 import tempfile
@@ -30,7 +30,7 @@ ROWS = 211 if RELEASE >= (5, 27) else 212  # Transformers 5.17 cannot split an o
 
 
 def own_step(model, parts, part, call=None):
-    """On this rank's rows of the batch, with the loss averaged over all ranks."""
+    """Run a step on this rank's rows of the batch, with the loss averaged over all ranks."""
     inputs = {key: value.chunk(parts)[part] for key, value in batch().items()}
     loss, gradients = step(model, inputs, call)
     dist.all_reduce(loss)
@@ -128,7 +128,7 @@ def test_fsdp_with_lora_on_the_head(world, unit):
 
 
 def loaded(model, world, **parallel):
-    """`model` as transformers itself cuts it."""
+    """Return `model` as transformers itself shards it."""
     if not hasattr(transformers.distributed.DistributedConfig, "fsdp_size"):
         pytest.skip("fused tensor parallelism needs a newer transformers, such as 5.17")
     with tempfile.TemporaryDirectory() as folder:
@@ -137,7 +137,7 @@ def loaded(model, world, **parallel):
         model.save_pretrained(names[0])
         dist.barrier()
         settings = transformers.distributed.DistributedConfig(**parallel)
-        # It takes LOCAL_RANK for the card, which ranks may share.
+        # It takes LOCAL_RANK for the GPU, which ranks may share.
         with mock.patch.dict(os.environ, LOCAL_RANK=str(world.device.index or 0)):
             model = type(model).from_pretrained(
                 names[0], distributed_config=settings, use_kernels=False
