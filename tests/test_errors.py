@@ -123,7 +123,7 @@ def test_without_the_wait_a_bad_value_gives_nan(backend, name):
 
 
 def test_triton_rejects_float64():
-    with pytest.raises(ValueError, match="backend='triton' does not serve float64"):
+    with pytest.raises(ValueError, match="backend='triton' does not support float64"):
         fused(*draw(6, 8, 4, FP64), backend="triton")
 
 

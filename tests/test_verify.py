@@ -47,7 +47,7 @@ def test_a_gradient_that_is_off_is_a_mismatch(factor, monkeypatch, capsys):
     assert "off the float64 reference" in output.err
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="needs a machine that Triton does not serve")
+@pytest.mark.skipif(DEVICE == "cuda", reason="needs a machine that Triton does not support")
 def test_a_backend_that_cannot_run_is_named(monkeypatch, capsys):
     monkeypatch.delenv("TRITON_INTERPRET")
     assert main(["verify", "--backend", "triton"]) == 1

@@ -72,7 +72,7 @@ def test_one_rank_is_wrong_or_differs(several, backend):
     for message, theirs in {
         "logits has 12 classes": (logits, target),
         r"target's shape is \[5\] on .* but \[2\] on": (own[:2], target[:2]),
-        "the dtype of logits is torch.float32 on .* but torch.bfloat16": (own.bfloat16(), target),
+        "the dtype of logits.* is torch.float32 on .* but torch.bfloat16": (own.bfloat16(), target),
         "disagree on target": (own, target.roll(1)),
         "target holds 12 on rank": (own, target * 0 + 12),
     }.items():

@@ -19,7 +19,7 @@ _OWN = "rank", "group", "requires_triton"  # the fields in which the ranks may d
 _WORDING = {
     "function": "the function",
     "backend": "the backend, given the GPU,",
-    "dtype": "the dtype after autocast",
+    "dtype": "the dtype of logits, after any autocast,",
     **{
         f"{x}_requires_grad": f"whether {x} gets a gradient"
         for x in ("hidden", "weight", "bias", "logits")

@@ -38,7 +38,7 @@ def choose_backend(backend: str, device: torch.device, dtype: torch.dtype) -> st
     major = (cublas.read_compute_capability if is_compiling else cublas.compute_capability)(device)
     interprets = os.environ.get("TRITON_INTERPRET") == "1"
     if dtype == torch.float64:
-        obstacle = "does not serve float64"
+        obstacle = "does not support float64"
     elif not _HAS_TRITON:
         obstacle = "needs the triton package"
     elif major >= 8 or (interprets and backend == "triton"):
