@@ -1,4 +1,4 @@
-"""Runs each recipe in the docs, as written there, against the same thing done on whole logits."""
+"""Run each recipe in the docs, as written there, against the same thing done on whole logits."""
 
 import re
 from pathlib import Path
@@ -12,10 +12,15 @@ from tests.harness import draw, error, leaf
 ROOT = Path(__file__).parents[1]
 
 
+def blocks_of(page, language="python"):
+    """Return the page's code blocks in that language."""
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
 def code_of(page):
-    """The names that the page's Python blocks define."""
+    """Run the page's Python blocks as a module would be, and return the names that they define."""
     names = {"torch": torch, "vp_xent": vp_xent}
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+    for block in blocks_of(page):
         exec(block, names)
     return names
 
@@ -44,8 +49,8 @@ def dense_grpo_loss(z, labels):
     policy = torch.distributions.Categorical(logits=z[:, :-1][scored])
     ratio = (policy.log_prob(labels[:, 1:][scored]) - old[:, :-1][scored]).exp()
     advantage = advantage[:, None].expand(scored.shape)[scored]
-    gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
-    return -(gain + 0.3 * policy.entropy()).mean()
+    surrogate = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+    return -(surrogate + 0.3 * policy.entropy()).mean()
 
 
 def distillation_loss(recipe, hidden, weight, labels, own, head):
