@@ -255,12 +255,12 @@ LOSSES = {
 
 @each("name", *LOSSES)
 def test_a_loss_finds_the_shard(world, name):
+    # A whole weight of the shard's shape comes first, so that a compiled graph could be reused.
     head, weight, hidden, target = heads(world)
-    want = exact(hidden, weight, target, 1.0)
-    own = nn.Parameter(head.weight.detach().clone())  # a whole weight of the shard's shape
-    for _ in range(2):
-        assert error(LOSSES[name](hidden, own, target), exact(hidden, own, target)[0]) < 2e-5
-        loss = LOSSES[name](hidden, head.weight, target)
+    own, head = nn.Parameter(head.weight.detach().clone()), None
+    assert error(LOSSES[name](hidden, own, target), exact(hidden, own, target)[0]) < 2e-5
+    head, want = heads(world)[0], exact(hidden, weight, target, 1.0)
+    loss = LOSSES[name](hidden, head.weight, target)
     loss.backward()
     rows = want[2][head.shard.start : head.shard.stop]
     assert_matches((loss, hidden.grad, head.weight.grad), (*want[:2], rows), FP32)
@@ -301,11 +301,14 @@ def test_a_loss_finds_the_shard_of_a_derived_weight(world, name, where):
 
 
 def test_a_whole_head_on_a_sharded_embedding_stays_whole(world):
-    """This holds even if it has the shape of the embedding's shard, and is made from its output."""
+    """This holds even if it is made from the embedding's output."""
     model = Model(32, world.group, world.device)
-    ids = torch.arange(len(model.embedding.weight), device=world.device)
+    ids = torch.arange(32, device=world.device)
     hidden, _, target = draw(9, 64, 4, ignored=0)
     for function in linear_cross_entropy, torch.compile(linear_cross_entropy, backend="aot_eager"):
+        if world.size > 1:  # With the shape of the embedding's shard, it could be either.
+            with pytest.raises(ValueError, match="If it is whole, pass"):
+                function(hidden, model.embedding(ids[: len(model.embedding.weight)]), target)
         weight = model.embedding(ids)
         assert error(function(hidden, weight, target), exact(hidden, weight, target)[0]) < 2e-5
 
@@ -353,14 +356,36 @@ def test_the_training_loop_in_the_docs(world, folder):
     assert unbroken == pytest.approx(alone, rel=1e-4)
 
 
-def test_a_copy_without_a_gradient_does_not_pass_for_whole(several):
+class RoundThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        return weight.bfloat16().float()
+
+    @staticmethod
+    def backward(ctx, grad_output):
+        return grad_output
+
+
+COPIES = {
+    "no gradient": torch.no_grad()(F.normalize),
+    "deepcopy": copy.deepcopy,
+    "custom function": RoundThrough.apply,
+}
+
+
+@each("compiled", False, True)
+@each("how", *COPIES)
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_a_copy_that_cannot_be_traced_does_not_pass_for_whole(several, how, compiled):
     head = VocabParallelHead(16, 24 * several.size, group=several.group, device=several.device)
     hidden, _, target = draw(9, 16, 24)
-    with torch.no_grad():
-        weight = F.normalize(head.weight)
-        with pytest.raises(ValueError, match="may be a copy of them: pass that module's shard"):
-            linear_cross_entropy(hidden, weight, target)
-        got = linear_cross_entropy(hidden, weight, target, shard=VocabShard.split(24, None))
+    weight, loss = COPIES[how](head.weight), linear_cross_entropy
+    if compiled:
+        torch.compiler.reset()
+        loss = torch.compile(loss, backend="aot_eager")
+    with pytest.raises(ValueError, match="If it is a copy, pass that module's shard"):
+        loss(hidden, weight, target)
+    got = loss(hidden, weight, target, shard=VocabShard.split(24, None))
     assert error(got, exact(hidden, weight, target)[0]) < 2e-5
 
 

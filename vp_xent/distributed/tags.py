@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_dynamo_compiling
 
+from vp_xent.distributed.dtensor import is_dtensor
 from vp_xent.distributed.shard import VocabShard
 
 _MAX_DEPTH = 6  # operations between a parameter and a weight; `F.normalize(w).to(dtype)` has two
@@ -73,20 +74,24 @@ def infer_shard(weight: object) -> VocabShard | None:
         return shard
     if (shard := _source_shard(weight)) is not None:
         return shard
-    # Without a gradient, nothing leads back from a copy to its parameter. Only its shape tells.
-    if type(weight) is Tensor and not weight.requires_grad and _is_shaped_like_a_shard(weight):
-        gc.collect()  # The module may be gone, but for a reference cycle.
-        if _is_shaped_like_a_shard(weight):
-            raise ValueError(
-                f"weight is {list(weight.shape)}, like this rank's rows of a sharded module. "
-                "If it is a copy, pass that module's shard, or VocabShard.split(V, None) if "
-                "it is whole"
-            )
+    # Nothing leads back from a deepcopy, or from a copy under `no_grad`. Only its shape tells.
+    if _is_shaped_like_a_shard(weight):
+        raise ValueError(
+            f"weight is {list(weight.shape)}, like this rank's rows of a sharded module. If it is "
+            "a copy, pass that module's shard. If it is whole, pass VocabShard.split(V, None)"
+        )
     return None
 
 
 def _is_shaped_like_a_shard(weight: Tensor) -> bool:
-    return any(tag.shape == weight.shape and len(tag.shard._bounds) > 2 for tag in _live_tags)
+    def has_match() -> bool:
+        parts = (x for x in _live_tags if x.shard._bounds[2:] and x.shape[0] != x.shard.vocab_size)
+        return any(part.shape == weight.shape for part in parts)
+
+    if is_dtensor(weight) or not has_match():
+        return False
+    gc.collect()  # The module may be gone, but for a reference cycle.
+    return has_match()
 
 
 def needs_eager(weight: object) -> bool:
@@ -136,7 +141,7 @@ def _has_sharded_input(weight: Tensor, inputs: list[Tensor]) -> bool:
     if found and not weight.requires_grad and weight is not inputs[0]:
         # After a graph break, no autograd path would lead back to the parameter.
         raise ValueError("weight is made from a sharded parameter: pass its module's shard")
-    return found
+    return found or _is_shaped_like_a_shard(weight)
 
 
 def _is_computed(weight: Tensor, _: list[Tensor]) -> bool:
