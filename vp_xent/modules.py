@@ -62,11 +62,8 @@ class _ShardedRows(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if (
-            name in ("weight", "bias")
-            and isinstance(value, nn.Parameter)
-            and self.shard.group is not None
-        ):
+        is_sharded = name in ("weight", "bias") and self.shard.group is not None
+        if is_sharded and isinstance(value, nn.Parameter):
             tags.tag(value, self.shard)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -67,10 +67,8 @@ def check_linear_call(
         options.one_of("hidden_mode", hidden_mode, ("replicated", "sequence", "partial"))
     given_weight, buffer, shard_dim, length = weight, weight_grad_buffer, None, None
     if not (type(hidden) in _PLAIN and type(weight) in _PLAIN and bias is buffer is None):
-        weight, bias = (
-            dtensor.own_rows("weight", weight, shard),
-            dtensor.own_rows("bias", bias, shard),
-        )
+        weight = dtensor.own_rows("weight", weight, shard)
+        bias = dtensor.own_rows("bias", bias, shard)
         buffer = dtensor.own_rows("weight_grad_buffer", buffer, shard)
         hidden, hidden_mode, shard_dim, length = dtensor.local_hidden(hidden, hidden_mode, shard)
 

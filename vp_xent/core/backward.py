@@ -195,9 +195,8 @@ class DgradReducer:
         if self._out_scales is not None:
             scale = torch.ones_like(dx[:, 0]) if scale is None else scale
             powers = fp16_scale_for(row_absmax(dx) * scale)
-            self._out_scales[
-                self._head.local_positions if tokens is None else tokens.positions
-            ] *= powers
+            rows = self._head.local_positions if tokens is None else tokens.positions
+            self._out_scales[rows] *= powers
             scale = scale / powers
         batch.backend.scale_rows(dx, scale, self._grad_hidden(), tokens)
 
@@ -212,10 +211,8 @@ class DgradReducer:
 
     def _write_stamps(self, message: Tensor, pieces: int) -> None:
         assert self._headers is not None
-        stamps, number = (
-            message.view(pieces, -1)[:, -STAMP_SIZE:],
-            rank_check.call_number(self._headers),
-        )
+        stamps = message.view(pieces, -1)[:, -STAMP_SIZE:]
+        number = rank_check.call_number(self._headers)
         self._batch.backend.write_stamp(number, self._grad_output, stamps)
 
     def _grad_hidden(self) -> Tensor:

@@ -20,18 +20,10 @@ class Head:
     ) -> None:
         """In sequence mode, `gathered_hidden` is all ranks' hidden states, [ranks, ..., H]."""
         self.batch, self.plan, self.dtype = batch, plan, batch.config.dtype
-        self.hidden, self.weight, self.gathered_hidden = (
-            operands.hidden,
-            operands.weight,
-            gathered_hidden,
-        )
-        self.hidden_size, self.local_tokens = (
-            self.weight.shape[1],
-            math.prod(self.hidden.shape[:-1]),
-        )
-        first = (
-            batch.config.rank * self.local_tokens if batch.config.hidden_mode == "sequence" else 0
-        )
+        self.hidden, self.weight = operands.hidden, operands.weight
+        self.gathered_hidden, self.hidden_size = gathered_hidden, self.weight.shape[1]
+        self.local_tokens = math.prod(self.hidden.shape[:-1])
+        first = batch.config.rank * self.local_tokens * (batch.config.hidden_mode == "sequence")
         self.local_positions = slice(first, first + self.local_tokens)  # of the tokens in `hidden`
         self.bias = operands.bias
         if self.bias is not None:  # Autocast rounds the bias too.

@@ -129,13 +129,11 @@ class Loss(Objective):
 
     def __init__(self, batch: Batch) -> None:
         self.batch, self.config = batch, (config := batch.config)
-        given = batch.targets.token_weight
-        self._token_weight = (
-            None if given is None else batch.compact(given.to(batch.acc_dtype), batch.tokens)
-        )
-        self._label_weight = (
-            None if batch.class_weight is None else _label_weights(batch, batch.tokens)
-        )
+        given, self._token_weight, self._label_weight = batch.targets.token_weight, None, None
+        if given is not None:
+            self._token_weight = batch.compact(given.to(batch.acc_dtype), batch.tokens)
+        if batch.class_weight is not None:
+            self._label_weight = _label_weights(batch, batch.tokens)
         self._on_label = 1 - config.label_smoothing if config.label_smoothing else None
         self._on_all = config.label_smoothing / config.vocab_size
         self._is_weighted = given is not None or batch.class_weight is not None
@@ -285,9 +283,8 @@ def _general_dlogits(
         row_scale = torch.where(largest <= a.abs() * _MAX_ID_GRAD, a, row_scale)
     abc = torch.stack([a.masked_fill(row_scale == 0, 1), b, c], 1)  # So does one that is all zeros.
     divisor = row_scale.masked_fill(row_scale == 0, 1)[:, None]
-    return DlogitsCoefs(
-        stats.row_stats, abc / divisor, ids, (id_grads / divisor).contiguous()
-    ), row_scale
+    coefs = DlogitsCoefs(stats.row_stats, abc / divisor, ids, (id_grads / divisor).contiguous())
+    return coefs, row_scale
 
 
 def _merge_repeated_ids(ids: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:

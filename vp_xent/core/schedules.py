@@ -219,10 +219,8 @@ def allocate_saved(
     if head.plan.grad_in_forward:
         rows, row_bytes = head.weight.shape[0], head.hidden_size * head.weight.itemsize
         has_dx, has_dw = config.hidden_requires_grad, config.weight_requires_grad
-        dx_shape, returns_dw = (
-            (head.local_tokens, head.hidden_size),
-            has_dw and not config.has_grad_buffer,
-        )
+        dx_shape = head.local_tokens, head.hidden_size
+        returns_dw = has_dw and not config.has_grad_buffer
         return Saved(
             *shared,
             grad_hidden=batch.empty(*dx_shape, dtype=head.hidden.dtype) if has_dx else None,
@@ -232,26 +230,22 @@ def allocate_saved(
             hidden_scales=batch.empty(n) if has_dx else None,
             weight_scale=batch.empty() if has_dw and head.fp16_shift else None,
         )
-    # This goes by the plan and not by this rank's classes, since all must repeat a forward
-    # together.
+    # The plan decides this, and not this rank's classes, since all must repeat a forward together.
     fixes_late = stats.extra is not None and head.plan.saved_cols > 0
     matrix = batch.empty(n, round_up(head.saved_cols.stop, ROW_ALIGNMENT), dtype=head.dtype)
+    num_offsets = 1 + ceil_div(head.saved_cols.stop, MIN_BLOCK_N)
+    count_device = divisor.device if config.compiled else "cpu"
+    sums_dx = config.hidden_requires_grad and config.hidden_mode != "partial"
     return Saved(
         *shared,
         dlogits=None if fixes_late else matrix,
         exp_logits=matrix if fixes_late else None,
-        offsets=batch.empty(1 + ceil_div(head.saved_cols.stop, MIN_BLOCK_N), n)
-        if fixes_late
-        else None,
+        offsets=batch.empty(num_offsets, n) if fixes_late else None,
         row_stats=stats.row_stats,
         extra_stats=stats.extra,
         gathered_hidden=head.gathered_hidden,
-        num_rows=torch.empty(
-            (), dtype=torch.int64, device=divisor.device if config.compiled else "cpu"
-        ),
-        headers=headers
-        if config.hidden_requires_grad and config.hidden_mode != "partial"
-        else None,
+        num_rows=torch.empty((), dtype=torch.int64, device=count_device),
+        headers=headers if sums_dx else None,
     )
 
 

@@ -137,11 +137,8 @@ class Header:
         """Return `value`, or NaN on every rank where `wait` would raise but may not wait."""
         if self.waits:
             return value
-        headers, first, stop = (
-            self.all_fields,
-            self.all_fields[0],
-            _CHECKSUMS + 2 * len(self._checksums),
-        )
+        headers, first = self.all_fields, self.all_fields[0]
+        stop = _CHECKSUMS + 2 * len(self._checksums)
         holds = []
         if self._ids_name:
             holds += [first[_LOWEST] >= 0, first[_HIGHEST] < self._vocab_size]

@@ -167,15 +167,11 @@ class TorchBackend(api.Backend):
         coefs: DlogitsCoefs,
         stored: StoredLogits | None = None,
     ) -> None:
-        if (
-            stored is not None and stored.tile_offsets is not None
-        ):  # To pick rows would take a wait.
+        if stored is not None and stored.tile_offsets is not None:
+            # This rescales every row, since to pick those that need it would take a wait.
             for strip in spans(0, len(dlogits), self._block_m(dlogits.dtype)):
-                tile_offsets, logit_scale = (
-                    stored.tile_offsets[:, strip],
-                    _logit_scale(tokens, strip),
-                )
-                _rescale_(dlogits[strip], tile_offsets, block, logit_scale, coefs.chunk(strip))
+                offsets, logit_scale = stored.tile_offsets[:, strip], _logit_scale(tokens, strip)
+                _rescale_(dlogits[strip], offsets, block, logit_scale, coefs.chunk(strip))
         ids, grads = tokens.labels[:, None] if coefs.ids is None else coefs.ids, _id_grads(coefs)
         for k in range(ids.shape[1]):
             _put_(dlogits, ids[:, k, None], block.start, grads[:, k, None].to(dlogits.dtype))
