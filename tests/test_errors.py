@@ -170,3 +170,9 @@ def test_without_the_wait_no_result_depends_on_what_new_memory_holds(monkeypatch
     want = fused(*inputs)
     monkeypatch.setattr(torch, "empty", torch.zeros)
     assert torch.allclose(fused(*inputs, host_sync=False)[0], want[0])
+
+
+def test_the_weight_cannot_be_its_own_gradient_buffer():
+    hidden, weight, target = draw(5, 8, 9)
+    with pytest.raises(ValueError, match="weight_grad_buffer must have memory of its own"):
+        vp_xent.linear_cross_entropy(hidden, weight, target, weight_grad_buffer=weight.data)

@@ -272,13 +272,13 @@ def memory(problem: Problem, plan: Plan) -> int:
     cast_weight = max(plan.saved_cols, block) * p.hidden_size * p.operand_bytes * p.casts_weight
     grad_hidden = p.local_tokens * p.hidden_size * p.hidden_bytes * p.needs_dx
     grad_weight = p.classes * p.hidden_size * p.weight_bytes * (p.needs_dw - p.has_grad_buffer)
-    overflow = 0  # as in `accumulators.allocate_overflow`
+    side_storage = 0  # as in `accumulators.allocate_side_storage`
     if p.has_grad_buffer:
-        overflow = p.classes * p.hidden_size * acc_bytes * plan.grad_in_forward
+        side_storage = p.classes * p.hidden_size * acc_bytes * plan.grad_in_forward
     elif plan.block_scaled:  # the scales, and those times `grad_output`
-        overflow = 2 * p.classes * ceil_div(p.hidden_size, SCALE_BLOCK) * acc_bytes
+        side_storage = 2 * p.classes * ceil_div(p.hidden_size, SCALE_BLOCK) * acc_bytes
     elif p.needs_dw and p.weight_bytes < acc_bytes and (is_chunked or plan.grad_in_forward):
-        overflow = min(p.classes, p.classes // 2 + _TOKEN_STEP) * p.hidden_size * acc_bytes
+        side_storage = min(p.classes, p.classes // 2 + _TOKEN_STEP) * p.hidden_size * acc_bytes
 
     backward = plan.chunk_size * operands
     if block and p.needs_grad:
@@ -293,7 +293,7 @@ def memory(problem: Problem, plan: Plan) -> int:
     )
     if plan.grad_in_forward:
         peak = max(peak, (grad_hidden + grad_weight) * p.copies_saved)
-    return peak + overflow + plan.scratch + p.tokens * _BYTES_PER_TOKEN + p.option_bytes
+    return peak + side_storage + plan.scratch + p.tokens * _BYTES_PER_TOKEN + p.option_bytes
 
 
 def gemms(problem: Problem, plan: Plan) -> float:

@@ -23,6 +23,7 @@ from vp_xent.distributed import dtensor, tags
 from vp_xent.distributed.sequence import SequenceSplit, shifted
 from vp_xent.distributed.shard import VocabShard
 from vp_xent.kernels import selection
+from vp_xent.ops.library import is_traced
 
 FLOATS = torch.bfloat16, torch.float16, torch.float32, torch.float64
 INTEGERS = (
@@ -308,6 +309,8 @@ def _check_buffer(buffer: Tensor, weight: Tensor) -> None:
         raise TypeError(f"{name} must be float32, got {buffer.dtype}")
     if not torch.compiler.is_compiling() and buffer.is_neg():
         raise ValueError(f"{name} must hold its own values, got a view that is negated lazily")
+    if not is_traced(buffer, weight) and buffer.numel() and buffer.data_ptr() == weight.data_ptr():
+        raise ValueError(f"{name} must have memory of its own, got that of the weight")
     _require_writable(name, buffer)
 
 

@@ -14,7 +14,7 @@ from vp_xent.kernels.logit_math import row_absmax
 
 class WgradAccumulator(ABC):
     scale: Tensor | None = None
-    """In float16, `scaled_x` and the sums are multiples of this 0-d power of two."""
+    """In float16, `scaled_x` and the sums are divided by this 0-d power of two."""
 
     @abstractmethod
     def add(self, rows: slice, dlogits: Tensor, scaled_x: Tensor, *, is_first: bool) -> None:
@@ -39,13 +39,13 @@ class DenseAccumulator(WgradAccumulator):
     - An `out` in acc_dtype is its own accumulator.
     - A 16-bit `out` that gets only one chunk is written straight from the GEMM.
     - Otherwise the first half of the float32 sums lives in the bytes of `out`, and the second in
-      `overflow`. The accumulator then costs the weight's size once, and not twice.
+      `side_storage`. The accumulator then costs the weight's size once, and not twice.
     """
 
     def __init__(
-        self, head: Head, out: Tensor, scale: Tensor | None, overflow: Tensor | None = None
+        self, head: Head, out: Tensor, scale: Tensor | None, side_storage: Tensor | None = None
     ) -> None:
-        """Pass `overflow`, from `allocate_overflow`, where the sums must outlive this object."""
+        """Pass the `side_storage` where the sums must outlive this object."""
         self._head, self._out, self.scale = head, out, scale
         self._parts: list[tuple[int, Tensor]] = []  # each part's first row, and its sums
         acc_dtype, width = head.batch.acc_dtype, head.hidden_size
@@ -54,9 +54,9 @@ class DenseAccumulator(WgradAccumulator):
         elif not head.is_one_chunk:
             half = _rows_in_place(head)
             inside = out.view(-1)[: 2 * half * width].view(acc_dtype).view(half, width)
-            if overflow is None:
-                overflow = head.batch.empty(head.batch.local_vocab - half, width)
-            self._parts = [(0, inside), (half, overflow)]
+            if side_storage is None:
+                side_storage = head.batch.empty(head.batch.local_vocab - half, width)
+            self._parts = [(0, inside), (half, side_storage)]
 
     def add(self, rows: slice, dlogits: Tensor, scaled_x: Tensor, *, is_first: bool) -> None:
         scratch = self._head.plan.scratch
@@ -93,7 +93,7 @@ class DenseAccumulator(WgradAccumulator):
                 head.batch.backend.scale_rows(sums, scales, out[first : first + len(sums)])
 
         if len(self._parts) == 2:
-            (_, inside), (half, overflow) = self._parts
+            (_, inside), (half, side_storage) = self._parts
             # The results for rows r:2r land on the sums of rows r/2:r, which are done with.
             # Only the first few rows have to be copied out of the way.
             done = max(head.plan.scratch // (8 * head.hidden_size) // 8 * 8, 1)
@@ -101,7 +101,7 @@ class DenseAccumulator(WgradAccumulator):
             while done < half:
                 downcast(inside[done : 2 * done], done)
                 done *= 2
-            downcast(overflow, half)
+            downcast(side_storage, half)
         elif self._parts and scale is not None:
             downcast(out[: head.batch.local_vocab], 0)
         if head.batch.local_vocab < out.shape[0]:
@@ -109,7 +109,7 @@ class DenseAccumulator(WgradAccumulator):
 
 
 class BlockScaledAccumulator(WgradAccumulator):
-    """Sums a few chunks in the bytes of `out`, as float16 multiples of `scales`.
+    """Sums a few chunks in the bytes of `out`: the true sum is a float16 value times its scale.
 
     That moves a third of the bytes that float32 sums would, and leaves their memory to `dlogits`.
     """
@@ -121,9 +121,9 @@ class BlockScaledAccumulator(WgradAccumulator):
     def add(self, rows: slice, dlogits: Tensor, scaled_x: Tensor, *, is_first: bool) -> None:
         batch = self._batch  # `rows` are all of them, since this schedule recomputes no block.
         if batch.local_vocab:
-            yields = batch.config.hidden_requires_grad and batch.config.hidden_mode != "partial"
+            sums_dx = batch.config.hidden_requires_grad and batch.config.hidden_mode != "partial"
             batch.backend.wgrad_block_scaled(
-                dlogits, scaled_x, self._sums, self._scales, add=not is_first, yields=yields
+                dlogits, scaled_x, self._sums, self._scales, add=not is_first, shares_sms=sums_dx
             )
 
     def clear(self) -> None:
@@ -151,7 +151,7 @@ class BufferAccumulator(WgradAccumulator):
             cublas.gemm_and_add(dlogits[:, span].T, scaled_x, part[span], self._scratch, self.scale)
 
 
-def allocate_overflow(head: Head) -> Tensor | None:
+def allocate_side_storage(head: Head) -> Tensor | None:
     """Return the memory that an accumulator needs beside the gradient: sums, or block scales."""
     batch, width = head.batch, head.hidden_size
     if batch.config.has_grad_buffer:

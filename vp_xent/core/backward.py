@@ -49,7 +49,7 @@ def backward_chunk(
     if dx is not None:
         weight = head.block(head.saved_cols).weight
         dgrad = partial(backend.dgrad, dlogits, weight, row_scale, scaled_x, head.plan.scratch)
-        dx.reduce_async(dgrad, tokens)  # This runs dgrad, and starts the all-reduce.
+        dx.write_and_reduce(dgrad, tokens)  # This only starts the all-reduce.
         del weight, dgrad
     elif scaled_x is not None:
         backend.gather_rows(scaled_x)
@@ -88,7 +88,7 @@ def _backward_in_blocks(
         if dx is not None and sinks.dx is not None:
             cublas.dgrad(dlogits, block.weight, dx, head.plan.scratch, add=cols is not order[0])
             if cols is order[-1]:
-                sinks.dx.scale_and_reduce_async(dx, row_scale, tokens)
+                sinks.dx.scale_and_reduce(dx, row_scale, tokens)
         del block
         if sinks.dw is not None:
             if scaled_x is None:
@@ -123,8 +123,8 @@ class DgradReducer:
     ) -> None:
         """`headers` and `grad_output` go into the stamp. Only sequence mode reads `num_valid`.
 
-        `out_scales`, [N], is for a float16 gradient whose `grad_output` is not known yet. Each row
-        of `out` is then a multiple of a power of two, by which its scale is multiplied.
+        `out_scales`, [N], is for a float16 gradient whose `grad_output` is not known yet, and which
+        might underflow until then. The true dX[i] is `out[i] * out_scales[i]`.
         """
         self._head, self._batch, self._num_valid = head, head.batch, num_valid
         self._headers, self._grad_output = headers, grad_output
@@ -141,14 +141,16 @@ class DgradReducer:
         self._message = self._batch.empty(tokens.size + self._stamp_rows, self._head.hidden_size)
         return self._message[: tokens.size]
 
-    def scale_and_reduce_async(self, dx: Tensor, row_scale: Tensor, tokens: Tokens) -> None:
+    def scale_and_reduce(self, dx: Tensor, row_scale: Tensor, tokens: Tokens) -> None:
         """Take `dx` from `allocate`. It is scaled before the sum, as the ranks' scales differ."""
         if self._mode == "partial":
             self._pending = _Pending(dx, tokens, row_scale)
         else:
-            self.reduce_async(partial(self._batch.backend.scale_rows, dx, row_scale), tokens, dx)
+            self.write_and_reduce(
+                partial(self._batch.backend.scale_rows, dx, row_scale), tokens, dx
+            )
 
-    def reduce_async(
+    def write_and_reduce(
         self,
         write: Callable[[Tensor, Tokens | None], None],
         tokens: Tokens,

@@ -81,7 +81,7 @@ def begin_batch(
     flat = target if target.dim() == 1 else target.view(-1)
     tokens = backend.compact_tokens(flat, config.ignore_index, header.fields)
     batch = Batch(targets, config, backend, tokens)
-    if len(shapes.given) > 1:
+    if shapes.given != ("target",):
         _add_options(header, batch)
     if group is None:
         header.send()
@@ -96,7 +96,8 @@ def begin_batch(
         header.add_vote(WORST_FIRST.index(backend.name))
     header.send()
     if votes and header.waits:
-        header.wait()  # In a group's first call the wait comes early, so that all run one backend.
+        # In a group's first call the wait comes early, since the ranks must agree on a backend.
+        header.wait()
         selection.record_vote(config.backend, group, [WORST_FIRST[vote] for vote in header.votes])
         backend = running_backend(config.backend, device, group, config.requires_triton, scratch)
         batch = Batch(targets, config, backend, tokens)

@@ -53,10 +53,11 @@ class Saved(NamedTuple):
     headers: Tensor | None = None  # all ranks', for the stamp on dX
     # Gradient in forward has these: the gradients for a `grad_output` of 1.
     grad_hidden: Tensor | None = None  # [local tokens, H]
-    grad_weight: Tensor | None = None  # as bytes, since a copy as 16-bit floats could alter them
-    wgrad_overflow: Tensor | None = None  # from `allocate_overflow`
+    # These bytes hold the accumulator's sums. A compiler's copy of 16-bit floats could alter them.
+    grad_weight: Tensor | None = None
+    wgrad_storage: Tensor | None = None  # from `allocate_side_storage`
     grad_bias: Tensor | None = None
-    hidden_scales: Tensor | None = None  # [N]: each row is a multiple of this; 0 if it is ignored
+    hidden_scales: Tensor | None = None  # [N]: multiplies each row of dX; 0 if it is ignored
     weight_scale: Tensor | None = None  # 0-d: the accumulator's
 
 
@@ -198,9 +199,9 @@ def backward_by_scaling(
     if saved.grad_hidden is not None and saved.hidden_scales is not None and head.local_tokens:
         scales = torch.where(saved.hidden_scales == 0, 0, saved.hidden_scales * grad.flatten())
         batch.backend.scale_rows(saved.grad_hidden, scales[head.local_positions], saved.grad_hidden)
-    if buffer is not None and saved.wgrad_overflow is not None:
+    if buffer is not None and saved.wgrad_storage is not None:
         scale = grad if saved.weight_scale is None else saved.weight_scale * grad
-        accumulators.add_to_buffer(head, saved.wgrad_overflow, scale, buffer)
+        accumulators.add_to_buffer(head, saved.wgrad_storage, scale, buffer)
     elif saved.grad_weight is not None and (dw := _accumulator_in(head, saved)) is not None:
         dw.finish(grad)
     if saved.grad_bias is None or not batch.config.bias_requires_grad:
@@ -225,12 +226,13 @@ def allocate_saved(
             *shared,
             grad_hidden=batch.empty(*dx_shape, dtype=head.hidden.dtype) if has_dx else None,
             grad_weight=batch.empty(rows, row_bytes, dtype=torch.uint8) if returns_dw else None,
-            wgrad_overflow=accumulators.allocate_overflow(head),
+            wgrad_storage=accumulators.allocate_side_storage(head),
             grad_bias=batch.empty(rows) if config.bias_requires_grad else None,
             hidden_scales=batch.empty(n) if has_dx else None,
             weight_scale=batch.empty() if has_dw and head.fp16_shift else None,
         )
-    # The plan decides this, and not this rank's classes, since all must repeat a forward together.
+    # The plan decides this, and not this rank's classes. A retained graph repeats the forward if it
+    # has overwritten `exp_logits`, and all ranks must do that together.
     fixes_late = stats.extra is not None and head.plan.saved_cols > 0
     matrix = batch.empty(n, round_up(head.saved_cols.stop, ROW_ALIGNMENT), dtype=head.dtype)
     num_offsets = 1 + ceil_div(head.saved_cols.stop, MIN_BLOCK_N)
@@ -283,7 +285,8 @@ def _rows_of_compiled_forward(batch: Batch, count: Tensor, divisor: Tensor) -> t
     """Return how many rows backward works on, and its divisor.
 
     A compiler may put forward in a CUDA graph, whose replay cannot write to the host. So a compiled
-    call saves the count on the device, and reads it there only if it gets back another tensor.
+    call saves the count on the device. Backward finds that very tensor in `_known_counts`, unless
+    the compiler has copied it. Only then does it wait to read the count.
     """
     if not may_wait(count.device, batch.config.host_sync):
         # A forward that did wait has left some rows unwritten, which must not pass for gradients.
@@ -303,10 +306,14 @@ def _flat_grad_output(batch: Batch, tokens: Tokens, grad_outputs: Results) -> Te
 
 def _accumulator_in(head: Head, saved: Saved) -> WgradAccumulator | None:
     """Return the accumulator over the tensors that gradient in forward saves."""
-    overflow, scale = saved.wgrad_overflow, saved.weight_scale
+    side_storage, scale = saved.wgrad_storage, saved.weight_scale
     if saved.grad_weight is None:  # The sums are bound for a buffer, or the weight is frozen.
-        return None if overflow is None else accumulators.DenseAccumulator(head, overflow, scale)
+        return (
+            None
+            if side_storage is None
+            else accumulators.DenseAccumulator(head, side_storage, scale)
+        )
     out = saved.grad_weight.view(head.weight.dtype)
-    if head.plan.block_scaled and overflow is not None:
-        return accumulators.BlockScaledAccumulator(head, out, overflow)
-    return accumulators.DenseAccumulator(head, out, scale, overflow)
+    if head.plan.block_scaled and side_storage is not None:
+        return accumulators.BlockScaledAccumulator(head, out, side_storage)
+    return accumulators.DenseAccumulator(head, out, scale, side_storage)

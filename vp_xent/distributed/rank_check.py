@@ -265,11 +265,13 @@ def _require_same_signature(
 def _require_same_ids(headers: list[list[int]], name: str, vocab_size: int) -> None:
     all_equal = all([header[:_CHECKSUMS] == headers[0][:_CHECKSUMS] for header in headers])
     for rank, header in enumerate(headers):
+        is_alone = len(headers) == 1 and header[_LOWEST] >= 0 and name == "target"
+        hint = ". If this rank has only some of the classes, pass its shard" * is_alone
         if header[_LOWEST] < 0 or header[_HIGHEST] >= vocab_size:
             raise ValueError(
                 f"{name} holds {header[_LOWEST if header[_LOWEST] < 0 else _HIGHEST]}"
                 f"{'' if all_equal else f' on rank {rank}'}, outside the vocabulary: "
-                f"ids run from 0 to {vocab_size - 1}"
+                f"ids run from 0 to {vocab_size - 1}{hint}"
             )
     if not all_equal:
         each = [f"{h[_COUNT]} ids with checksum {h[_IDS_CHECKSUM] % 2**32:08x}" for h in headers]

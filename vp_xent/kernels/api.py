@@ -351,12 +351,19 @@ class Backend(Protocol):
         """
 
     def wgrad_block_scaled(
-        self, dlogits: Tensor, x: Tensor, acc: Tensor, scales: Tensor, *, add: bool, yields: bool
+        self,
+        dlogits: Tensor,
+        x: Tensor,
+        acc: Tensor,
+        scales: Tensor,
+        *,
+        add: bool,
+        shares_sms: bool,
     ) -> None:
         """Write or add `dlogits.T @ x` to the block-scaled accumulator `acc`, [V, H] in float16.
 
         Each `SCALE_BLOCK` columns of a row are multiples of a power of two in `scales`, chosen so
-        that their largest is 2**14 to 2**15. `yields` leaves SMs to a concurrent collective.
+        that their largest is 2**14 to 2**15. `shares_sms` leaves room for a collective.
         """
 
     def bias_grad(self, dlogits: Tensor, row_scale: Tensor, labels: Tensor, out: Tensor) -> None:

@@ -232,7 +232,14 @@ class TorchBackend(api.Backend):
                 out[tokens.positions[strip]] = values.to(out.dtype).masked_fill(ignored, 0)
 
     def wgrad_block_scaled(
-        self, dlogits: Tensor, x: Tensor, acc: Tensor, scales: Tensor, *, add: bool, yields: bool
+        self,
+        dlogits: Tensor,
+        x: Tensor,
+        acc: Tensor,
+        scales: Tensor,
+        *,
+        add: bool,
+        shares_sms: bool,
     ) -> None:
         for strip, dw in cublas.gemm_in_strips(dlogits.T, x, self._scratch):
             for index, cols in enumerate(spans(0, x.shape[1], SCALE_BLOCK)):

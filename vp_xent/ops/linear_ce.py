@@ -10,8 +10,8 @@ START HERE. On each rank, with X = `hidden` [N, H] and W = this rank's `weight` 
                start the all-reduce of dX                             core/backward.py
                wgrad: dW = dlogits.T @ (row_scale * X), beside it     core/backward.py
 
-`kernels/api.py` has the algebra. Where `exp_logits` do not fit the memory budget, the planner picks
-one of the two ways in `core/schedules.py` to take the step a chunk of tokens at a time.
+`kernels/api.py` has the algebra. Where `exp_logits` do not fit the memory budget, the planner cuts
+the tokens into *chunks* or the classes into *blocks*, for one of the orders in `core/schedules.py`.
 """
 
 from typing import Any, NamedTuple
@@ -56,7 +56,7 @@ def _fake_forward(operands: Operands, targets: Targets, config: LossConfig) -> F
     batch, hidden, gathered = fake_batch(targets, config), operands.hidden, None
     if config.hidden_mode == "sequence":
         gathered = batch.empty(batch.num_ranks, *hidden.shape, dtype=config.dtype)
-    # The planner caches by these shapes, so any that is symbolic gets fixed, but for a dynamic N.
+    # The planner caches by these shapes, so all but a dynamic N are specialised here.
     shapes = Shapes.of(targets, operands)._replace(target=(), hidden=(int(hidden.shape[-1]),))
     plan = _plan(config, shapes, batch.num_tokens if config.dynamic else int(batch.num_tokens))
     head, stats = Head(batch, operands, plan, gathered), SoftmaxStats.allocate(batch)
@@ -156,7 +156,7 @@ class LinearCrossEntropy(torch.autograd.Function):
         targets: Targets,
         config: LossConfig,
     ) -> Results:
-        # All ranks must plan alike, though the compiler may take N for dynamic on only some.
+        # All ranks must plan alike, though the compiler may treat N as dynamic on only some ranks.
         if isinstance(targets.target.numel(), torch.SymInt) or (config.compiled and config.group):
             config = config._replace(dynamic=True)
         operands = Operands(hidden, weight, bias)
@@ -222,9 +222,13 @@ def _saved_for_this_pass(
 ) -> Saved:
     """Return what this pass reads, and note what it is about to overwrite.
 
-    If an earlier pass on a retained graph has overwritten something that this one needs, the
-    forward runs again. The second half of a split backward, as in a zero-bubble pipeline, does not
-    need that: the first half left it `dlogits` for the same `grads`.
+    There are three cases.
+
+    - A first pass reads what forward saved.
+    - The second half of a split backward, as in a zero-bubble pipeline, reads the `dlogits` that
+      the first half made for the same `grads`.
+    - Any other pass on a retained graph runs the forward again, if it needs something that an
+      earlier pass has overwritten.
     """
     uses = {"exp_logits": True, "grad_hidden": wanted.hidden, "grad_weight": wanted.weight}
     written = {name for name, used in uses.items() if used and getattr(saved, name) is not None}
@@ -250,7 +254,7 @@ def _saved_for_this_pass(
 
 
 class _FirstHalf(NamedTuple):
-    """Holds the `dlogits` for these `grads`. Saved-tensor hooks would unpack an unfixed copy."""
+    """Holds the `dlogits` for these `grads`. Saved-tensor hooks would unpack `exp_logits`."""
 
     saved: Saved
     grads: Results

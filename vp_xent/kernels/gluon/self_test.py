@@ -45,6 +45,6 @@ def _results(backend: Backend, device: torch.device) -> dict[str, Tensor]:
     acc = random(_V, _H, dtype=torch.float16)
     scales = random(_V, ceil_div(_H, SCALE_BLOCK), dtype=torch.float32)
     for add in False, True:
-        backend.wgrad_block_scaled(exps, scaled_x, acc, scales, add=add, yields=False)
+        backend.wgrad_block_scaled(exps, scaled_x, acc, scales, add=add, shares_sms=False)
     dw = acc * scales.repeat_interleave(SCALE_BLOCK, 1)[:, :_H]
     return {"exp_logits": exps, "sum_exp": tiles.sum_exp, "dX": dx, "dW": dw}

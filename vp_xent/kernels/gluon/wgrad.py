@@ -82,13 +82,13 @@ def _consumer(
 
 
 def wgrad_block_scaled(
-    dlogits: Tensor, x: Tensor, acc: Tensor, scales: Tensor, *, add: bool, yields: bool
+    dlogits: Tensor, x: Tensor, acc: Tensor, scales: Tensor, *, add: bool, shares_sms: bool
 ) -> None:
     """Launch persistent programs, unless NCCL needs the SMs that they would never give up."""
     tiles = ceil_div(len(acc), BLOCK_M.value) * scales.shape[1]
     launch(
         _gluon_wgrad_kernel,
-        tiles if yields else min(tiles, gpu_of(x.device).num_sms),
+        tiles if shares_sms else min(tiles, gpu_of(x.device).num_sms),
         pipeline.descriptor(dlogits, BLOCK_K, HALF_M),
         pipeline.descriptor(x, BLOCK_K, BLOCK_N),
         pipeline.descriptor(acc, HALF_M, BLOCK_N),

@@ -95,7 +95,7 @@ def _wgrad_kernel(
 
 
 def wgrad_block_scaled(
-    dlogits: Tensor, x: Tensor, acc: Tensor, scales: Tensor, *, add: bool, yields: bool
+    dlogits: Tensor, x: Tensor, acc: Tensor, scales: Tensor, *, add: bool, shares_sms: bool
 ) -> None:
     """Launch a program for each tile, which always yields SMs to a collective."""
     block_m, block_k = LARGEST_TILES.block_m, LARGEST_TILES.block_k
