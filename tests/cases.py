@@ -22,6 +22,7 @@ from vp_xent.planner import MIB
 VALUE_ERROR = {BF16: 2e-5, FP16: 2e-5, FP32: 2e-5, FP64: 1e-11}
 GRADIENT_ERROR = {BF16: 4.5e-3, FP16: 8e-4, FP32: 2e-5, FP64: 1e-11}
 DIFFERENTIABLE = "logprob", "lse", "entropy", "candidate_logprobs"
+LOGGED = {"is_top1": True, "mean_logit": True, "log_sum_sq_prob": True}
 RANDOM = "random"  # in the place of an option's value: a tensor, to be drawn from the seed
 
 
@@ -40,6 +41,7 @@ class Case:
     ignored: float = 0.3
     seed: int = 0
     layout: int = 0  # the seed of the strides
+    objective: bool = False  # whether `linear_token_loss` gets a random function of `stats`
 
 
 def seeded(examples):
@@ -76,11 +78,14 @@ def draw_case(rng, backend, ranks=1, sizes=None):
     )
     options["hidden_mode"] = rng.choice(["replicated", "sequence", "partial"])
     classes = sizes.choice([sizes.randint(2, 40), *(sizes.randint(41, 1300) for _ in range(3))])
-    stats = None
-    if rng.random() < 0.4:
+    stats, objective = None, False
+    if rng.random() < 0.5:
         options |= some(entropy=[True], candidates=[1, 3, 9])
-        options |= some(top_k=[min(k, classes) for k in (1, 5, 32)])
+        options |= some(is_top1=[True], mean_logit=[True], log_sum_sq_prob=[True])
+        options |= some(top_k=[min(k, classes) for k in (1, 2, 5, 32, 1024)])
         stats = tuple(name for name in DIFFERENTIABLE if rng.random() < 0.6)
+        if objective := rng.random() < 0.5:
+            options |= some(normalizer=[41, RANDOM])
     else:
         options |= some(token_weight=[RANDOM], class_weight=[RANDOM])
         options |= some(label_smoothing=[0.1, 1.0], z_loss=[1e-4, 0.1])
@@ -111,6 +116,7 @@ def draw_case(rng, backend, ranks=1, sizes=None):
         ignored=sizes.choice([0.0, 0.3, 0.3, 0.8]),
         seed=sizes.randrange(2**31),
         layout=rng.randrange(2**31),
+        objective=objective,
     )
 
 
@@ -148,6 +154,10 @@ def inputs_of(case):
         ignored.select(options.get("sequence_dim", -1), -1).fill_(True)
     hidden = (case.spread * normal(*shape, case.width)).masked_fill(ignored[..., None], math.nan)
     weight = normal(classes, case.width) / case.width**0.5
+    if options.get("is_top1"):  # Make some labels win.
+        labels = target.roll(-1 * options.get("shift", 0), options.get("sequence_dim", -1))
+        lead = 4 * case.spread * (uniform(*shape, 1) < 0.3)
+        hidden += lead * F.normalize(weight[labels.clamp(min=0)], dim=-1)
 
     drawn = {
         "bias": leaf(normal(classes).to(DEVICE, case.dtype), case.requires_grad[2]),
@@ -162,6 +172,7 @@ def inputs_of(case):
         ids = (classes * uniform(*shape, count)).long().clamp(max=classes - 1)
         ids = torch.where(uniform(*shape, count) < 0.3, ids.flip(-1), ids)  # repeats
         ids = torch.where(uniform(*shape, count) < 0.1, target.clamp(min=0)[..., None], ids)
+        ids = ids.masked_fill(uniform(*shape, count) < 0.15, -1)  # padding
         options["candidates"] = ids.masked_fill(ignored[..., None], -7).to(DEVICE)
     for name in options.keys() & {"temperature", "token_weight", "class_weight", "candidates"}:
         options[name] = laid_out(options[name], case.layout + len(name))
@@ -172,8 +183,49 @@ def inputs_of(case):
     return *leaves, laid_out(target.to(DEVICE), case.layout), options
 
 
+def objective_of(case, names, size=False):
+    """Return a random function of those statistics, and its tensors. `size` drops all signs."""
+    generator = torch.Generator().manual_seed(case.seed + 1)
+    advantage = torch.randn(case.shape[0], *[1] * (len(case.shape) - 1), generator=generator)
+    weights = torch.randn(*case.shape, len(DIFFERENTIABLE), generator=generator)
+    weights[..., DIFFERENTIABLE.index("entropy")] *= random.Random(case.seed).choice([0.05, 1])
+
+    def function(stats, advantage, weights):
+        total = torch.zeros_like(stats.lse)
+        for name, weight in zip(DIFFERENTIABLE, weights, strict=True):
+            if name in names and (value := getattr(stats, name)) is not None:
+                value = value.nan_to_num(neginf=0)
+                term = (advantage + weight) * (value + (value / 4).tanh())
+                if name == "entropy":
+                    term = weight * value
+                total = (
+                    total
+                    + (term.abs() + stats.lse.abs() * (name != "logprob") if size else term).sum()
+                )
+        logged = [
+            getattr(stats, name) for name in ("mean_logit", "log_sum_sq_prob", "top_logprobs")
+        ]
+        return total * (1 + sum(x.mean().tanh() for x in logged if x is not None) / 8)
+
+    return function, advantage.to(DEVICE), weights.to(DEVICE)
+
+
+def evaluate_objective(case, library, *inputs, **options):
+    """Do the same as `evaluate`. The reference gives a term for each statistic."""
+    loss, stats = library.linear_token_loss(*inputs, *objective_of(case, case.stats), **options)
+    results = {name: value for name, value in stats._asdict().items() if value is not None}
+    assert not any(value.requires_grad for value in results.values())
+    terms = [loss]
+    if library is reference:
+        parts = [objective_of(case, [name]) for name in case.stats or ["nothing"]]
+        terms = [library.linear_token_loss(*inputs, *part, **options)[0] for part in parts]
+    return results | {"loss": loss}, [130 * term for term in terms if term.requires_grad]
+
+
 def evaluate(case, library, hidden, weight, target, options):
     """Return the results by name, and a scalar term for each that gets a `grad_output`."""
+    if case.objective:
+        return evaluate_objective(case, library, hidden, weight, target, **options)
     if case.stats is None:
         results = {"loss": library.linear_cross_entropy(hidden, weight, target, **options)}
     else:
@@ -280,9 +332,11 @@ def errors_of(case, group=None):
     wanted, wanted_gradients = run_exact(case, *inputs)
     assert (results.keys(), gradients.keys()) == (wanted.keys(), wanted_gradients.keys())
 
-    def again(function, **changes):
-        fp64 = hidden.detach().double(), weight.detach().double()
-        return function(*fp64, target, **for_reference(options) | changes)
+    def again(function, *arguments, **changes):
+        fp64, given = (hidden.detach().double(), weight.detach().double()), for_reference(options)
+        if function is reference.linear_token_stats:
+            given.pop("normalizer", None)
+        return function(*fp64, target, *arguments, **given | changes)
 
     def share(got, want, size, allowed):
         assert got.shape == want.shape
@@ -295,12 +349,24 @@ def errors_of(case, group=None):
         worth = again(reference.linear_token_stats, candidates=ids).candidate_logprobs
         results["top_ids"], wanted["top_ids"] = worth.to(results["lse"]), wanted["top_logprobs"]
 
+    if "is_top1" in results:
+        # A tie within rounding, as at a softcap, may go either way.
+        best = again(reference.linear_token_stats, top_k=2).top_logprobs
+        is_near_tie = (best[..., 0] - best[..., 1] < 1e-4) & (best[..., 0] < 0)
+        assert ((results.pop("is_top1") == wanted["is_top1"]) | is_near_tie).all()
+    if (want := wanted.get("candidate_logprobs")) is not None:
+        assert torch.equal(results["candidate_logprobs"].isneginf(), want.isneginf())
+        for each in results, wanted:
+            each["candidate_logprobs"] = each["candidate_logprobs"].masked_fill(want.isneginf(), 0)
+
     errors, few = {}, hidden[..., 0].isfinite().sum() < 32  # only valid tokens are finite
     for name, value in results.items():
         assert value.dtype == (FP64 if case.dtype == FP64 else FP32)
         size = wanted[name]
         if "token_weight" in options and few:  # whose signs make the terms cancel
             size = again(reference.linear_cross_entropy, token_weight=options["token_weight"].abs())
+        if name == "loss" and case.objective:  # likewise
+            size, _ = again(reference.linear_token_loss, *objective_of(case, case.stats, size=True))
         size = size.norm()
         if name not in ("loss", "logprob") and few:
             size = max(size, wanted["lse"].norm())  # each is a difference from it

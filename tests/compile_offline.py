@@ -132,6 +132,8 @@ def main(capability, chosen):
     bias, weights = harness.leaf(torch.zeros(1301, dtype=BF16)), torch.ones(1301)
     on_tokens = {"class_weight": weights, "softcap": 30, "label_smoothing": 0.1}
     options = on_tokens | {"bias": bias}
+    statistics = {"top_k": 5, "candidates": 3, "is_top1": True}
+    statistics |= {"mean_logit": True, "log_sum_sq_prob": True}
     cases = {
         "recomputed": partial(step, dtype=BF16, schedule="recomputed"),
         "in_forward": partial(step, dtype=BF16, schedule="in_forward"),
@@ -142,7 +144,10 @@ def main(capability, chosen):
         "odd width": partial(step, dtype=BF16, schedule="saved", width=77),
         "transposed": partial(step, dtype=BF16, schedule="saved", transposed=True),
         "every option": partial(step, dtype=BF16, schedule="recomputed", **options),
-        "every statistic": partial(step, dtype=BF16, schedule="recomputed", top_k=5, candidates=3),
+        "every statistic": partial(step, dtype=BF16, schedule="recomputed", **statistics),
+        "metrics": partial(step, dtype=BF16, schedule="saved", candidates=1, is_top1=True),
+        "portable statistics": partial(portably, dtype=BF16, schedule="saved", **statistics),
+        "float32 statistics": partial(step, dtype=FP32, schedule="saved", **statistics),
         "logits": partial(on_logits, dtype=BF16, classes=16032, functions=[vp_xent.softmax]),
         "padded logits": partial(
             on_logits, dtype=BF16, classes=16032, padding=47, functions=[vp_xent.softmax]

@@ -82,6 +82,27 @@ def scheduled(name, chunk=128, must_run=True):
     assert name in taken or not must_run, f"no call took the {name} plan: {set(taken)}"
 
 
+@contextmanager
+def work_of(backend, logits):
+    """Yield a function that says how many times a call's `logits` have been computed."""
+    name = selection.choose_backend(backend, torch.device(DEVICE), BF16)
+    kind, counts = type(selection.load_backend(name)), []
+
+    def counted(method):
+        original = getattr(kind, method)
+
+        def run(*arguments):
+            x, block, tokens, *others = arguments[name == "torch" :]
+            if method == "recompute_dlogits" or others or block.epilogue.extra:  # not the sample
+                counts.append(len(x) * len(block.weight) * bool(tokens.num_valid[0]))
+            return original(*arguments)
+
+        return mock.patch.object(kind, method, run if name == "torch" else staticmethod(run))
+
+    with counted("forward_gemm"), counted("recompute_dlogits"):
+        yield lambda: sum(counts) / logits
+
+
 def cannot_take(*schedules, **when):
     """Leave those values of the `schedule` fixture out, where a parameter has a value in `when`."""
     return pytest.mark.cannot_take(*schedules, **when)

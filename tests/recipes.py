@@ -71,21 +71,49 @@ def dense_distillation_loss(z, labels):
     return F.kl_div(z[scored].log_softmax(-1)[:, :12], teacher, reduction="batchmean")
 
 
-def loss_and_accuracy(recipe, hidden, weight, labels, own, head):
+def loss_and_metrics(recipe, hidden, weight, labels, own, head):
     return sum(recipe(hidden, own(weight), labels, **head))
 
 
-def dense_loss_and_accuracy(z, labels):
+def dense_loss_and_metrics(z, labels):
     accuracy = (z.argmax(-1) == labels)[labels != -100].double().mean()
     assert 0.1 < accuracy < 0.9
-    return F.cross_entropy(z.mT, labels) + accuracy
+    entropy = torch.distributions.Categorical(logits=z.detach()[labels != -100]).entropy()
+    return F.cross_entropy(z.mT, labels) + accuracy + entropy.mean()
+
+
+def kept_ids(labels):
+    """Keep the label and up to four classes after it."""
+    steps = torch.arange(5, device=labels.device)
+    return torch.where(steps <= labels[..., None] % 5, (labels[..., None] + steps) % 90, -1)
+
+
+def logprob_among_kept(recipe, hidden, weight, labels, own, head):
+    return recipe(hidden, own(weight), labels, kept_ids(labels), **head).sum()
+
+
+def dense_logprob_among_kept(z, labels):
+    is_kept = (kept_ids(labels)[..., None] == torch.arange(90, device=z.device)).any(-2)
+    return -F.cross_entropy(z.masked_fill(~is_kept, -torch.inf).mT, labels, reduction="sum")
+
+
+def dpo_loss(recipe, hidden, weight, labels, own, head):
+    reference = torch.tensor([-50.0, -45.0], device=labels.device)
+    return recipe(hidden[:2], own(weight), labels[:2], reference, **head)
+
+
+def dense_dpo_loss(z, labels):
+    chosen, rejected = (F.cross_entropy(z[i, :-1], labels[i, 1:], reduction="sum") for i in (0, 1))
+    return F.softplus(0.1 * ((chosen - 50) - (rejected - 45)))
 
 
 RECIPES = {
     "accumulate": (accumulate, dense_accumulate),
     "grpo_loss": (grpo_loss, dense_grpo_loss),
     "distillation_loss": (distillation_loss, dense_distillation_loss),
-    "loss_and_accuracy": (loss_and_accuracy, dense_loss_and_accuracy),
+    "loss_and_metrics": (loss_and_metrics, dense_loss_and_metrics),
+    "logprob_among_kept": (logprob_among_kept, dense_logprob_among_kept),
+    "dpo_loss": (dpo_loss, dense_dpo_loss),
 }
 
 

@@ -56,8 +56,10 @@ class Subject:
     def stats(self, hidden, target):
         ids = torch.stack([target.abs(), target.abs() // 2], -1)
         options = self._of_the_logits(target) | {"entropy": True, "top_k": 2, "candidates": ids}
+        options |= {"is_top1": True, "mean_logit": True, "log_sum_sq_prob": True}
         got = vp_xent.linear_token_stats(hidden, self.weight, target, **options)
-        return (got.logprob + got.entropy * got.top_logprobs[..., 1] + got[3].sum(-1)).mean()
+        logged = got.top_logprobs[..., 1] + got.is_top1 + got.mean_logit + got.log_sum_sq_prob
+        return (got.logprob + got.entropy * logged + got.candidate_logprobs.sum(-1)).mean()
 
     def logits(self, hidden, target):
         return vp_xent.cross_entropy(F.linear(hidden, self.weight), target, **self.options_given)

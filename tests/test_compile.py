@@ -1,5 +1,6 @@
 """Test every public function under torch.compile, and the operators that the compiler sees."""
 
+import itertools
 from collections import defaultdict
 from contextlib import nullcontext
 from functools import partial
@@ -32,6 +33,8 @@ from tests.subjects import NAMES, UNPLANNED, Subject, every_function, plans_of_e
 from tests.test_memory import measure
 from vp_xent.compat import apex, liger, popxl, unsloth
 from vp_xent.core import schedules
+from vp_xent.distributed import rank_check
+from vp_xent.ops import library
 from vp_xent.planner import MIB
 
 
@@ -245,6 +248,9 @@ def group():
 def test_every_operator_passes_opcheck(group, monkeypatch):
     # It compares whole outputs, of which some have memory that nothing writes or reads.
     monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
+    monkeypatch.setattr(rank_check, "_call_numbers", itertools.repeat(0))  # A header holds one.
+    # It adds all outputs to the first in place, so a missing one must not be an integer tensor.
+    monkeypatch.setattr(library, "_NONE", torch.bfloat16)
     checked = set()
 
     def check(function, *inputs):

@@ -81,12 +81,12 @@ BAD_ARGUMENTS = [
     ("weight_grad_buffer", ones((4, 8)).half(), TypeError, "weight_grad_buffer must be float32"),
     ("weight_grad_buffer", ones(8).expand(4, 8), ValueError, "weight_grad_buffer .* expanded"),
     ("entropy", 1, TypeError, "entropy must be True or False"),
-    ("top_k", 5, ValueError, "top_k must be at most 32, and at most the 4 classes, got 5"),
+    ("top_k", 5, ValueError, "top_k must be at most 1024, and at most the 4 classes, got 5"),
     ("top_k", -1, ValueError, "top_k must be at least 0"),
     ("candidates", ones((6, 2)), TypeError, "candidates must hold class ids"),
     ("candidates", ones(6).long(), ValueError, r"candidates must be \[6, K\].*got \[6\]"),
-    ("candidates", 4 * ones((6, 2)).long(), ValueError, "candidates holds 4: .* from 0 to 3"),
-    ("candidates", -ones((6, 2)).long(), ValueError, "candidates holds -1"),
+    ("candidates", 4 * ones((6, 2)).long(), ValueError, "candidates holds 4: .* from -1 to 3"),
+    ("candidates", -2 * ones((6, 2)).long(), ValueError, "candidates holds -2"),
 ]
 
 
@@ -106,20 +106,24 @@ def test_options_that_do_not_go_together():
         fused(hidden, weight, target, reduction="sum", normalizer=3)
     with pytest.raises(ValueError, match="shift needs a sequence"):
         fused(hidden[0], weight, target[0], shift=True)
-    with pytest.raises(ValueError, match="top_k must be at most 32"):
-        vp_xent.linear_token_stats(hidden, weight, target, top_k=33)
+    with pytest.raises(ValueError, match="top_k must be at most 1024"):
+        vp_xent.linear_token_stats(*draw(6, 8, 2000), top_k=1025)
 
 
 @each("name", "temperature", "candidates")
 def test_without_the_wait_a_bad_value_gives_nan(backend, name):
     hidden, weight, target = draw(6, 8, 4, ignored=0)
     options = {"temperature": ones(6), "candidates": ones((6, 2)).long()}
-    options[name][3] = -1
+    options[name][3] = -2
+    options |= {"is_top1": True, "mean_logit": True, "log_sum_sq_prob": True}
     options |= {"entropy": True, "top_k": 2, "host_sync": False, "backend": backend}
-    *values, top_ids, top_logprobs = vp_xent.linear_token_stats(hidden, weight, target, **options)
-    assert (top_ids == -1).all()
-    gradients = torch.autograd.grad(values[2].sum(), (hidden, weight))
-    assert all(each.isnan().all() for each in (*values, top_logprobs, *gradients))
+    stats = vp_xent.linear_token_stats(hidden, weight, target, **options)
+    loss, _ = vp_xent.linear_token_loss(hidden, weight, target, lambda s: s.lse, **options)
+    assert (stats.top_ids == -1).all() and not stats.is_top1.any()
+    values = [loss, *[each for each in stats if each.is_floating_point()]]
+    for scalar in stats.entropy.sum(), loss:
+        values += torch.autograd.grad(scalar, (hidden, weight))
+    assert all(each.isnan().all() for each in values)
 
 
 def test_triton_rejects_float64():

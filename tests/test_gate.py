@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests import logit_cases, test_drift
-from tests.cases import DIFFERENTIABLE, RANDOM, Case, check_case
+from tests.cases import DIFFERENTIABLE, LOGGED, RANDOM, Case, check_case
 from tests.harness import BF16, FP16, FP32, HOPPER, each, scheduled
 from vp_xent import kernels
 from vp_xent.kernels import drift, selection
@@ -27,12 +27,12 @@ def every_kernel():
     return {call.args[0].id for call in launches} - {"kernel"}
 
 
-def fused(schedule, dtype=BF16, stats=None, gluon=True, **options):
+def fused(schedule, dtype=BF16, stats=None, gluon=True, objective=False, **options):
     def check(monkeypatch):
         if not gluon:
             monkeypatch.setattr(selection, "_gluon_runs", lambda _: False)
         with scheduled(schedule, chunk=1152):
-            check_case(Case((3001,), 512, [9001], 9001, dtype, options, stats))
+            check_case(Case((3001,), 512, [9001], 9001, dtype, options, stats, objective=objective))
 
     return check
 
@@ -60,6 +60,8 @@ CASES = {
     "options": (fused("saved", bias=RANDOM, softcap=30.0, z_loss=0.01), "bias_grad"),
     "smoothing": (fused("in_forward", label_smoothing=0.1, weight_grad_buffer=RANDOM), ""),
     "statistics": (fused("saved", BF16, DIFFERENTIABLE, **STATS), ""),
+    "metrics": (fused("saved", BF16, ("logprob",), entropy=True, **LOGGED), ""),
+    "token loss": (fused("in_forward", BF16, DIFFERENTIABLE, objective=True, entropy=True), ""),
     "drift": (drift_kernels, "sketch stamp judge"),
     "logits": (on_logits, "empty logits_stats logits_grad softmax_grad_sum softmax"),
 }

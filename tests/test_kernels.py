@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests import cases, logit_cases
-from tests.cases import DIFFERENTIABLE, RANDOM, Case, check_case
+from tests.cases import DIFFERENTIABLE, LOGGED, RANDOM, Case, check_case
 from tests.harness import BF16, DEVICE, FP16, FP32, cannot_take, draw, each, error, leaf, slow
 from tests.test_gate import ONLY_ON_HOPPER, every_kernel
 from vp_xent.kernels.api import LOSS, NUM_ROW_STATS, ROW_SCALE
@@ -22,6 +22,7 @@ PASSES = {f"_{x}_kernel" for x in ("logits_stats", "logits_grad", "softmax_grad_
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
 WITHOUT_TMA = "odd width", "transposed"
 REACH_EVERY_KERNEL = "in_forward", "without Gluon", "transposed", "every option", "drift", "logits"
+REACH_EVERY_KERNEL += ("portable statistics",)
 
 
 @each("capability", slow(80), 90, slow(100))
@@ -82,7 +83,7 @@ def test_the_two_ends_of_a_plain_loss(backend, tokens):
 MIXES = {
     "plain": {},
     "loss": {"bias": RANDOM, "class_weight": RANDOM, "temperature": RANDOM, "label_smoothing": 0.1},
-    "stats": {"softcap": 30.0, "entropy": True, "top_k": 3, "candidates": 2},
+    "stats": {"softcap": 30.0, "entropy": True, "top_k": 3, "candidates": 2} | LOGGED,
 }
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import vp_xent
+from tests.cases import LOGGED
 from tests.harness import (
     BF16,
     FP16,
@@ -132,6 +133,10 @@ def every_statistic(*inputs, reduction, **options):
     )
 
 
+def token_loss(*inputs, reduction, **options):
+    return vp_xent.linear_token_loss(*inputs, lambda s: s.logprob.exp() + s.entropy, **options)[0]
+
+
 MIXES = {
     "every option": lambda w, t: {
         **{"bias": leaf(w[:, 0]), "class_weight": w[:, 1].detach().abs(), "token_weight": t},
@@ -142,6 +147,13 @@ MIXES = {
     "buffer": lambda w, t: {"weight_grad_buffer": torch.zeros_like(w, dtype=FP32)},
     "entropy": lambda w, t: {"function": every_statistic, "entropy": True, "softcap": 5},
     "top k": lambda w, t: {"function": every_statistic, "top_k": 32},
+    "top 1024": lambda w, t: {
+        "function": every_statistic,
+        "top_k": 1024,
+        "memory_budget": 96 * MIB,
+    },
+    "logged": lambda w, t: {"function": every_statistic, "entropy": True, **LOGGED},
+    "token loss": lambda w, t: {"function": token_loss, "entropy": True, **LOGGED},
     "candidates": lambda w, t: {
         "function": every_statistic,
         "candidates": t.abs()[:, None].repeat(1, 24),
@@ -159,7 +171,19 @@ def test_no_mix_of_options_breaks_the_budget(backend, dtype, reduction, mib, mix
         pytest.skip("too large for the interpreter")
     hidden, weight, target = draw(1024, 64, 8200, dtype, ignored=0.02)  # 32 MiB of logits
     options = {"backend": backend, "reduction": reduction, "memory_budget": mib * MIB}
-    assert measure(hidden, weight, target, **options, **MIXES[mix](weight, target))[1] <= mib * MIB
+    options |= MIXES[mix](weight, target)
+    assert measure(hidden, weight, target, **options)[1] <= options["memory_budget"]
+
+
+@each("entropy", False, True)
+def test_a_frozen_heads_statistics_keep_the_budget_whichever_gets_a_gradient(entropy):
+    def function(*inputs, **options):
+        stats = vp_xent.linear_token_stats(*inputs, entropy=True, **options)
+        return stats.entropy if entropy else stats.logprob
+
+    hidden, weight, target = draw(1024, 64, 8200, BF16, ignored=0.02)
+    _, peak = measure(hidden, weight.detach(), target, function=function, memory_budget=7 * MIB)
+    assert peak <= 7 * MIB
 
 
 def test_a_block_scaled_accumulator_of_a_few_features_keeps_the_budget():

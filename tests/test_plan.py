@@ -95,6 +95,21 @@ def test_gradient_in_forward_with_per_token_grad_outputs_needs_a_frozen_head(tra
     assert make_plan(*spy.call_args.args).grad_in_forward == (trainable == "nothing")
 
 
+@each("tokens", 16384, 163840)
+@each("call", "frozen statistics", "token loss")
+def test_no_logit_is_recomputed_at_any_length(call, tokens):
+    hidden = torch.empty(tokens, 4096, dtype=BF16, device="meta", requires_grad=True)
+    weight = hidden.new_empty(128256, 4096).requires_grad_(call == "token loss")
+    inputs = hidden, weight, hidden.new_empty(tokens, dtype=torch.int64)
+    with mock.patch.object(planner, "make_plan", wraps=make_plan) as spy:
+        if call == "token loss":
+            vp_xent.linear_token_loss(*inputs, lambda stats: stats.entropy, entropy=True)
+        else:
+            vp_xent.linear_token_stats(*inputs, entropy=True, is_top1=True)
+    problem, budget = spy.call_args.args
+    assert planner.gemms(problem, make_plan(problem, budget)) == 2 + weight.requires_grad
+
+
 def test_without_gradients_nothing_is_stored():
     problem = LARGE._replace(needs_dx=False, needs_dw=False)
     plan = make_plan(problem, None)

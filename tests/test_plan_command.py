@@ -37,7 +37,7 @@ def test_a_shard_that_fits_whole(plan):
     assert 16384 * 16032 * 2 < read_bytes(*rows["memory, at most"]) < 2**30  # exp_logits and dX
     assert (rows["GEMMs"], rows["TFLOP"]) == (["3"], ["6.455"])
     assert rows["all-gather of the header"] == ["1 x 416 B"]
-    assert rows["all-gather of partial stats"] == ["1 x 256 KiB"]
+    assert rows["all-gather of partial stats"] == ["1 x 192 KiB"]
     assert rows["all-reduce of dX"] == ["1 x 256.02 MiB"]  # with one more row, for the stamp
     assert "model" not in rows["text"]
 
@@ -48,7 +48,7 @@ def test_gradient_in_forward_sends_each_chunk_and_what_is_left(plan):
     assert rows["block-scaled accumulator"] == ["yes"]
     chunk = int(rows["tokens in a chunk"][0].replace(",", ""))
     whole, left = divmod(50001, chunk)
-    messages = ("all-gather of partial stats", 16, 0), ("all-reduce of dX", 4 * 4096, 1)
+    messages = ("all-gather of partial stats", 12, 0), ("all-reduce of dX", 4 * 4096, 1)
     for label, row_bytes, stamp_rows in messages:
         sizes = [show_bytes((tokens + stamp_rows) * row_bytes) for tokens in (chunk, left)]
         assert rows[label] == [f"{whole} x {sizes[0]}" + f" + 1 x {sizes[1]}" * (left > 0)]
@@ -89,18 +89,18 @@ def test_ring_costs(collective, seconds):
     assert ring_seconds(Message(collective, "", 800), 4, Link(10, 2, "")) == seconds
 
 
-# At 10 GB/s and 100 us, in ms: the header takes 3 * 0.1, and the stats 3 * (0.1 + 0.016), which is
-# 0.648 together. An all-reduce takes 6 * (0.1 + 4), a reduce-scatter half of that, and the
+# At 10 GB/s and 100 us, in ms: the header takes 3 * 0.1, and the stats 3 * (0.1 + 0.012), which is
+# 0.636 together. An all-reduce takes 6 * (0.1 + 4), a reduce-scatter half of that, and the
 # all-gather of hidden 3 * (0.1 + 2).
 @pytest.mark.parametrize(
     ("options", "own", "exposed"),
     [
-        ("--tflops 400", 15, 0.648 + 24.6 - 5),
-        ("--shard-ms 15", 15, 0.648 + 24.6 - 5),
-        ("--shard-ms 90", 90, 0.648),
-        ("--tflops 400 --frozen-head", 10, 0.648 + 24.6),
-        ("--tflops 400 --hidden-mode sequence", 15, 0.648 + 6.3 + 12.3 - 5),
-        ("--tflops 400 --hidden-mode partial", 15, 0.648),
+        ("--tflops 400", 15, 0.636 + 24.6 - 5),
+        ("--shard-ms 15", 15, 0.636 + 24.6 - 5),
+        ("--shard-ms 90", 90, 0.636),
+        ("--tflops 400 --frozen-head", 10, 0.636 + 24.6),
+        ("--tflops 400 --hidden-mode sequence", 15, 0.636 + 6.3 + 12.3 - 5),
+        ("--tflops 400 --hidden-mode partial", 15, 0.636),
     ],
 )
 def test_only_what_outlasts_wgrad_is_exposed(plan, options, own, exposed):
@@ -117,7 +117,7 @@ def test_only_what_outlasts_wgrad_is_exposed(plan, options, own, exposed):
 def test_several_numbers_of_ranks(plan, speed):
     """In ms, the all-gathers take 0.0407 and 0.2034, and the all-reduces 5.3633 and 6.8167."""
     rows = plan(f"{ROUND} --ranks 1 4 16 --link ib400 {speed}")
-    assert rows["modelled step, ms"] == ["60.00", "15.40", "9.52"]
+    assert rows["modelled step, ms"] == ["60.00", "15.40", "9.51"]
     assert rows["modelled efficiency"] == ["100%", "97%", "39%"]
 
 

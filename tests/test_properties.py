@@ -14,6 +14,7 @@ from tests.cases import (
     check_case,
     draw_case,
     inputs_of,
+    objective_of,
     seeded,
 )
 from tests.harness import DEVICE, FP64, cannot_take, each, interpreted, slow
@@ -57,6 +58,7 @@ MIXES = {
     "mean": SHARED | OF_THE_LOSS,
     "none": SHARED | OF_THE_LOSS | {"reduction": "none"},
     "stats": SHARED | {"entropy": True, "candidates": 3, "top_k": 2},
+    "objective": SHARED | {"entropy": True, "candidates": 3},
 }
 
 
@@ -68,10 +70,13 @@ def test_gradcheck(schedule, mix, softcap):
     hidden, weight, target, options = inputs_of(case)
 
     def function(hidden, weight, bias):
+        if mix == "objective":
+            arguments = hidden, weight, target, *objective_of(case, DIFFERENTIABLE)
+            return vp_xent.linear_token_loss(*arguments, **options | {"bias": bias})[0]
         if mix != "stats":
             return vp_xent.linear_cross_entropy(hidden, weight, target, **options | {"bias": bias})
         stats = vp_xent.linear_token_stats(hidden, weight, target, **options | {"bias": bias})
-        return tuple(getattr(stats, name) for name in DIFFERENTIABLE)
+        return tuple(getattr(stats, name).nan_to_num(neginf=0) for name in DIFFERENTIABLE)
 
     inputs = hidden.detach().nan_to_num(0).requires_grad_(), weight, options["bias"]
     assert torch.autograd.gradcheck(function, inputs, fast_mode=DEVICE != "cpu")

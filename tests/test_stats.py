@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.distributions import Categorical
 
 import vp_xent
-from tests.cases import DIFFERENTIABLE, GRADIENT_ERROR, Case, check_case
+from tests.cases import DIFFERENTIABLE, GRADIENT_ERROR, LOGGED, Case, check_case
 from tests.harness import (
     BF16,
     DEVICE,
@@ -21,7 +21,9 @@ from tests.harness import (
     each,
     error,
     leaf,
+    scheduled,
     with_logits,
+    work_of,
 )
 from vp_xent import linear_token_stats, reference
 
@@ -40,8 +42,9 @@ def test_the_reference_agrees_with_pytorch():
         Categorical(logits=z).entropy(),
     )
     want += logprobs.gather(-1, candidates), best.indices, best.values
+    want += z.argmax(-1) == target, z.mean(-1), z.softmax(-1).square().sum(-1).log()
     got = reference.linear_token_stats(
-        hidden, weight, target, entropy=True, top_k=3, candidates=candidates
+        hidden, weight, target, entropy=True, top_k=3, candidates=candidates, **LOGGED
     )
     torch.testing.assert_close(tuple(got), want)
 
@@ -49,9 +52,10 @@ def test_the_reference_agrees_with_pytorch():
 def test_what_was_not_asked_for_is_none():
     stats = linear_token_stats(*draw(5, 8, 9))
     assert isinstance(stats, vp_xent.TokenStats)
-    assert [field is None for field in stats] == [False, False, True, True, True, True]
-    stats = linear_token_stats(*draw(5, 8, 9), top_k=2)
-    assert stats.logprob.requires_grad and not stats.top_logprobs.requires_grad
+    assert [field is None for field in stats] == [False, False] + 7 * [True]
+    stats = linear_token_stats(*draw(5, 8, 9), top_k=2, entropy=True, **LOGGED)
+    trained = [name for name, x in stats._asdict().items() if x is not None and x.requires_grad]
+    assert trained == ["logprob", "lse", "entropy"]
 
 
 @pytest.mark.parametrize(("dtype", "softcap"), [(BF16, None), (FP16, 5.0)])
@@ -121,7 +125,7 @@ def test_a_student_that_nearly_matches_its_teacher(backend, schedule):
     )
 
 
-@each("top_k", 1, 7, 32)
+@each("top_k", 1, 2, 32, 1024)
 @cannot_take("in_forward")
 def test_ties_go_to_the_lower_id(backend, schedule, top_k):
     generator = torch.Generator().manual_seed(0)  # small integers, whose products are exact
@@ -158,7 +162,8 @@ def test_masked_classes_come_last_in_the_top_k(backend, schedule):
 
 def test_a_nan_logit_shows_in_every_statistic(backend, given):
     options = {"entropy": True, "top_k": 3, "candidates": ids([[1]]), "backend": backend}
-    stats = linear_token_stats(*given([0.0, 1.0, math.nan], [0]), **options)
+    stats = linear_token_stats(*given([2.0, 1.0, math.nan], [0]), **options, **LOGGED)
+    assert not stats.is_top1
     assert sorted(stats.top_ids[0].tolist()) == [0, 1, 2]
     assert all(field.isnan().all() for field in stats if field.is_floating_point())
 
@@ -170,9 +175,9 @@ def test_ignored_tokens(backend, shape, candidates, host_sync):
     hidden, weight, target = draw(shape, 64, 40, FP16, ignored=1.1)
     hidden, outside = leaf(hidden * math.nan), target.new_full((*shape, candidates), 99)
     options = {"entropy": True, "top_k": 3, "candidates": outside, "host_sync": host_sync}
-    *values, top_ids, top_logprobs = linear_token_stats(
-        hidden, weight, target, backend=backend, **options
-    )
+    stats = linear_token_stats(hidden, weight, target, backend=backend, **options, **LOGGED)
+    values, (top_ids, top_logprobs) = stats[:4], stats[4:6]
+    assert all(each.shape == shape and not each.any() for each in stats[6:])
     assert [each.shape for each in values] == [shape, shape, shape, outside.shape]
     assert top_ids.shape == top_logprobs.shape == (*shape, 3)
     assert (top_ids == -1).all()
@@ -194,3 +199,108 @@ def test_same_bits_twice_with_candidates_that_repeat(backend, schedule, dtype):
         return torch.autograd.grad(stats.candidate_logprobs, (hidden, weight), grad_output)
 
     assert_same_bits(step(), step())
+
+
+@cannot_take("in_forward")
+def test_a_tie_for_first_place_is_not_top1(backend, schedule):
+    """The label's own logit comes from a dot product, which rounds differently from the GEMM."""
+    hidden, weight, target = draw(130, 72, 512, BF16, ignored=0)
+    weight = weight.detach().repeat(2, 1)  # Each row has a twin, at the same place in its tile.
+    hidden = leaf(hidden + 20 * weight[target])
+    options = {"is_top1": True, "backend": backend}
+    assert linear_token_stats(hidden, weight[:512], target, **options).is_top1.all()
+    for head, labels in (weight, target), (weight, target + 512), (0 * weight, 0 * target):
+        assert not linear_token_stats(hidden, leaf(head), labels, **options).is_top1.any()
+
+
+@each("dtype", BF16, FP16, FP32)
+def test_the_logged_statistics_of_a_row_that_is_rescaled(backend, dtype):
+    logits = [0.0] * 590 + [90.0, 90.0, 89.0]  # far above the estimate, which sees only zeros
+    inputs, options = with_logits(logits, [590, 592, 0], 64, dtype), LOGGED | {"entropy": True}
+    got = linear_token_stats(*inputs, backend=backend, **options)
+    want = reference.linear_token_stats(*(x.double() for x in inputs[:2]), inputs[2], **options)
+    assert not got.is_top1.any()
+    for name in "entropy", "mean_logit", "log_sum_sq_prob":
+        assert error(getattr(got, name), getattr(want, name)) < 2e-6
+
+
+def test_padding_among_the_candidates(backend, given):
+    hidden, weight, target = given([0.0, 1.0, 2.0, 3.0], [1, 2])
+    kept = ids([[1, -1, 3], [-1, -1, -1]])
+    stats = linear_token_stats(hidden, weight, target, candidates=kept, backend=backend)
+    assert torch.equal(stats.candidate_logprobs.isneginf(), kept == -1)
+    among_kept = stats.logprob - stats.candidate_logprobs.logsumexp(-1)
+    assert among_kept[0].item() == pytest.approx(-math.log(1 + math.e**2), rel=1e-6)
+    (grad,) = torch.autograd.grad(among_kept[0], weight)  # logsumexp gives the second row NaN
+    share = 1 / (1 + math.e**-2)
+    assert grad[:, 0].tolist() == pytest.approx([0, share, 0, -share], abs=4e-3)
+    with pytest.raises(ValueError, match="candidates holds -2"):
+        linear_token_stats(hidden, weight, target, candidates=kept - 1, backend=backend)
+
+
+@each("top_k", 3, 40, 1024)
+def test_a_top_k_that_lies_in_one_tile(backend, top_k):
+    """A trained model's likely classes have low ids, and the search must not assume otherwise."""
+    hidden, weight, target = draw(20, 64, 5000, BF16)
+    bias = torch.linspace(0, -1000, 5000).to(weight)
+    got = linear_token_stats(hidden, weight, target, bias=bias, top_k=top_k, backend=backend)
+    z = F.linear(hidden.double(), weight.double(), bias.double())[target >= 0]
+    assert error(z.gather(1, got.top_ids[target >= 0]), z.topk(top_k).values) < 1e-6
+
+
+ALL_LOGGED = LOGGED | {"entropy": True, "top_k": 2}
+
+
+@each("dtype", BF16, FP32)
+def test_a_logged_statistic_changes_no_bit_of_the_gradients(backend, dtype):
+    """So forward stored the same exponentials, and no pass has rounded them again."""
+    hidden, weight, target = draw(130, 64, 600, dtype)
+
+    def step(**options):
+        logprob = linear_token_stats(hidden, weight, target, backend=backend, **options).logprob
+        return logprob, *torch.autograd.grad(logprob.sum(), (hidden, weight))
+
+    assert_same_bits(step(), step(**LOGGED, entropy=True))
+
+
+@pytest.mark.parametrize(
+    ("bonus", "softcap", "gemms"), [(0.1, None, 3), (100, None, 4), (0.1, 5.0, 4), (0, 5.0, 3)]
+)
+def test_an_entropys_gradient_recomputes_only_where_it_must(backend, bonus, softcap, gemms):
+    hidden, weight, target = draw(130, 64, 600, BF16, spread=0.3, ignored=0)
+
+    def step(function, hidden, weight, **options):
+        stats = function(hidden, weight, target, entropy=True, softcap=softcap, **options)
+        return torch.autograd.grad((stats.logprob + bonus * stats.entropy).sum(), (hidden, weight))
+
+    with work_of(backend, 130 * 600) as work:
+        got = step(linear_token_stats, hidden, weight, backend=backend)
+    want = step(reference.linear_token_stats, leaf(hidden.double()), leaf(weight.double()))
+    assert max(map(error, got, want)) < GRADIENT_ERROR[BF16]
+    assert 2 + work() == gemms
+
+
+@each("dtype", BF16, FP16)
+@pytest.mark.parametrize(
+    ("names", "logit_gemms"), [(("logprob",), 1), (("logprob", "entropy"), 2), (("lse",), 2)]
+)
+def test_a_frozen_head_recomputes_only_for_another_gradient(backend, names, logit_gemms, dtype):
+    options, frozen = ALL_LOGGED | {"backend": backend}, (True, False, False)
+    case = Case((140,), 64, [600], 600, dtype, options, names, frozen, ignored=0)
+    with scheduled("in_forward"), work_of(backend, 140 * 600) as work:
+        check_case(case)
+    assert work() == logit_gemms
+
+
+def test_a_frozen_head_on_a_retained_graph(backend):
+    hidden, weight, target = draw(140, 16, 600)
+
+    def gradients(function, hidden, weight, **options):
+        stats = function(hidden, weight.detach(), target, entropy=True, **options)
+        losses = stats.logprob, stats.entropy, stats.logprob.exp()
+        return [torch.autograd.grad(x.sum(), hidden, retain_graph=True)[0] for x in losses]
+
+    with scheduled("in_forward"):
+        got = gradients(linear_token_stats, hidden, weight, backend=backend)
+    want = gradients(reference.linear_token_stats, leaf(hidden.double()), weight.double())
+    assert max(map(error, got, want)) < 2e-5

@@ -7,7 +7,7 @@ from vp_xent import reference
 from vp_xent.clip_grad import clip_grad_norm_
 from vp_xent.config import TokenStats
 from vp_xent.distributed.shard import VocabShard
-from vp_xent.functional import linear_cross_entropy, linear_token_stats
+from vp_xent.functional import linear_cross_entropy, linear_token_loss, linear_token_stats
 from vp_xent.logits import cross_entropy, log_softmax, softmax
 from vp_xent.modules import VocabParallelEmbedding, VocabParallelHead
 from vp_xent.version import __version__ as __version__
@@ -20,6 +20,7 @@ __all__ = [
     "clip_grad_norm_",
     "cross_entropy",
     "linear_cross_entropy",
+    "linear_token_loss",
     "linear_token_stats",
     "log_softmax",
     "reference",

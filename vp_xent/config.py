@@ -21,13 +21,18 @@ ROW_ALIGNMENT = 64  # in elements; rows that start on a cache line suit both TMA
 SCALE_BLOCK = 256  # the columns of a row that share one scale in the block-scaled accumulator
 FP16_SHIFT = 14  # float16 values are multiplied by 2**14, which puts 1 near the top of their range
 
-STATS = "per-token statistics"  # the `reduction` of `linear_token_stats`
+MAX_TOP_K = 1024
+
+# These are the `reduction` of `linear_token_stats` and of `linear_token_loss`.
+STATS, TOKEN_LOSS = "per-token statistics", "a function of each token"
+DIFFERENTIABLE_STATS = "logprob", "lse", "entropy", "candidate_logprobs"
 
 
 class TokenStats(NamedTuple):
     """Holds per-token statistics, or None where one was not asked for.
 
-    An ignored token has 0 in each field, and -1 for its `top_ids`.
+    An ignored token has 0 or False in each field, and -1 for its `top_ids`. Only the first four
+    fields are differentiable.
     """
 
     logprob: Tensor
@@ -37,11 +42,17 @@ class TokenStats(NamedTuple):
     entropy: Tensor | None
     """The entropy in nats, shaped like `target`."""
     candidate_logprobs: Tensor | None
-    """The candidates' log-probabilities, shaped like `candidates`."""
+    """The candidates' log-probabilities, shaped like `candidates`; -inf for an id of -1."""
     top_ids: Tensor | None
     """The likeliest classes, best first: `[..., top_k]`, int64. Ties go to the lower id."""
     top_logprobs: Tensor | None
-    """Their log-probabilities. These have no gradient: for that, pass the ids as `candidates`."""
+    """Their log-probabilities. For a gradient, pass the ids as `candidates`."""
+    is_top1: Tensor | None = None
+    """Whether the label's logit is strictly above every other: bool, shaped like `target`."""
+    mean_logit: Tensor | None = None
+    """The mean of the logits, shaped like `target`."""
+    log_sum_sq_prob: Tensor | None = None
+    """The log of the sum of the squared probabilities, shaped like `target`."""
 
 
 class Operands(NamedTuple):
@@ -78,6 +89,9 @@ class LossConfig(NamedTuple):
     temperature: float  # 1 where each token has its own
     entropy: bool
     top_k: int
+    is_top1: bool
+    mean_logit: bool
+    log_sum_sq_prob: bool
     host_sync: bool
     backend: str  # from `selection.choose_backend`
     dtype: torch.dtype  # of the logits, or of the GEMMs' operands after autocast
@@ -100,18 +114,24 @@ class LossConfig(NamedTuple):
     has_grad_buffer: bool = False  # dW goes into a `weight_grad_buffer`.
     module_weight: bool = False  # A sharded module owns the weight, so the ranks' rows must differ.
     dynamic: bool = False  # The plan must serve other numbers of tokens too.
+    # These apply to `linear_token_loss` only.
+    token_function: int = 0  # This is a key for `core.token_function.find`, and differs by rank.
+    entropy_requires_grad: bool = False
     # Another release may plan differently, so neither a rank nor a compiler's cache may hold one.
     release: str = __version__
 
     @property
-    def has_extra_stats(self) -> bool:
-        """Say whether the result needs more of the logits than each token's cross-entropy."""
-        return self.reduction == STATS or self.label_smoothing > 0 or self.z_loss > 0
+    def returns_stats(self) -> bool:
+        return self.reduction in (STATS, TOKEN_LOSS)
 
     @property
-    def aux_sum(self) -> str:
-        """Name the auxiliary sum over each row of logits that the options need: see `Epilogue`."""
-        return "entropy" if self.entropy else "weighted" if self.label_smoothing else ""
+    def has_extra_stats(self) -> bool:
+        """Say whether the result needs more of the logits than each token's cross-entropy."""
+        return self.reduction in (STATS, TOKEN_LOSS) or self.label_smoothing > 0 or self.z_loss > 0
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.hidden_requires_grad or self.weight_requires_grad or self.bias_requires_grad
 
 
 class Shapes(NamedTuple):

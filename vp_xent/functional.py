@@ -1,7 +1,10 @@
 """These public functions take a head's weight, check their arguments and call `ops.linear_ce`."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from vp_xent import validation
@@ -10,6 +13,7 @@ from vp_xent.core.objectives import Results
 from vp_xent.distributed import rank_check, tags
 from vp_xent.distributed.shard import VocabShard, group_of
 from vp_xent.ops.linear_ce import linear_ce
+from vp_xent.ops.token_loss import token_loss
 
 
 def linear_cross_entropy(
@@ -44,7 +48,7 @@ def linear_cross_entropy(
 
     With a `shard`, each rank passes its own rows of the weight and the bias, and the same other
     arguments. Each gets the whole loss and the gradients of its rows. A call all-gathers a small
-    header and four floats per token, and then reduces dX as `hidden_mode` says.
+    header and three floats per token, and then reduces dX as `hidden_mode` says.
 
     `weight`, `bias` and `weight_grad_buffer` may be DTensors, placed `Shard(0)` on a 1-D mesh of
     the shard's ranks. So may `hidden`, placed `Replicate()` or `Shard(d)` on a dimension of the
@@ -125,6 +129,9 @@ def linear_token_stats(
     entropy: bool = False,
     top_k: int = 0,
     candidates: Tensor | None = None,
+    is_top1: bool = False,
+    mean_logit: bool = False,
+    log_sum_sq_prob: bool = False,
     bias: Tensor | None = None,
     shard: VocabShard | None = None,
     hidden_mode: str = "replicated",
@@ -141,14 +148,19 @@ def linear_token_stats(
 ) -> TokenStats:
     """Return statistics of each token's softmax over the whole vocabulary, the same on every rank.
 
-    All but the top-k are differentiable, in any combination. `TokenStats` gives their shapes. See
-    `linear_cross_entropy` for the logits, the errors and the other arguments.
+    `logprob`, `lse`, `entropy` and `candidate_logprobs` are differentiable, in any combination.
+    `TokenStats` gives the shapes. See `linear_cross_entropy` for the logits, the errors and the
+    other arguments.
 
     Args:
         entropy: whether to return the entropy.
-        top_k: how many of the likeliest classes to return; at most 32, and at most V.
+        top_k: how many of the likeliest classes to return; at most 1024, and at most V.
         candidates: `[..., K]`, global ids whose log-probabilities to return. They may repeat, and
-            stay with their position under `shift`. An ignored token's may be anything.
+            stay with their position under `shift`. -1 is padding, whose log-probability is -inf.
+            An ignored token's may be anything.
+        is_top1: whether to return if the label's logit is strictly above every other.
+        mean_logit: whether to return the mean of the logits.
+        log_sum_sq_prob: whether to return the log of the sum of the squared probabilities.
     """
     results = _linear(
         hidden,
@@ -171,11 +183,101 @@ def linear_token_stats(
         entropy=entropy,
         top_k=top_k,
         candidates=candidates,
+        is_top1=is_top1,
+        mean_logit=mean_logit,
+        log_sum_sq_prob=log_sum_sq_prob,
     )
-    return TokenStats(**{name: getattr(results, name) for name in TokenStats._fields})
+    return TokenStats(*[getattr(results, name) for name in TokenStats._fields])
 
 
-def _linear(hidden: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Results:
+def linear_token_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    function: Callable[..., Tensor],
+    *tensors: Tensor,
+    normalizer: float | Tensor | None = None,
+    entropy: bool = False,
+    top_k: int = 0,
+    candidates: Tensor | None = None,
+    is_top1: bool = False,
+    mean_logit: bool = False,
+    log_sum_sq_prob: bool = False,
+    bias: Tensor | None = None,
+    shard: VocabShard | None = None,
+    hidden_mode: str = "replicated",
+    sequence_dim: int = -1,
+    ignore_index: int = -100,
+    shift: bool = False,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
+    memory_budget: float | None = None,
+    weight_grad_buffer: Tensor | None = None,
+    host_sync: bool = True,
+    backend: str = "auto",
+) -> tuple[Tensor, TokenStats]:
+    """Return the mean over the valid tokens of your own loss, and the statistics that it read.
+
+    Each chunk of tokens goes backward as soon as its loss is known, so a step takes three GEMMs at
+    any length. The call breaks a `torch.compile` graph. The options are `linear_token_stats`'s.
+
+    Args:
+        function: `function(stats, *tensors)` returns the loss of ONE token as a 0-d tensor. It runs
+            under `torch.vmap`, so it cannot branch on a value, or draw random numbers. It must
+            capture no tensor that requires a gradient.
+        tensors: each starts with the dimensions of `target`, or broadcasts to them as a `[B, 1]`
+            advantage does. They stay with their position under `shift`, and get no gradient.
+        normalizer: what the sum of the losses is divided by. The default is their number.
+
+    Returns:
+        The loss, a float32 scalar (float64 for float64 inputs), and detached `TokenStats`.
+
+    Raises:
+        Exception: on every rank, if the function raises on any or does not return a scalar.
+    """
+    linear: Callable[..., Any] = _linear
+    if torch.compiler.is_compiling():
+        from vp_xent.distributed.tracing import run_token_loss  # imports Dynamo, which is slow
+
+        linear = partial(run_token_loss, _linear)
+    results = linear(
+        hidden,
+        weight,
+        target,
+        (function, tensors),
+        bias=bias,
+        shard=shard,
+        hidden_mode=hidden_mode,
+        sequence_dim=sequence_dim,
+        ignore_index=ignore_index,
+        shift=shift,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        temperature=temperature,
+        memory_budget=memory_budget,
+        weight_grad_buffer=weight_grad_buffer,
+        host_sync=host_sync,
+        backend=backend,
+        function="linear_token_loss",
+        normalizer=normalizer,
+        entropy=entropy,
+        top_k=top_k,
+        candidates=candidates,
+        is_top1=is_top1,
+        mean_logit=mean_logit,
+        log_sum_sq_prob=log_sum_sq_prob,
+    )
+    return results.loss, TokenStats(*[getattr(results, name) for name in TokenStats._fields])
+
+
+def _linear(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    per_token: tuple[Callable[..., Tensor], tuple[Tensor, ...]] | None = None,
+    **options: Any,
+) -> Results:
     """Find the shard, check the arguments, run the operator, and restore the tokens' order."""
     group = None if options["shard"] is None else group_of(options["shard"])
     if options["shard"] is None and tags.any_tagged:
@@ -189,10 +291,15 @@ def _linear(hidden: Tensor, weight: Tensor, target: Tensor, **options: Any) -> R
         tags.note_own_rows(options["shard"], weight, options["bias"])
     try:
         call = validation.check_linear_call(hidden, weight, target, **options)
+        if per_token is not None:
+            tensors = validation.check_token_function(*per_token, target, call.split)
     except (TypeError, ValueError) as error:
         rank_check.raise_on_all_ranks(error, group, options["host_sync"], weight, hidden, target)
 
-    results = linear_ce(call.operands, call.buffer, call.targets, call.config)
+    checked = call.operands, call.buffer, call.targets, call.config
+    results = (
+        linear_ce(*checked) if per_token is None else token_loss(*checked, per_token[0], tensors)
+    )
     if call.split is None:
         return results
     return Results(

@@ -17,6 +17,7 @@ from vp_xent.config import (
     ROW_ALIGNMENT,
     SCALE_BLOCK,
     STATS,
+    TOKEN_LOSS,
     LossConfig,
     Shapes,
     acc_dtype_of,
@@ -30,7 +31,7 @@ _TOKEN_STEP, _COLUMN_STEP = 128, 512  # Chunks and blocks are whole tiles of eve
 MIN_BLOCK_N = 128  # The narrowest tile decides how many offsets and sums a block leaves.
 _BYTES_PER_TOKEN = 192  # for labels, positions, scales, losses, and the temporaries that make them
 # These bound what an option takes for each token or class, in values of acc_dtype.
-_PER_WEIGHT, _PER_EXTRA_STATS, _PER_CANDIDATE, _PER_TOP_K, _PER_CLASS = 16, 40, 28, 16, 10
+_PER_WEIGHT, _PER_EXTRA_STATS, _PER_CANDIDATE, _PER_TOP_K, _PER_CLASS = 16, 56, 28, 16, 10
 _AMPLE = 8192  # From this many tokens or classes on, a larger block is not worth its memory.
 _AMPLE_BYTES = GIB  # The same holds for a chunk of dlogits, where there is no dW to add to.
 # Each chunk rounds the block-scaled sums to 11 bits. So many make a third of a bfloat16 rounding.
@@ -61,6 +62,7 @@ class Problem(NamedTuple):
     values_per_tile: int  # that the epilogue writes for each token
     values_sent: int  # that each rank all-gathers for each token
     option_bytes: int  # that the options take, whatever the plan
+    stores_logits: bool = False  # Forward stores a block's logits, to search them for the top k.
 
     @property
     def needs_grad(self) -> bool:
@@ -74,6 +76,16 @@ class Plan(NamedTuple):
     block_cols: int  # the further classes that are recomputed at a time
     scratch: int  # the bytes that one of the backend's methods may take for temporaries
     block_scaled: bool = False  # dW is summed in float16, in the gradient's own memory.
+    top_k_room: int = MIB  # the bytes for the search for a top k. Its logits get twice as many.
+
+    def top_k_cols(self, acc_bytes: int) -> int:
+        """Return the classes whose logits are stored at a time."""
+        fitting = 2 * self.top_k_room // (self.chunk_size * acc_bytes)
+        return max(fitting // _COLUMN_STEP, 1) * _COLUMN_STEP
+
+    def as_recomputed(self) -> "Plan":
+        """Return the plan for a backward that cannot use the gradients that forward computed."""
+        return self._replace(grad_in_forward=False, saved_cols=0)
 
 
 @lru_cache(maxsize=1024)
@@ -98,16 +110,21 @@ def problem_of(config: LossConfig, shapes: Shapes, tokens: int) -> Problem:
         option_bytes += each * (copies * tokens + local_tokens)
 
     # Smoothing gives weight to classes near the lower cap, where 16 bits do not tell tanh's slope.
-    loses_slope = (
-        config.aux_sum == "weighted" and config.softcap is not None and dtype.itemsize == 2
-    )
+    loses_slope = config.label_smoothing > 0 and config.softcap is not None and dtype.itemsize == 2
     sums_over_tokens = config.weight_requires_grad or config.bias_requires_grad
-    has_one_grad = config.reduction != "none" or not sums_over_tokens
+    if config.reduction == STATS:  # Candidates are nearly always asked for to be differentiated.
+        can_grad_in_forward = not (sums_over_tokens or shapes.num_candidates)
+    elif config.reduction == TOKEN_LOSS:  # A float16 dW needs a bound on all tokens' gradients.
+        can_grad_in_forward = not (config.weight_requires_grad and dtype == torch.float16)
+    else:
+        can_grad_in_forward = config.reduction != "none" or not sums_over_tokens
     # Block-scaled sums are finer than a bfloat16 gradient, but not than a float16 one. Under signed
     # token weights, the chunks could cancel and leave only their roundings. Their kernel needs
     # Hopper's TMA, and its rows must be 16-byte aligned.
     suits_block_scales = shapes.weight_dtype == dtype == torch.bfloat16 and hidden_size % 8 == 0
-    suits_block_scales &= config.backend != "triton" and "token_weight" not in shapes.given
+    is_signed = "token_weight" in shapes.given or config.reduction == TOKEN_LOSS
+    suits_block_scales &= config.backend != "triton" and config.weight_requires_grad
+    sums = config.entropy, config.mean_logit or config.label_smoothing > 0, config.log_sum_sq_prob
     return Problem(
         tokens=tokens,
         local_tokens=local_tokens,
@@ -123,15 +140,14 @@ def problem_of(config: LossConfig, shapes: Shapes, tokens: int) -> Problem:
         needs_dbias=config.bias_requires_grad,
         has_grad_buffer=config.has_grad_buffer,
         can_save=not loses_slope,
-        can_grad_in_forward=config.reduction != STATS and has_one_grad,
-        can_block_scale=config.weight_requires_grad
-        and not config.has_grad_buffer
-        and suits_block_scales,
+        can_grad_in_forward=can_grad_in_forward,
+        can_block_scale=suits_block_scales and not (is_signed or config.has_grad_buffer),
         fixes_in_backward=config.has_extra_stats,
         copies_saved=config.compiled,
-        values_per_tile=2 + bool(config.aux_sum) + 2 * config.top_k,
-        values_sent=4 + shapes.num_candidates + 2 * config.top_k,
+        values_per_tile=2 + sum(sums) + (config.is_top1 or config.top_k > 0) + (config.top_k > 0),
+        values_sent=(7 + shapes.num_candidates if config.has_extra_stats else 3) + 2 * config.top_k,
         option_bytes=option_bytes,
+        stores_logits=config.top_k > 0,
     )
 
 
@@ -150,9 +166,12 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
     if budget is None:
         budget = default_budget(problem)
     tokens, classes = max(problem.tokens, 1), problem.classes
-    save_all = Plan(
-        False, tokens, classes, _COLUMN_STEP, scratch=min(max(budget // 32, MIB), 64 * MIB)
+    scratch = min(max(budget // 32, MIB), 64 * MIB)
+    # A top k gets a share of the budget: two thirds of it for logits, and one third for the search.
+    room = (
+        min(budget // (15 if problem.needs_grad else 5), _AMPLE_BYTES // 2) * problem.stores_logits
     )
+    save_all = Plan(False, tokens, classes, _COLUMN_STEP, scratch, top_k_room=max(room, MIB))
     if problem.needs_grad and problem.can_save and memory(problem, save_all) <= budget:
         return save_all
 
@@ -167,7 +186,10 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
     def grad_in_forward(size: int, block_scaled: bool = False) -> Plan:
         chunk_size = _chunk_size(tokens, size)
         return save_all._replace(
-            grad_in_forward=True, chunk_size=chunk_size, block_scaled=block_scaled
+            grad_in_forward=True,
+            chunk_size=chunk_size,
+            block_cols=round_up(min(ceil_div(classes, 2), _AMPLE), _COLUMN_STEP),  # to fall back
+            block_scaled=block_scaled,
         )
 
     frugal = [save_none, smallest] + [grad_in_forward(least_chunk, True)] * block_scales
@@ -198,7 +220,8 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
         block_cols = round_up(min(side, classes), _COLUMN_STEP)
         return smallest._replace(chunk_size=_chunk_size(tokens, side), block_cols=block_cols)
 
-    chunked = largest(square_blocks, _TOKEN_STEP, _AMPLE)
+    only_searches = problem.stores_logits and not problem.needs_grad  # Wide blocks suit a search.
+    chunked = largest(square_blocks, _TOKEN_STEP, _AMPLE // 4 if only_searches else _AMPLE)
     if not problem.needs_grad:
         return widen_blocks(chunked, classes)
     plans = [widen_blocks(save_none, _AMPLE), widen_blocks(chunked, _AMPLE)]
@@ -261,8 +284,13 @@ def memory(problem: Problem, plan: Plan) -> int:
     x, saved_tiles = row_bytes(p.hidden_size), ceil_div(plan.saved_cols, MIN_BLOCK_N)
     tile_stats = p.values_per_tile * (saved_tiles + ceil_div(block, MIN_BLOCK_N))
     forward = x + acc_bytes * (tile_stats + 3 * p.values_sent * p.ranks)
+    search = 0
+    if p.stores_logits:
+        cols = min(plan.top_k_cols(acc_bytes), max(plan.saved_cols, block))
+        forward, search = forward + acc_bytes * round_up(cols, _COLUMN_STEP), plan.top_k_room
     dx = p.hidden_size * acc_bytes * p.needs_dx
-    operands = x * p.needs_dw + x * (block > 0 and p.needs_grad)
+    may_recompute = block > 0 or (p.fixes_in_backward and not p.needs_dw)
+    operands = x * p.needs_dw + x * (may_recompute and p.needs_grad)
 
     exp_logits = (plan.chunk_size if plan.grad_in_forward else p.tokens) * row_bytes(
         plan.saved_cols
@@ -288,9 +316,8 @@ def memory(problem: Problem, plan: Plan) -> int:
         backward += recomputed * (recomputed > lent)
         backward = max(backward - grad_hidden * (not is_chunked), 0)
 
-    peak = (
-        exp_logits + cast_weight + max(plan.chunk_size * forward, plan.chunk_size * dx + backward)
-    )
+    busiest = max(plan.chunk_size * forward + search, plan.chunk_size * dx + backward)
+    peak = exp_logits + cast_weight + busiest
     if plan.grad_in_forward:
         peak = max(peak, (grad_hidden + grad_weight) * p.copies_saved)
     return peak + side_storage + plan.scratch + p.tokens * _BYTES_PER_TOKEN + p.option_bytes

@@ -3,13 +3,16 @@
 These functions work in float32, or in float64 for float64 inputs, whether or not autocast is on.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from vp_xent.config import TokenStats
 
-__all__ = ["linear_cross_entropy", "linear_token_stats"]
+__all__ = ["linear_cross_entropy", "linear_token_loss", "linear_token_stats"]
 
 
 def linear_cross_entropy(
@@ -63,6 +66,9 @@ def linear_token_stats(
     entropy: bool = False,
     top_k: int = 0,
     candidates: Tensor | None = None,
+    is_top1: bool = False,
+    mean_logit: bool = False,
+    log_sum_sq_prob: bool = False,
     bias: Tensor | None = None,
     sequence_dim: int = -1,
     ignore_index: int = -100,
@@ -77,10 +83,15 @@ def linear_token_stats(
     logprobs = z.log_softmax(1)
 
     def at(ids: Tensor) -> Tensor:
-        return _scatter(logprobs.gather(1, ids.long()), valid)
+        return _scatter(
+            logprobs.gather(1, ids.clamp(min=0)).masked_fill(ids == -1, -torch.inf), valid
+        )
 
     surprise = -logprobs.masked_fill(logprobs.isneginf(), 0)
     best = z.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+    is_label = torch.arange(len(weight), device=z.device) == labels[:, None]
+    wins = ((z.gather(1, labels[:, None]) > z) | is_label).all(1)
+    squares = (2 * logprobs.detach()).logsumexp(1)
     return TokenStats(
         logprob=at(labels[:, None])[..., 0],
         lse=_scatter(z.logsumexp(1), valid),
@@ -88,7 +99,43 @@ def linear_token_stats(
         candidate_logprobs=None if candidates is None else at(candidates.long()[valid]),
         top_ids=_scatter(best + 1, valid) - 1 if top_k else None,
         top_logprobs=at(best).detach() if top_k else None,
+        is_top1=_scatter(wins, valid) if is_top1 else None,
+        mean_logit=_scatter(z.detach().mean(1), valid) if mean_logit else None,
+        log_sum_sq_prob=_scatter(squares, valid) if log_sum_sq_prob else None,
     )
+
+
+def linear_token_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    function: Callable[..., Tensor],
+    *tensors: Tensor,
+    normalizer: float | Tensor | None = None,
+    sequence_dim: int = -1,
+    ignore_index: int = -100,
+    shift: bool = False,
+    **options: Any,
+) -> tuple[Tensor, TokenStats]:
+    """Compute `vp_xent.linear_token_loss`. The `options` are those of `linear_token_stats`."""
+    options |= {"sequence_dim": sequence_dim, "ignore_index": ignore_index, "shift": shift}
+    stats = linear_token_stats(hidden, weight, target, **options)
+    valid, labels = _labels(target, ignore_index, shift, sequence_dim)
+    fields = {name: each[valid] for name, each in stats._asdict().items() if each is not None}
+    others = [
+        x.to(valid.device).expand(valid.shape + x.shape[valid.dim() :])[valid] for x in tensors
+    ]
+
+    def one_token(own: dict[str, Any], *others: Tensor) -> Tensor:
+        return function(TokenStats._make(map(own.get, TokenStats._fields)), *others)
+
+    total = fields["logprob"][:0].sum()  # This gives zero gradients where nothing else gives any.
+    if len(labels):
+        with torch.autocast(hidden.device.type, enabled=False):
+            total = total + torch.vmap(one_token)(fields, *others).to(total.dtype).sum()
+    divisor = float(len(labels) if normalizer is None else normalizer)
+    detached: list[Any] = [None if each is None else each.detach() for each in stats]
+    return total * (1 / divisor if divisor else 0), TokenStats(*detached)
 
 
 def _labels(target: Tensor, ignore_index: int, shift: bool, dim: int) -> tuple[Tensor, Tensor]:

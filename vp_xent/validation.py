@@ -13,7 +13,9 @@ from vp_xent.config import (
     MAX_CLASSES,
     MAX_HIDDEN_SIZE,
     MAX_TOKENS,
+    MAX_TOP_K,
     STATS,
+    TOKEN_LOSS,
     LossConfig,
     Operands,
     Targets,
@@ -37,6 +39,7 @@ _WANTED = {
     _REALS: "hold real numbers",
 }
 _PLAIN = Tensor, nn.Parameter
+_REDUCTIONS = {"linear_token_stats": STATS, "linear_token_loss": TOKEN_LOSS}
 
 torch.library.define("vp_xent::probe", "(Tensor value) -> Tensor")
 torch.library.impl("vp_xent::probe", "default", lambda value: value.new_empty(0))
@@ -112,6 +115,29 @@ def check_linear_call(
     return LinearCall(Operands(hidden, weight, bias), buffer, targets, config, split)
 
 
+def check_token_function(
+    function: object, tensors: Sequence[Tensor], target: Tensor, split: SequenceSplit | None
+) -> list[Tensor]:
+    """Check a per-token function. Return its tensors, each [*target.shape, ...] in rank order."""
+    if not callable(function):
+        raise TypeError(f"function must be callable, got {type(function).__name__}")
+    checked, dims = [], target.dim()
+    for index, given in enumerate(tensors, 1):
+        name = f"tensor {index} after the function"
+        require_tensor(name, given, _REALS)
+        value = _on_device(given, target)
+        require_constant(name, value, target, value.shape, "")
+        shape = (1,) * (dims - value.dim()) + tuple(value.shape)
+        if any(own not in (1, size) for own, size in zip(shape, target.shape, strict=False)):
+            raise ValueError(
+                f"{name} must start with target's dimensions, {list(target.shape)}, or broadcast "
+                f"to them, got {list(value.shape)}. A value for each sequence is [B, 1], not [B]"
+            )
+        value = value.expand(target.shape + shape[dims:])
+        checked.append((value if split is None else split.to_rank_order(value)).contiguous())
+    return checked
+
+
 def check_cross_entropy_call(
     logits: Tensor,
     target: Tensor,
@@ -155,19 +181,16 @@ def _check_target(
         option = "shift" if shift else "hidden_mode='sequence'"
         raise ValueError(f"{option} needs a sequence, got {name} of {list(rows.shape)}")
 
-    split, where = None, ""
+    split = None
     if num_slices is not None and num_slices > 1:
         along = dim % dims if shard_dim is None else shard_dim
         length = shape[along] * num_slices if length is None else length
         split = SequenceSplit(num_slices, along, length)
         shape[along] = split.length
-        how = (
-            f"hidden_mode='sequence', sequence_dim={dim}"
-            if shard_dim is None
-            else f"Shard({shard_dim})"
-        )
-        where = f" on each of {num_slices} ranks ({how})"
     if list(target.shape) != shape:
+        how = f"hidden_mode='sequence', sequence_dim={dim}"
+        how = how if shard_dim is None else f"Shard({shard_dim})"
+        where = "" if split is None else f" on each of {num_slices} ranks ({how})"
         raise ValueError(
             f"target must be {shape}, one label for each token in {name} of "
             f"{list(rows.shape)}{where}, got {list(target.shape)}"
@@ -252,17 +275,20 @@ def _loss_config(
     z_loss: float = 0.0,
     entropy: bool = False,
     top_k: int = 0,
+    is_top1: bool = False,
+    mean_logit: bool = False,
+    log_sum_sq_prob: bool = False,
     memory_budget: float | None = None,
     **checked: Any,
 ) -> LossConfig:
     options.one_of("reduction", reduction, ("mean", "sum", "none"))
-    if options.integer("top_k", top_k, least=0) > min(32, classes := checked["vocab_size"]):
+    if options.integer("top_k", top_k, least=0) > min(MAX_TOP_K, classes := checked["vocab_size"]):
         raise ValueError(
-            f"top_k must be at most 32, and at most the {classes} classes, got {top_k}"
+            f"top_k must be at most {MAX_TOP_K}, and at most the {classes} classes, got {top_k}"
         )
     return LossConfig(
         function=function,
-        reduction=STATS if function == "linear_token_stats" else reduction,
+        reduction=_REDUCTIONS.get(function, reduction),
         ignore_index=options.integer("ignore_index", ignore_index),
         label_smoothing=options.number("label_smoothing", label_smoothing, *options.SMOOTHINGS),
         z_loss=options.number("z_loss", z_loss, *options.Z_LOSSES),
@@ -271,6 +297,9 @@ def _loss_config(
         temperature=options.factor("temperature", temperature),
         entropy=options.flag("entropy", entropy),
         top_k=int(top_k),
+        is_top1=options.flag("is_top1", is_top1),
+        mean_logit=options.flag("mean_logit", mean_logit),
+        log_sum_sq_prob=options.flag("log_sum_sq_prob", log_sum_sq_prob),
         host_sync=options.flag("host_sync", host_sync),
         memory_budget=options.byte_count("memory_budget", memory_budget),
         **checked,
@@ -282,7 +311,7 @@ _cached_loss_config = lru_cache(maxsize=1024, typed=True)(_loss_config)
 
 def _check_normalizer(value: float | Tensor, config: LossConfig, target: Tensor) -> Tensor:
     """Return a tensor in any case, so that torch.compile takes a new count without a new trace."""
-    if config.reduction != "mean":
+    if config.reduction not in ("mean", TOKEN_LOSS):
         raise ValueError(f"normalizer needs reduction='mean', got reduction={config.reduction!r}")
     if isinstance(value, Tensor):
         value = _on_device(value, target)

@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import vp_xent
-from tests.harness import FP32, assert_matches, draw, each, error, exact, leaf, whole
+from tests.harness import BF16, FP32, assert_matches, draw, each, error, exact, leaf, whole
 from tests.ranks.test_modules import Model
 from vp_xent import VocabParallelHead, VocabShard, linear_cross_entropy, reference
 
@@ -208,3 +208,25 @@ def test_the_wrong_dimension_of_a_mesh_is_named(world, square):
     head = fully_shard(VocabParallelHead(16, 48, group=square["tp"]), mesh=square["dp"])
     with pytest.raises(ValueError, match="FSDP"):
         linear_cross_entropy(hidden, head.weight, target, shard=head.shard)
+
+
+@each("method", "token_stats", "token_loss")
+def test_the_heads_methods_under_fsdp(mesh, method):
+    """FSDP casts a module's floating-point inputs, which must not reach the per-token tensors."""
+    hidden, weight, target = draw((2, 12), 16, 40, BF16)
+    head = VocabParallelHead(16, 40, device=hidden.device)
+    head.load_state_dict({"weight": weight.detach()})
+    fully_shard(head, mesh=mesh, mp_policy=MixedPrecisionPolicy(BF16, FP32))
+    ramp = torch.linspace(0.5, 2, 24, device=hidden.device).view(2, 12)
+
+    def function(stats, ramp):
+        return ramp * stats.logprob
+
+    if method == "token_stats":
+        loss = function(head.token_stats(hidden, target, temperature=ramp), ramp).sum()
+    else:
+        loss, _ = head.token_loss(hidden, target, function, ramp, temperature=ramp, normalizer=1)
+    loss.backward()
+    want = exact(hidden, weight, target, -ramp, temperature=ramp, reduction="none")
+    assert error(loss, -(ramp * want[0]).sum()) < 2e-5
+    assert error(whole(head.weight.grad), want[2]) < 4.5e-3

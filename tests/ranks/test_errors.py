@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from tests.cases import own_rows
-from tests.harness import assert_same_bits, draw, each, fused, leaf
+from tests.harness import assert_same_bits, draw, each, fused, leaf, scheduled
 from tests.ranks.test_loss import check_sharded
 from vp_xent import (
     VocabParallelEmbedding,
     VocabParallelHead,
     VocabShard,
     linear_cross_entropy,
+    linear_token_loss,
     linear_token_stats,
 )
 from vp_xent.distributed import collectives
@@ -137,6 +138,49 @@ def test_one_ranks_candidates_are_bad_or_differ(several):
         several, ValueError, "function is linear_cross_entropy on .* but .*_stats"
     ):
         (linear_token_stats if last else fused)(**arguments(several))
+
+
+def fails_in_its_second_call(calls):
+    return lambda stats: stats.lse * (1 / (len(calls.append(1) or calls) != 2))
+
+
+FUNCTIONS = {
+    "on rank .: the function raised ZeroDivisionError": lambda: fails_in_its_second_call([]),
+    "on rank .: the function raised ValueError: .* scalar": lambda: lambda s: s.lse[None],
+    "disagree on what the function returns": lambda: lambda stats: 2 * stats.lse,
+    "disagree: what the function differentiates": lambda: lambda stats: stats.logprob,
+}
+
+
+@each("message", *FUNCTIONS)
+@each("plan", "chunked", "in_forward")
+def test_one_ranks_function_fails_or_differs(several, plan, message):
+    inputs = arguments(several)
+    is_last, buffer = several.rank == several.size - 1, torch.zeros_like(inputs["weight"])
+
+    def call(**options):
+        function = FUNCTIONS[message]() if is_last else lambda stats: stats.lse
+        with scheduled(plan, must_run=False):
+            return linear_token_loss(**inputs, function=function, **options)[0]
+
+    with raises_everywhere(several, ValueError, message):
+        call(weight_grad_buffer=buffer)
+    assert not buffer.any()
+    if is_last and "raised" in message:
+        with pytest.raises((ZeroDivisionError, ValueError)):
+            call(host_sync=False)
+    else:
+        assert call(host_sync=False).isnan()
+
+
+def test_a_function_that_fails_on_every_rank_keeps_its_own_error(world):
+    with raises_everywhere(world, KeyError, "advantage"):
+        linear_token_loss(**arguments(world), function=lambda stats: {}["advantage"])
+    inputs = arguments(world)
+    tensors = [inputs.pop(name) for name in ("hidden", "weight", "target")]
+    own = torch.ones(5 + (world.rank == 0), device=world.device)
+    with raises_everywhere(world, ValueError, "tensor 1 after the function must start with"):
+        linear_token_loss(*tensors, lambda stats, x: x * stats.lse, own, **inputs)
 
 
 @each("label", 16, -1)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import vp_xent
-from tests.cases import Case, check_case, own_rows
-from tests.harness import BF16, FP16, draw, each, error, exact, fused, leaf, with_logits
+from tests.cases import LOGGED, Case, check_case, own_rows
+from tests.harness import BF16, FP16, draw, each, error, exact, fused, leaf, scheduled, with_logits
 from tests.ranks.test_loss import check_sharded, uneven
 from tests.recipes import RECIPES, check_recipe
 from tests.test_memory import measure
@@ -82,6 +82,15 @@ def test_ties_in_the_top_k_go_to_the_lower_rank(world, backend):
     assert stats.top_ids.tolist() == [[0, 233, 466, 699, 1, 2]]
     want = reference.linear_token_stats(hidden, weight, target, top_k=6)
     torch.testing.assert_close(stats.top_logprobs, want.top_logprobs)
+
+
+@each("mode", "replicated", "sequence")
+@each("names", ("logprob",), ("logprob", "entropy"))
+def test_a_frozen_heads_statistics_with_the_gradient_in_forward(world, names, mode):
+    options = {"hidden_mode": mode, "sequence_dim": 1, "entropy": True, "top_k": 64} | LOGGED
+    rows, frozen = [600, 40, 0, 20][: world.size], (True, False, False)
+    with scheduled("in_forward"):
+        check_case(Case((3, 72), 64, rows, sum(rows), BF16, options, names, frozen), world.group)
 
 
 @each("reduction", "mean", "none")

@@ -102,7 +102,7 @@ def test_replicated_sends_stats_and_dx_for_each_chunk(world, schedule, ignored):
     sent, plan, num_valid = observe(world, "replicated", drawn={"ignored": ignored})
     assert (num_valid < N) == (ignored > 0)
     assert plan.grad_in_forward == (schedule == "in_forward")
-    stats = [(GATHER, n * 4 * 4) for n in chunks(plan, num_valid)]
+    stats = [(GATHER, n * 3 * 4) for n in chunks(plan, num_valid)]
     dx = [(REDUCE, (n + 1) * H * 4) for n in chunks(plan, num_valid)]
     in_turn = [message for pair in zip(stats, dx, strict=True) for message in pair]
     assert sent == [HEADER, *(in_turn if plan.grad_in_forward else stats + dx)]
@@ -111,7 +111,7 @@ def test_replicated_sends_stats_and_dx_for_each_chunk(world, schedule, ignored):
 @each("ignored", 0.0, 0.4)
 def test_sequence_gathers_and_scatters_all_tokens_once(world, schedule, ignored):
     sent, plan, num_valid = observe(world, "sequence", drawn={"ignored": ignored})
-    stats = [(GATHER, n * 4 * 4) for n in chunks(plan, num_valid)]
+    stats = [(GATHER, n * 3 * 4) for n in chunks(plan, num_valid)]
     assert sent == [
         HEADER,
         (GATHER, N // world.size * H * 2),
@@ -123,7 +123,7 @@ def test_sequence_gathers_and_scatters_all_tokens_once(world, schedule, ignored)
 @each("ignored", 0.0, 0.4)
 def test_partial_sends_only_stats(world, schedule, ignored):
     sent, plan, num_valid = observe(world, "partial", drawn={"ignored": ignored})
-    assert sent == [HEADER, *[(GATHER, n * 4 * 4) for n in chunks(plan, num_valid)]]
+    assert sent == [HEADER, *[(GATHER, n * 3 * 4) for n in chunks(plan, num_valid)]]
 
 
 @each("mode", *MODES)
@@ -158,7 +158,7 @@ def test_statistics_lengthen_the_all_gather_and_add_no_collective(
     sent, plan, num_valid = observe(
         world, "replicated", statistics, drawn={"ignored": 0.4}, **options
     )
-    stats = [(GATHER, n * (4 + num_candidates + 2 * top_k) * 4) for n in chunks(plan, num_valid)]
+    stats = [(GATHER, n * (7 + num_candidates + 2 * top_k) * 4) for n in chunks(plan, num_valid)]
     assert sent == [HEADER, *stats, *[(REDUCE, (n + 1) * H * 4) for n in chunks(plan, num_valid)]]
 
 

@@ -253,6 +253,27 @@ def _statistics(bench: Bench) -> Errors:
     )
 
 
+def _token_loss(bench: Bench) -> Errors:
+    """Try a function that differentiates two statistics, and is weighted by the logged ones."""
+    weights = bench.uniform(0.5, 2, bench.tokens)
+
+    def one_token(stats: Any, weight: Tensor) -> Tensor:
+        logged = stats.is_top1 + stats.mean_logit.tanh() - stats.log_sum_sq_prob
+        loss: Tensor = (weight + logged) * (0.1 * stats.entropy - stats.logprob)
+        return loss
+
+    def token_loss(library: Any, x: Tensor, w: Tensor, **how: Any) -> list[Tensor]:
+        how |= dict.fromkeys(("entropy", "is_top1", "mean_logit", "log_sum_sq_prob"), True)
+        return [library.linear_token_loss(x, w, bench.target, one_token, weights, **how)[0]]
+
+    return bench.compare(
+        partial(token_loss, vp_xent, memory_budget=2**20 + 0.9 * bench.logit_bytes, **bench.how),
+        partial(token_loss, reference),
+        (bench.hidden, ...),
+        (bench.weight, bench.rows),
+    )
+
+
 def _on_logits(bench: Bench) -> Errors:
     how: dict[str, Any] = bench.how | {"label_smoothing": 0.1}
     return bench.compare(
@@ -301,6 +322,7 @@ TRIALS: list[tuple[str, torch.dtype, Callable[[Bench], Errors]]] = [
     ("loss with every option", BF16, _options),
     ("loss into a gradient buffer", BF16, _buffered),
     ("per-token statistics", BF16, _statistics),
+    ("per-token loss of the caller's", BF16, _token_loss),
     ("loss on existing logits", BF16, _on_logits),
     ("softmax and log_softmax", FP32, _softmax),
     ("tied modules and clipping", FP32, _modules),

@@ -29,8 +29,16 @@ class Batch:
         self.vocab_start = min(config.bounds[config.rank], config.vocab_size)
         self.local_vocab = min(config.bounds[config.rank + 1], config.vocab_size) - self.vocab_start
 
-        softcap_scale = None if config.softcap is None else config.logit_scale / config.softcap
-        self.epilogue = Epilogue(softcap_scale, config.aux_sum, config.top_k)
+        self.epilogue = Epilogue(
+            softcap_scale=None if config.softcap is None else config.logit_scale / config.softcap,
+            stores_shifted=config.label_smoothing > 0 or config.entropy_requires_grad,
+            extra=config.has_extra_stats,
+            entropy_sum=config.entropy,
+            logit_sum=config.mean_logit or config.label_smoothing > 0,
+            square_sum=config.log_sum_sq_prob,
+            max_logit=config.is_top1 or config.top_k > 0,
+            logits=config.top_k > 0,
+        )
         self.class_weight = targets.class_weight  # of the whole vocabulary
         if self.class_weight is not None:
             self.class_weight = self.class_weight.to(self.acc_dtype).contiguous()
@@ -44,7 +52,7 @@ class Batch:
         if targets.candidates is not None:
             labels, candidates = tokens.labels[:, None], self.compact(targets.candidates, tokens)
             ids = torch.cat([labels, candidates], 1).masked_fill_(labels < 0, -1)
-            tokens = tokens._replace(gathered_ids=ids)
+            tokens = tokens._replace(picked_ids=ids)
         self.tokens = tokens
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -119,9 +127,9 @@ def _add_options(header: Header, batch: Batch) -> None:
         header.add_checksum("class_weight", batch.class_weight, options.COUNTS)
     if targets.normalizer is not None:
         header.add_checksum("normalizer", targets.normalizer.to(batch.acc_dtype), options.COUNTS)
-    if tokens.gathered_ids is not None:
-        ids = tokens.gathered_ids[:, 1:].masked_fill(tokens.labels[:, None] < 0, 0)
-        header.add_checksum("candidates", ids, (0, batch.config.vocab_size - 1))
+    if tokens.picked_ids is not None:
+        ids = tokens.picked_ids[:, 1:].masked_fill(tokens.labels[:, None] < 0, 0)
+        header.add_checksum("candidates", ids, (-1, batch.config.vocab_size - 1))
 
 
 class _SavedTokens(Protocol):

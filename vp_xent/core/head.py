@@ -34,7 +34,16 @@ class Head:
         self.recomputed_blocks = spans(self.saved_cols.stop, batch.local_vocab, plan.block_cols)
         self.is_one_chunk = not plan.grad_in_forward and plan.chunk_size >= batch.num_tokens
         self.fp16_shift = FP16_SHIFT * (self.dtype == torch.float16)
-        self.uses_max_estimate = not (self.fp16_shift or batch.epilogue.aux_sum)
+        self.uses_max_estimate = not (self.fp16_shift or batch.epilogue.stores_shifted)
+
+    def forward_blocks(self) -> list[slice]:
+        """Return the classes of each forward GEMM. A top k cuts them finer, to store logits."""
+        blocks = [self.saved_cols] if self.saved_cols.stop else []
+        blocks += self.recomputed_blocks
+        if not self.batch.config.top_k:
+            return blocks
+        width = self.plan.top_k_cols(self.batch.acc_dtype.itemsize)
+        return [part for cols in blocks for part in spans(cols.start, cols.stop, width)]
 
     def block(self, cols: slice, cast: bool = True) -> VocabBlock:
         """Return these of this rank's classes. Their weight is a view, unless autocast applies."""
@@ -42,7 +51,7 @@ class Head:
         if cast and weight.dtype != self.dtype:
             weight = self._cast_weight[cols] if self.plan.grad_in_forward else weight.to(self.dtype)
         start, class_weight = batch.vocab_start + cols.start, None
-        if batch.epilogue.aux_sum:
+        if batch.config.label_smoothing:
             class_weight = cut(batch.class_weight, slice(start, batch.vocab_start + cols.stop))
         return VocabBlock(weight, start, batch.epilogue, cut(self.bias, cols), class_weight)
 

@@ -7,9 +7,8 @@ gradient of its logits is then
     - p[v] * g.entropy * (log p[v] + S) - g.smoothing * class_weight[v]
     - g.loss at the target, + each of g.candidates at its class.
 
-The first two lines are the `abc` of `DlogitsCoefs`. The gathered ids' entries are computed whole
-from their own logits. Where the terms cancel, as for a confident target, they then do so in
-float32.
+The first two lines are the `abc` of `DlogitsCoefs`. The picked ids' entries are computed whole from
+their own logits. Where the terms cancel, as for a confident target, they then do so in float32.
 """
 
 from abc import ABC, abstractmethod
@@ -19,17 +18,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vp_xent.config import STATS
+from vp_xent.config import STATS, TOKEN_LOSS
+from vp_xent.core import token_function
 from vp_xent.core.batch import Batch
 from vp_xent.core.forward import SoftmaxStats
 from vp_xent.core.head import Head
-from vp_xent.kernels.api import MIN_LOGPROB, OFFSET, ROW_SCALE, DlogitsCoefs, Tokens, cut
+from vp_xent.kernels import api
+from vp_xent.kernels.api import MIN_LOGPROB, ROW_SCALE, DlogitsCoefs, Tokens, cut
 from vp_xent.kernels.logit_math import softcap_grad
 
 # Where a bound is needed before any log-sum-exp is known, none is taken to be larger than this.
 # At four times that, a float16 dW with a z-loss overflows, which shows.
 _MAX_LSE = 2.0**16
 _MAX_ID_GRAD = 2.0**64  # relative to `a`, in a row that is not rescaled
+# The log of a stored exponential is off by one rounding. That may add to the gradient's error at
+# most this part of a rounding; otherwise backward computes the logits again.
+_MAX_LOG_ERROR = 0.5
 
 
 class Results(NamedTuple):
@@ -42,6 +46,9 @@ class Results(NamedTuple):
     candidate_logprobs: Tensor | None = None
     top_ids: Tensor | None = None
     top_logprobs: Tensor | None = None
+    is_top1: Tensor | None = None
+    mean_logit: Tensor | None = None
+    log_sum_sq_prob: Tensor | None = None
 
 
 class StatGrads(NamedTuple):
@@ -66,6 +73,10 @@ class Objective(ABC):
     @abstractmethod
     def divisor(self) -> Tensor:
         """Return the 0-d tensor that divides all results and gradients. NaN there spoils them."""
+
+    def score_chunk(self, tokens: Tokens, stats: SoftmaxStats, waited: bool) -> None:
+        """See a chunk's `stats` after its forward. Unless the host has `waited`, some are junk."""
+        return
 
     @abstractmethod
     def results(self, stats: SoftmaxStats, divisor: Tensor) -> Results:
@@ -143,7 +154,7 @@ class Loss(Objective):
 
     def divisor(self) -> Tensor:
         batch, tokens = self.batch, self.batch.tokens
-        if self.config.reduction != "mean":
+        if self.config.reduction not in ("mean", TOKEN_LOSS):
             return batch.empty().fill_(1)
         if batch.targets.normalizer is not None:
             divisor = batch.targets.normalizer.to(batch.acc_dtype)
@@ -151,9 +162,8 @@ class Loss(Objective):
             return tokens.mean_divisor.to(batch.acc_dtype)
         else:
             weights = None if self._token_weight is None else self._token_weight.abs()
-            divisor = self._zero_ignored(
-                _times(tokens.labels >= 0, weights, self._label_weight)
-            ).sum()
+            weights = _times(tokens.labels >= 0, weights, self._label_weight)
+            divisor = self._zero_ignored(weights).sum()
         return torch.where(divisor == 0, torch.inf, divisor)  # which gives a zero loss and gradient
 
     def results(self, stats: SoftmaxStats, divisor: Tensor) -> Results:
@@ -164,7 +174,7 @@ class Loss(Objective):
         if self._on_all:
             losses = losses + self._on_all * stats.smoothing_loss(_total_class_weight(self.batch))
         if self.config.z_loss:
-            losses = losses + self.config.z_loss * stats.lse.square()
+            losses = losses + self.config.z_loss * stats.column(api.LSE).square()
         losses = _times(losses, self._token_weight)
         if losses is not cross_entropy:
             losses = self._zero_ignored(losses)
@@ -175,12 +185,11 @@ class Loss(Objective):
     def stat_grads(
         self, tokens: Tokens, stats: SoftmaxStats, grads: Results, divisor: Tensor
     ) -> StatGrads:
-        grad = _times(
-            self._grad_of(grads.loss, tokens) / divisor, cut(self._token_weight, tokens.rows)
-        )
+        grad, z_loss = self._grad_of(grads.loss, tokens) / divisor, self.config.z_loss
+        grad = _times(grad, cut(self._token_weight, tokens.rows))
         return StatGrads(
             loss=_times(grad, cut(self._label_weight, tokens.rows), self._on_label),
-            lse=2 * self.config.z_loss * grad * stats.lse if self.config.z_loss else None,
+            lse=2 * z_loss * grad * stats.column(api.LSE) if z_loss else None,
             smoothing=self._on_all * grad if self._on_all else None,
         )
 
@@ -201,22 +210,18 @@ class Stats(Objective):
 
     def results(self, stats: SoftmaxStats, divisor: Tensor) -> Results:
         batch, tokens = self.batch, self.batch.tokens
+        ignored = tokens.labels[:, None] < 0
 
         def placed(values: Tensor) -> Tensor:
-            return batch.uncompact(self._zero_ignored(values) / divisor)
+            return batch.uncompact(values.masked_fill(ignored, 0).div_(divisor))
 
-        results = Results(logprob=placed(-stats.loss), lse=placed(stats.lse))
-        if self.config.entropy:
-            results = results._replace(entropy=placed(stats.entropy))
-        if tokens.gathered_ids is not None:
-            logprobs = stats.logprobs(stats.gathered_logits, tokens.gathered_ids, tokens)
-            results = results._replace(candidate_logprobs=placed(logprobs[:, 1:]))
-        if stats.top_logits is not None and stats.top_ids is not None:
-            ids = torch.where((tokens.labels >= 0)[:, None] & (divisor == 1), stats.top_ids, -1)
-            # The target's log-probability is rounded differently, but must not be out of order.
-            logprobs = stats.logprobs(stats.top_logits, ids, tokens).cummin(1).values
-            results = results._replace(top_ids=batch.uncompact(ids), top_logprobs=placed(logprobs))
-        return results
+        fields = self._scalar_fields(placed(stats.column(slice(0, api.MAX))))
+        fields |= {name: placed(each) for name, each in self._logprob_fields(tokens, stats).items()}
+        if stats.top_ids is not None:
+            fields["top_ids"] = batch.uncompact(
+                stats.top_ids.masked_fill(ignored | (divisor != 1), -1)
+            )
+        return Results(**fields)
 
     def stat_grads(
         self, tokens: Tokens, stats: SoftmaxStats, grads: Results, divisor: Tensor
@@ -231,27 +236,92 @@ class Stats(Objective):
             candidates=of_chunk(grads.candidate_logprobs),
         )
 
+    def _scalar_fields(self, table: Tensor) -> dict[str, Tensor]:
+        """Copy the fields with one value for each token out of `extra_stats`, [..., columns]."""
+        config, copy = self.config, torch.select_copy
+        fields = {"logprob": copy(table, -1, api.LOGPROB), "lse": copy(table, -1, api.LSE)}
+        if config.entropy:
+            fields["entropy"] = copy(table, -1, api.ENTROPY)
+        if config.is_top1:
+            fields["is_top1"] = table[..., api.IS_TOP1] == 1
+        if config.mean_logit:
+            fields["mean_logit"] = table[..., api.SUM_OF_LOGITS] / config.vocab_size
+        if config.log_sum_sq_prob:
+            fields["log_sum_sq_prob"] = copy(table, -1, api.LOG_SUM_SQ_PROB)
+        return fields
+
+    def _logprob_fields(self, tokens: Tokens, stats: SoftmaxStats) -> dict[str, Tensor]:
+        """Return the log-probabilities of the candidates and of the top k, by compacted row."""
+        fields = {}
+        if tokens.picked_ids is not None:
+            fields["candidate_logprobs"] = stats.picked_logprobs(tokens)[:, 1:]
+        if stats.top_logits is not None and stats.top_ids is not None:
+            # The target's log-probability is rounded differently, but must not be out of order.
+            logprobs = stats.logprobs(stats.top_logits, stats.top_ids, tokens)
+            fields["top_logprobs"] = logprobs.cummin(1).values
+        return fields
+
+
+class TokenLoss(Stats):
+    """Computes the mean of the caller's function of each token's statistics, and those too."""
+
+    def divisor(self) -> Tensor:
+        return Loss(self.batch).divisor()
+
+    def score_chunk(self, tokens: Tokens, stats: SoftmaxStats, waited: bool) -> None:
+        fields = self.fields_by_row(tokens, stats)
+        token_function.find(self.config).score(self.batch, tokens, fields, waited)
+
+    def fields_by_row(self, tokens: Tokens, stats: SoftmaxStats) -> dict[str, Tensor]:
+        fields = self._scalar_fields(stats.column(slice(None))) | self._logprob_fields(
+            tokens, stats
+        )
+        return fields if stats.top_ids is None else fields | {"top_ids": stats.top_ids}
+
+    def results(self, stats: SoftmaxStats, divisor: Tensor) -> Results:
+        losses = token_function.find(self.config).losses
+        total = self.batch.empty().zero_() if losses is None else losses.sum()
+        one_or_nan = divisor.clamp(1, 1)
+        return super().results(stats, one_or_nan)._replace(loss=total / divisor)
+
+    def stat_grads(
+        self, tokens: Tokens, stats: SoftmaxStats, grads: Results, divisor: Tensor
+    ) -> StatGrads:
+        scale, kept = self._grad_of(grads.loss, tokens) / divisor, token_function.find(self.config)
+        g = {name: scale * cut(each, tokens.rows) for name, each in kept.grads.items()}
+        return StatGrads(
+            loss=-g.get("logprob", 0 * scale),
+            lse=g.get("lse"),
+            entropy=g.get("entropy"),
+            candidates=g.get("candidate_logprobs"),
+        )
+
 
 def objective_of(batch: Batch) -> Objective:
-    return Stats(batch) if batch.config.reduction == STATS else Loss(batch)
+    reduction = batch.config.reduction
+    return (Stats if reduction == STATS else TokenLoss if reduction == TOKEN_LOSS else Loss)(batch)
 
 
 def _general_dlogits(
     batch: Batch, head: Head | None, tokens: Tokens, stats: SoftmaxStats, g: StatGrads
 ) -> tuple[DlogitsCoefs, Tensor]:
-    """Apply the formula at the top of this file, and split it into `dlogits` and `row_scale`."""
+    """Apply the formula at the top of this file, and split it into `dlogits` and `row_scale`.
+
+    The gradient is first written as `exp_logits * (a + b * (z - center)) + c * class_weight`, with
+    `id_grads` at the picked ids. Each row is then divided by its `row_scale`.
+    """
     zeros = torch.zeros_like(stats.loss)
     to_p, miss = stats.row_stats[:, ROW_SCALE], -torch.expm1(-stats.loss)  # p = to_p * exp_logits
     ids = tokens.labels[:, None] if g.candidates is None else tokens.ids
-    z = stats.gathered_logits[:, : ids.shape[1]]
-    logprobs = stats.logprobs(z, ids, tokens)
+    z = stats.picked_logits[:, : ids.shape[1]]
+    logprobs = stats.picked_logprobs(tokens)[:, : ids.shape[1]]
     p = logprobs.exp()
 
     # loss = lse - z[target], and a candidate's log-probability is z[candidate] - lse. A candidate
     # that is the target joins the loss, whose entry there is exact.
     g_ids = torch.zeros_like(z)
     if g.candidates is not None:
-        ids, g_ids = _merge_repeated_ids(ids, F.pad(g.candidates, (1, 0)))
+        ids, g_ids = _merge_repeated_ids(ids, F.pad(g.candidates, (1, 0)).masked_fill_(ids < 0, 0))
     g_loss, g_lse = g.loss - g_ids[:, 0], -g_ids[:, 1:].sum(1)
     if g.lse is not None:
         g_lse += g.lse
@@ -261,30 +331,47 @@ def _general_dlogits(
     id_grads[:, 0] = -g_loss * miss
     id_grads.addcmul_(p, g_lse[:, None])
     a, b, c = to_p * (g_loss + g_lse), zeros, zeros
-    bound = miss * (g_loss + g_lse).abs()  # on all the other entries
+    bound = miss * (g_loss + g_lse).abs()  # on the entries of all other classes
 
+    center = needs_logits = None
     if g.smoothing is not None:
         c, is_uniform = zeros - g.smoothing, batch.class_weight is None
         id_grads[:, 0] += c if is_uniform else c * _label_weights(batch, tokens)
         bound += c.abs() * (1 if batch.class_weight is None else batch.class_weight.max())
-    if g.entropy is not None:
-        entropy, b = stats.entropy, -to_p * g.entropy
-        logprob_at_offset = stats.minus_lse(stats.row_stats[:, OFFSET, None])[:, 0]
-        a += b * (logprob_at_offset.clamp(min=MIN_LOGPROB) + entropy)
+    if g.entropy is not None:  # log p = (z - center) - LOG_SUM
+        entropy, center = stats.column(api.ENTROPY), stats.column(api.MAX).clone()
+        b = -to_p * g.entropy
+        a += b * (entropy - stats.column(api.LOG_SUM))
         id_grads -= p * g.entropy[:, None] * (logprobs.clamp(min=MIN_LOGPROB) + entropy[:, None])
         bound += g.entropy.abs() * (2 * entropy + miss)
+        if not batch.epilogue.stores_shifted:
+            needs_logits = _needs_logits(batch, tokens, g.entropy * miss, id_grads[:, 0])
     logit_scale = None if tokens.logit_scale is None else tokens.logit_scale[:, None]
     id_grads = softcap_grad(id_grads, z, logit_scale, batch.epilogue)
 
-    # Take a scale out of each row that leaves it within the range of its dtype.
+    # Take a scale out of each row that leaves it within the range of its dtype. `fix_dlogits` skips
+    # a row with a = 1 and b = 0, so `a` itself is the best scale, and a row of zeros gets a = 1.
     largest = id_grads.abs().amax(1)
     row_scale = torch.maximum(largest, bound) / 2 ** (0 if head is None else head.fp16_shift)
-    if head is not None and head.uses_max_estimate:  # With `a` for its scale, a row stays as it is.
-        row_scale = torch.where(largest <= a.abs() * _MAX_ID_GRAD, a, row_scale)
-    abc = torch.stack([a.masked_fill(row_scale == 0, 1), b, c], 1)  # So does one that is all zeros.
-    divisor = row_scale.masked_fill(row_scale == 0, 1)[:, None]
-    coefs = DlogitsCoefs(stats.row_stats, abc / divisor, ids, (id_grads / divisor).contiguous())
-    return coefs, row_scale
+    if head is not None and head.uses_max_estimate:
+        row_scale = torch.where((b == 0) & (largest <= a.abs() * _MAX_ID_GRAD), a, row_scale)
+    is_zero = row_scale == 0
+    nonzero_scale = row_scale.masked_fill(is_zero, 1)[:, None]
+    abc = torch.stack([a.masked_fill(is_zero, 1), b, c], 1) / nonzero_scale
+    id_grads = (id_grads / nonzero_scale).contiguous()
+    return DlogitsCoefs(stats.row_stats, abc, ids, id_grads, center, needs_logits), row_scale
+
+
+def _needs_logits(batch: Batch, tokens: Tokens, errors: Tensor, target_grads: Tensor) -> Tensor:
+    """Say, on the device, whether an entropy's gradient needs better logits than log(exp_logits).
+
+    In roundings, `errors` bound what that log adds to each row's gradient, and `target_grads` are
+    one entry of each. Under a softcap the stored values include the slope, so their log is of no
+    use at all.
+    """
+    rows = torch.stack([errors, target_grads]).double().masked_fill_(tokens.labels < 0, 0)
+    error, gradient = rows.square_().sum(1).sqrt_().unbind()
+    return ~(error <= gradient * (_MAX_LOG_ERROR if batch.config.softcap is None else 0))
 
 
 def _merge_repeated_ids(ids: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:

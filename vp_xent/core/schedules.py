@@ -7,6 +7,8 @@ and four if none is.
 *Gradient in forward.* Forward takes each chunk backward at once, and reuses its `exp_logits` for
 the next. This takes three GEMMs at any N. But `grad_output` comes too late to enter dW's sum, so it
 must be one number, or the weight and the bias must be frozen. Backward only scales the gradients.
+For the statistics of a frozen head, forward assumes that only `logprob` will get a gradient. If
+another does, backward falls back on the other schedule, with no column saved.
 
 Neither knows an option. The `objective` turns forward's statistics into results, and their
 gradients into `dlogits`.
@@ -19,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from vp_xent.config import ROW_ALIGNMENT, ceil_div, round_up
+from vp_xent.config import ROW_ALIGNMENT, STATS, ceil_div, round_up
 from vp_xent.core import accumulators
 from vp_xent.core.accumulators import WgradAccumulator, wgrad_scale
 from vp_xent.core.backward import DgradReducer, GradSinks, backward_chunk
@@ -42,10 +44,10 @@ class Saved(NamedTuple):
     num_valid: Tensor
     divisor: Tensor
     # Save and recompute has these. Forward fixes up `dlogits` itself, unless they depend on
-    # `grad_output`. It then leaves `exp_logits`, [N, saved classes], and their offsets.
+    # `grad_output`. It then leaves `exp_logits`, [N, saved classes], and their maxima.
     dlogits: Tensor | None = None
     exp_logits: Tensor | None = None
-    offsets: Tensor | None = None  # [1 + tiles, N]: max_estimate, then the tiles' offsets
+    maxima: Tensor | None = None  # [1 + tiles, N]: max_estimate, then each tile_max
     row_stats: Tensor | None = None
     extra_stats: Tensor | None = None
     gathered_hidden: Tensor | None = None
@@ -77,16 +79,12 @@ def forward_and_save(
         tokens = batch.tokens.chunk(start, min(start + head.plan.chunk_size, header.num_valid))
         exp_logits, start = _saved_rows(head, saved, tokens), start + head.plan.chunk_size
         tokens, stored = forward_chunk(head, tokens, header, exp_logits, stats)
-        if stored is not None and saved.offsets is not None:
-            _save_offsets(stored, saved.offsets[:, tokens.rows])
+        if stored is not None and saved.maxima is not None:
+            _save_maxima(stored, saved.maxima[:, tokens.rows])
         del stored
-
-    assert saved.num_rows is not None
-    saved.num_rows.fill_(header.num_valid)
-    if batch.config.compiled:
-        _known_counts[saved.num_rows] = header.num_valid
-    if header.num_valid < batch.num_tokens:
-        stats.row_stats[header.num_valid :].zero_()
+        if tokens.size:
+            objective.score_chunk(tokens, stats.chunk(tokens.rows), header.waits)
+    _finish_forward(batch, header.num_valid, stats, saved)
     return objective.results(stats, divisor), saved
 
 
@@ -113,7 +111,7 @@ def backward_and_recompute(
     dw: WgradAccumulator | None = None
     if config.hidden_requires_grad:
         stamped = None if saved.headers is None else _flat_grad_output(batch, valid, grad_outputs)
-        dx = DgradReducer(head, num_rows, saved.headers, stamped)
+        dx = DgradReducer(head, num_rows, saved.headers, stamped, saved.grad_hidden)
     scale = wgrad_scale(head, valid, row_scale) if head.fp16_shift else None
     if buffer is not None:
         dw = accumulators.BufferAccumulator(head, buffer, scale)
@@ -126,10 +124,10 @@ def backward_and_recompute(
         tokens = valid.chunk(start, start + head.plan.chunk_size)
         dlogits = _saved_rows(head, saved, tokens)
         own = coefs if tokens is valid else coefs.chunk(tokens.rows)
-        if saved.exp_logits is not None and saved.offsets is not None and head.saved_cols.stop:
-            table = saved.offsets[:, tokens.rows]
+        if saved.exp_logits is not None and saved.maxima is not None and head.saved_cols.stop:
+            table = saved.maxima[:, tokens.rows]
             estimate = table[0] if head.uses_max_estimate else None
-            stored = StoredLogits(head.fp16_shift, max_estimate=estimate, tile_offsets=table[1:])
+            stored = StoredLogits(head.fp16_shift, max_estimate=estimate, tile_maxima=table[1:])
             _fix_dlogits(head, tokens, dlogits, own, stored)
         recompute = partial(_recompute_dlogits, batch, tokens, own)
         sinks = GradSinks(dx, dw, dbias)
@@ -141,7 +139,8 @@ def backward_and_recompute(
         if not num_rows:
             dw.clear()
         dw.finish()
-    return Grads(None if dx is None else dx.finish(num_rows), grad_weight, dbias)
+    grad_hidden = None if dx is None else dx.finish(num_rows)
+    return Grads(grad_hidden if saved.grad_hidden is None else None, grad_weight, dbias)
 
 
 def forward_with_grads(
@@ -150,7 +149,8 @@ def forward_with_grads(
     """Run forward for gradient in forward, which does all the work."""
     stats, divisor = SoftmaxStats.allocate(batch), header.nan_if_invalid(objective.divisor())
     saved = allocate_saved(batch, head, stats, header.all_fields, divisor)
-    everyone, unit_grad = batch.tokens, Results(loss=batch.empty().fill_(1))
+    everyone, one = batch.tokens, batch.empty().fill_(1)
+    unit_grad = Results(logprob=one) if batch.config.reduction == STATS else Results(loss=one)
 
     dx, scale = None, None
     if saved.hidden_scales is not None:
@@ -172,9 +172,8 @@ def forward_with_grads(
         if not tokens.size:
             break
         dlogits, start = cut(exp_logits, slice(0, tokens.size)), start + head.plan.chunk_size
-        coefs, row_scale = objective.dlogits(
-            tokens, stats.chunk(tokens.rows), unit_grad, divisor, head
-        )
+        objective.score_chunk(tokens, own := stats.chunk(tokens.rows), header.waits)
+        coefs, row_scale = objective.dlogits(tokens, own, unit_grad, divisor, head)
         if stored is not None:
             _fix_dlogits(head, tokens, dlogits, coefs, stored)
         del stored
@@ -186,8 +185,7 @@ def forward_with_grads(
         dx.finish(header.num_valid)
     if dw is not None and not header.num_valid:
         dw.clear()
-    if header.num_valid < batch.num_tokens:
-        stats.row_stats[header.num_valid :].zero_()
+    _finish_forward(batch, header.num_valid, stats, saved)
     return objective.results(stats, divisor), saved
 
 
@@ -195,7 +193,8 @@ def backward_by_scaling(
     batch: Batch, head: Head, saved: Saved, grad_outputs: Results, buffer: Tensor | None
 ) -> Grads:
     """Run gradient-in-forward's backward, which scales the saved gradients in place."""
-    grad = batch.empty().zero_() if grad_outputs.loss is None else grad_outputs.loss
+    grad = grad_outputs.logprob if grad_outputs.loss is None else grad_outputs.loss
+    grad = batch.empty().zero_() if grad is None else grad
     if saved.grad_hidden is not None and saved.hidden_scales is not None and head.local_tokens:
         scales = torch.where(saved.hidden_scales == 0, 0, saved.hidden_scales * grad.flatten())
         batch.backend.scale_rows(saved.grad_hidden, scales[head.local_positions], saved.grad_hidden)
@@ -216,39 +215,48 @@ def allocate_saved(
 ) -> Saved:
     """Return the `Saved` of the plan's schedule, unfilled. The operator's fake uses it too."""
     config, tokens, n = batch.config, batch.tokens, batch.num_tokens
-    shared = tokens.positions, tokens.labels, tokens.num_valid, divisor
+    fields: dict[str, Tensor | None] = {}
     if head.plan.grad_in_forward:
         rows, row_bytes = head.weight.shape[0], head.hidden_size * head.weight.itemsize
-        has_dx, has_dw = config.hidden_requires_grad, config.weight_requires_grad
-        dx_shape = head.local_tokens, head.hidden_size
-        returns_dw = has_dw and not config.has_grad_buffer
-        return Saved(
-            *shared,
-            grad_hidden=batch.empty(*dx_shape, dtype=head.hidden.dtype) if has_dx else None,
-            grad_weight=batch.empty(rows, row_bytes, dtype=torch.uint8) if returns_dw else None,
-            wgrad_storage=accumulators.allocate_side_storage(head),
-            grad_bias=batch.empty(rows) if config.bias_requires_grad else None,
-            hidden_scales=batch.empty(n) if has_dx else None,
-            weight_scale=batch.empty() if has_dw and head.fp16_shift else None,
-        )
-    # The plan decides this, and not this rank's classes. A retained graph repeats the forward if it
-    # has overwritten `exp_logits`, and all ranks must do that together.
-    fixes_late = stats.extra is not None and head.plan.saved_cols > 0
-    matrix = batch.empty(n, round_up(head.saved_cols.stop, ROW_ALIGNMENT), dtype=head.dtype)
-    num_offsets = 1 + ceil_div(head.saved_cols.stop, MIN_BLOCK_N)
-    count_device = divisor.device if config.compiled else "cpu"
-    sums_dx = config.hidden_requires_grad and config.hidden_mode != "partial"
-    return Saved(
-        *shared,
-        dlogits=None if fixes_late else matrix,
-        exp_logits=matrix if fixes_late else None,
-        offsets=batch.empty(num_offsets, n) if fixes_late else None,
-        row_stats=stats.row_stats,
-        extra_stats=stats.extra,
-        gathered_hidden=head.gathered_hidden,
-        num_rows=torch.empty((), dtype=torch.int64, device=count_device),
-        headers=headers if sums_dx else None,
-    )
+        if config.hidden_requires_grad:
+            dx_shape = head.local_tokens, head.hidden_size
+            fields["grad_hidden"] = batch.empty(*dx_shape, dtype=head.hidden.dtype)
+            fields["hidden_scales"] = batch.empty(n)
+        if config.weight_requires_grad and not config.has_grad_buffer:
+            fields["grad_weight"] = batch.empty(rows, row_bytes, dtype=torch.uint8)
+        if config.weight_requires_grad and head.fp16_shift:
+            fields["weight_scale"] = batch.empty()
+        if config.bias_requires_grad:
+            fields["grad_bias"] = batch.empty(rows)
+        fields["wgrad_storage"] = accumulators.allocate_side_storage(head)
+
+    if not head.plan.grad_in_forward or config.reduction == STATS:
+        saves = not head.plan.grad_in_forward
+        width = round_up(head.saved_cols.stop * saves, ROW_ALIGNMENT)
+        # The plan decides this, and not this rank's classes. A retained graph repeats the forward
+        # if it has overwritten `exp_logits`, and all ranks must do that together.
+        if saves and stats.extra is not None and head.plan.saved_cols > 0:
+            fields["exp_logits"] = batch.empty(n, width, dtype=head.dtype)
+            fields["maxima"] = batch.empty(1 + ceil_div(head.saved_cols.stop, MIN_BLOCK_N), n)
+        else:
+            fields["dlogits"] = batch.empty(n, width, dtype=head.dtype)
+        fields["row_stats"], fields["extra_stats"] = stats.row_stats, stats.extra
+        fields["gathered_hidden"] = head.gathered_hidden
+        count_device = divisor.device if config.compiled else "cpu"
+        fields["num_rows"] = torch.empty((), dtype=torch.int64, device=count_device)
+        if config.hidden_requires_grad and config.hidden_mode != "partial":
+            fields["headers"] = headers
+    return Saved(tokens.positions, tokens.labels, tokens.num_valid, divisor, **fields)
+
+
+def _finish_forward(batch: Batch, num_rows: int, stats: SoftmaxStats, saved: Saved) -> None:
+    """Note how many rows forward has worked on, and give the others a loss of 0."""
+    if saved.num_rows is not None:
+        saved.num_rows.fill_(num_rows)
+        if batch.config.compiled:
+            _known_counts[saved.num_rows] = num_rows
+    if num_rows < batch.num_tokens:
+        stats.row_stats[num_rows:].zero_()
 
 
 def _saved_rows(head: Head, saved: Saved, tokens: Tokens) -> Tensor:
@@ -265,6 +273,12 @@ def _fix_dlogits(
     """Write the target's gradient into `exp_logits`, and rescale the rows that need it."""
     block = head.block(head.saved_cols, cast=False)
     head.batch.backend.fix_dlogits(exp_logits, block, tokens, coefs, stored)
+    if coefs.needs_logits is not None:  # The GEMM reads its count of rows, which is mostly 0 here.
+        head.batch.backend.gather_rows(x := head.gather(tokens))
+        tokens = tokens._replace(num_valid=tokens.num_valid[:1] * coefs.needs_logits)
+        _recompute_dlogits(
+            head.batch, tokens, coefs, x.out, head.block(head.saved_cols), exp_logits
+        )
 
 
 def _recompute_dlogits(
@@ -274,9 +288,9 @@ def _recompute_dlogits(
     batch.backend.fix_dlogits(out, block, tokens, coefs)
 
 
-def _save_offsets(stored: StoredLogits, table: Tensor) -> None:
-    if stored.tile_offsets is not None:
-        table[1 : 1 + len(stored.tile_offsets)] = stored.tile_offsets[:, : table.shape[1]]
+def _save_maxima(stored: StoredLogits, table: Tensor) -> None:
+    if stored.tile_maxima is not None:
+        table[1 : 1 + len(stored.tile_maxima)] = stored.tile_maxima[:, : table.shape[1]]
     if stored.max_estimate is not None:
         table[0] = stored.max_estimate
 

@@ -1,67 +1,103 @@
-"""The exact top k, merged from the lists of tiles, then of blocks, and then of ranks.
+"""The exact top k: of each block of classes, then of a rank's blocks, and then of all ranks.
 
-Lists always come in the order of their classes, so a stable sort gives ties to the lower id.
+The forward GEMM stores a block's float32 logits and each tile's maximum. Only the k tiles with the
+largest maxima can have a part in the top k, so no other tile is read. Candidates always stay in the
+order of their classes, so a stable sort gives ties to the lower id.
 """
 
+from itertools import pairwise
+from typing import NamedTuple
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vp_xent.config import spans
 from vp_xent.core.batch import Batch
-from vp_xent.kernels.api import TopK
+from vp_xent.kernels.api import TileStats, VocabBlock, cut
 
-_SORT_BYTES = 64  # for each value that is sorted: itself, its id, its place, and the sort's copies
-
-
-def empty_list(batch: Batch, n: int) -> TopK:
-    shape = 1, n, batch.epilogue.top_k
-    return TopK(
-        batch.empty(*shape).fill_(-torch.inf), batch.empty(*shape, dtype=torch.int32).zero_()
-    )
+_GROUP = 16  # The chosen tiles are searched in the same way again, in groups of this many classes.
+_SORT_BYTES = 48  # for each value that is sorted: itself, its place, and the sort's copies
 
 
-def extend(so_far: TopK, later: TopK, scratch: int) -> TopK:
-    """Merge one list with the lists of later classes."""
-    later = merge(later, scratch)
-    return merge(
-        TopK(torch.cat([so_far.logits, later.logits]), torch.cat([so_far.ids, later.ids])), scratch
-    )
+class TopK(NamedTuple):
+    """Holds each token's largest logits, best first: [n, k], or fewer among fewer classes."""
+
+    logits: Tensor
+    ids: Tensor  # int64, global
 
 
-def merge(lists: TopK, scratch: int) -> TopK:
-    """Merge many lists, [lists, n, k], into one, [1, n, k]."""
-    count, n, k = lists.logits.shape
-    merged = TopK(lists.logits.new_empty(1, n, k), lists.ids.new_empty(1, n, k))
-    for strip in spans(0, n, scratch // (_SORT_BYTES * (count + min(count, k) * k))):
-        logits, ids = lists.logits[:, strip].transpose(0, 1), lists.ids[:, strip].transpose(0, 1)
-        if count > k:  # Only the k lists with the best heads can have a part in the top k.
-            chosen = _best(logits[..., 0], k).sort().values[..., None].expand(-1, -1, k)
-            logits, ids = logits.gather(1, chosen), ids.gather(1, chosen)
-        order = _best(logits.flatten(1), k)
-        merged.logits[0, strip] = logits.flatten(1).gather(1, order)
-        merged.ids[0, strip] = ids.flatten(1).gather(1, order)
-    return merged
+def extend(so_far: TopK | None, tiles: TileStats, block: VocabBlock, k: int, room: int) -> TopK:
+    """Add a block to the top k of the classes before it, with `room` bytes for temporaries."""
+    assert tiles.logits is not None and tiles.max_logit is not None
+    (n, count, size), own_k = tiles.logits.shape, min(k, block.weight.shape[0])
+    kept = min(count, own_k) * size
+    row_bytes = kept * tiles.logits.itemsize + _SORT_BYTES * (count + kept // _GROUP + _GROUP * k)
+    maxima, strips = tiles.max_logit.T, spans(0, n, room // row_bytes)
+    best = _stacked([_search(cut(tiles.logits, s), cut(maxima, s), own_k) for s in strips])
+    if block.start:
+        best.ids.add_(block.start)
+    return best if so_far is None else _merge([so_far, best], k, room)
 
 
-def as_floats(top_k: TopK, n: int) -> Tensor:
-    """Return the first `n` tokens of one list as [n, 2 * k] floats. The ids travel as bits."""
-    logits, ids = top_k.logits[0, :n], top_k.ids[0, :n]
-    return torch.cat([logits, ids.to(_int_dtype_like(logits)).view(logits.dtype)], 1)
+def as_message(top_k: TopK | None, batch: Batch, n: int) -> Tensor:
+    """Return a rank's list for its first `n` tokens as [n, 2 * k] floats. Ids travel as bits."""
+    k = batch.config.top_k
+    if top_k is None:  # This rank has no classes.
+        return batch.empty(n, 2 * k).zero_()
+    parts = top_k.logits[:n], top_k.ids[:n].to(_int_dtype(batch)).view(batch.acc_dtype)
+    return torch.cat([F.pad(part, (0, k - part.shape[1])) for part in parts], 1)
 
 
-def from_floats(message: Tensor) -> TopK:
-    logits, ids = message.chunk(2, -1)
-    return TopK(logits, ids.view(_int_dtype_like(ids)))
+def merge_messages(messages: Tensor, batch: Batch, room: int) -> TopK:
+    """Return the top k of the whole vocabulary, from all ranks' messages, [ranks, n, 2 * k]."""
+    config, lists = batch.config, []
+    for message, (start, stop) in zip(messages, pairwise(config.bounds), strict=True):
+        classes = max(min(stop, config.vocab_size) - start, 0)
+        logits, ids = (part[:, :classes] for part in message.chunk(2, 1))
+        lists.append(TopK(logits, ids.view(_int_dtype(batch))))
+    return _merge(lists, config.top_k, room)
 
 
-def true_logits(top_k: TopK) -> Tensor:
-    """Return the logits with -inf restored, for which the lowest finite number stood."""
-    return top_k.logits.masked_fill(top_k.logits == torch.finfo(top_k.logits.dtype).min, -torch.inf)
+def _search(groups: Tensor, maxima: Tensor, k: int) -> TopK:
+    """Return the top k of `groups`, [n, count, size], with each one's place in its flat row."""
+    (n, count, size), chosen = groups.shape, None
+    if count > k:
+        chosen = _best(maxima, k).ids
+        chosen = chosen.sort().values if k > 1 else chosen
+        groups = groups.gather(1, chosen.unsqueeze(2).expand(n, k, size))
+    if size > _GROUP and k > 1:
+        finer = groups.view(n, -1, _GROUP)
+        logits, at = _search(finer, finer.amax(2), k)
+    else:
+        logits, at = _best(groups.view(n, -1), k)
+    if chosen is None:
+        return TopK(logits, at)
+    if k > 1:
+        chosen, at = chosen.gather(1, at // size), at % size
+    return TopK(logits, at.add(chosen, alpha=size))
 
 
-def _best(values: Tensor, count: int) -> Tensor:
-    return values.argsort(dim=1, descending=True, stable=True)[:, :count]
+def _merge(lists: list[TopK], k: int, room: int) -> TopK:
+    merged, width = [], sum(each.ids.shape[1] for each in lists)
+    for strip in spans(0, len(lists[0].ids), room // (_SORT_BYTES * width)):
+        logits, at = _best(torch.cat([each.logits[strip] for each in lists], 1), k)
+        ids = torch.cat([each.ids[strip] for each in lists], 1)
+        merged.append(TopK(logits, ids.gather(1, at).long()))
+    return _stacked(merged)
 
 
-def _int_dtype_like(values: Tensor) -> torch.dtype:
-    return torch.int64 if values.dtype == torch.float64 else torch.int32
+def _best(values: Tensor, k: int) -> TopK:
+    """Do what `topk` does, but promise that the first of equal values comes first."""
+    if k == 1:
+        return TopK(*values.max(1, keepdim=True))
+    logits, at = values.sort(dim=1, descending=True, stable=True)
+    return TopK(logits[:, :k].contiguous(), at[:, :k].contiguous())
+
+
+def _stacked(strips: list[TopK]) -> TopK:
+    return strips[0] if len(strips) == 1 else TopK(*map(torch.cat, zip(*strips, strict=True)))
+
+
+def _int_dtype(batch: Batch) -> torch.dtype:
+    return torch.int64 if batch.acc_dtype == torch.float64 else torch.int32

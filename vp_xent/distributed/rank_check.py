@@ -147,8 +147,9 @@ class Header:
         if self._group is not None:
             digests = headers[:, _DIGEST] // drift.CALL_NUMBERS
             holds += [(digests == digests[0]).all(), digests[0] != 0]
-            if self._ids_name:
-                holds.append((headers[:, :stop] == first[:stop]).all())
+            if self._ids_name or self._checksums:
+                shared = slice(0 if self._ids_name else _CHECKSUMS, stop)
+                holds.append((headers[:, shared] == first[shared]).all())
         if self._has_vote:
             holds.append((headers[:, _VOTE] == first[_VOTE]).all())
         if self._has_hidden:

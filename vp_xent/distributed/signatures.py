@@ -14,7 +14,12 @@ from torch.distributed import ProcessGroup
 
 from vp_xent.distributed import collectives
 
-_OWN = "rank", "group", "requires_triton"  # the fields in which the ranks may differ
+_OWN = (
+    "rank",
+    "group",
+    "requires_triton",
+    "token_function",
+)  # the fields in which the ranks may differ
 # This is what an error calls each field that is not named after an argument.
 _WORDING = {
     "function": "the function",
@@ -22,7 +27,7 @@ _WORDING = {
     "dtype": "the dtype of logits, after any autocast,",
     **{
         f"{x}_requires_grad": f"whether {x} gets a gradient"
-        for x in ("hidden", "weight", "bias", "logits")
+        for x in ("hidden", "weight", "bias", "logits", "entropy")
     },
     **{f"{x}_dtype": f"the dtype of {x}" for x in ("hidden", "weight", "bias")},
     "has_bias": "whether there is a bias",

@@ -29,6 +29,12 @@ def run_eagerly(function: Callable[..., Any], /, *arguments: Any, **options: Any
     return function(*arguments, **options)
 
 
+@torch.compiler.disable(reason="linear_token_loss runs eagerly: use linear_token_stats")  # type: ignore[untyped-decorator]
+def run_token_loss(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    """Do the same, with another reason for `fullgraph` to give."""
+    return function(*arguments, **options)
+
+
 def _evaluate(context: Any) -> None:
     question = context.get_local("question").as_python_constant()
     last = context.get_local("tensor").as_proxy().node

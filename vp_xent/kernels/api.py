@@ -23,7 +23,7 @@ one offset. float16 has no range to spare. There each tile uses its own maximum,
 rescaled to a sum of 2**FP16_SHIFT.
 
 Sums travel as pairs (row_max, sum_exp), which stand for `sum_exp * exp(row_max)`. No rounding error
-then grows with the size of the logits.
+then grows with the size of the logits. Like the sum, the maximum leaves out the target.
 
 In shapes, N is a call's tokens, n a chunk's, H the hidden size, and V this rank's classes or a
 block of them. `acc_dtype` is float32, or float64 for float64 operands.
@@ -43,12 +43,16 @@ RESCALE_THRESHOLD = 50 / LOG2E  # 50 bits
 NUM_SAMPLED = 64  # the classes from which `max_estimate` is taken
 MIN_LOGPROB = -1e4  # stands in for any lower log-probability, so that p * log(p) is 0 at p = 0
 
-# The columns of `partial_stats`, [n, 3 + ids], which a rank sends to the others. From GATHERED on
-# they hold the logit of each of the token's gathered ids, or 0 where another rank has that class.
-ROW_MAX, SUM_EXP, AUX_SUM, GATHERED = range(4)
+# The columns of `partial_stats`, which a rank sends to the others. The plain loss has only three.
+# With `Epilogue.extra`, the other sums of `TileStats` follow, and then the K candidates' logits.
+# The logit of the target or a candidate is 0 on a rank that does not hold its class.
+ROW_MAX, SUM_EXP, TARGET_LOGIT, ENTROPY_SUM, LOGIT_SUM, SQUARE_SUM, MAX_LOGIT, CANDIDATES = range(8)
 # The columns of `row_stats`, [n, 5]. A row of dlogits is exp(z - OFFSET) * 2**LOG2_SCALE, but for
 # TARGET_GRAD at the target. ROW_SCALE is for a `grad_output` of 1.
 OFFSET, LOG2_SCALE, TARGET_GRAD, ROW_SCALE, LOSS, NUM_ROW_STATS = range(6)
+# The columns of `extra_stats`. The log-sum-exp is MAX + LOG_SUM; kept apart, these two take no
+# rounding from the size of the logits. From PICKED on come the logits of `Tokens.ids`.
+LOGPROB, LSE, ENTROPY, LOG_SUM_SQ_PROB, IS_TOP1, SUM_OF_LOGITS, MAX, LOG_SUM, PICKED = range(9)
 
 _MaybeTensor = TypeVar("_MaybeTensor", Tensor, Tensor | None)
 
@@ -65,6 +69,10 @@ def as_shifted_logits(exp_logits: Tensor) -> Tensor:
     return exp_logits.view(torch.float16) if exp_logits.dtype == torch.bfloat16 else exp_logits
 
 
+def num_partial_stats(extra: bool, num_candidates: int = 0) -> int:
+    return CANDIDATES + num_candidates if extra else ENTROPY_SUM
+
+
 class Tokens(NamedTuple):
     """Describes n consecutive *compacted rows*: valid tokens come first, and ignored ones last."""
 
@@ -74,7 +82,7 @@ class Tokens(NamedTuple):
     size: int  # n
     first_row: int = 0  # the number of rows before these
     logit_scale: Tensor | None = None  # [n]: see `Epilogue`
-    gathered_ids: Tensor | None = None  # [n, 1 + K] int64: the label, then the candidates
+    picked_ids: Tensor | None = None  # [n, 1 + K] int64: the label, then the candidates, or -1
     mean_divisor: Tensor | None = None  # 0-d, from `compact_tokens` only: max(num_valid, 1)
 
     def chunk(self, start: int, stop: int) -> "Tokens":
@@ -88,7 +96,7 @@ class Tokens(NamedTuple):
             size=span.stop - start,
             first_row=self.first_row + start,
             logit_scale=cut(self.logit_scale, span),
-            gathered_ids=cut(self.gathered_ids, span),
+            picked_ids=cut(self.picked_ids, span),
         )
 
     @property
@@ -97,8 +105,8 @@ class Tokens(NamedTuple):
 
     @property
     def ids(self) -> Tensor:
-        """Return the classes whose logits are gathered one by one, [n, 1 + K]."""
-        return self.labels[:, None] if self.gathered_ids is None else self.gathered_ids
+        """Return the classes whose logits are picked out one by one, [n, 1 + K]."""
+        return self.labels[:, None] if self.picked_ids is None else self.picked_ids
 
 
 class Epilogue(NamedTuple):
@@ -108,15 +116,19 @@ class Epilogue(NamedTuple):
     u)`. The per-row `logit_scale` thus holds the cap and the temperature too. Under a softcap,
     `dlogits` include the slope of the tanh.
 
-    With an `aux_sum` the gradient is not proportional to the exponentials. Forward then stores
-    `z - tile_max` in their place, and `fix_dlogits` computes the gradient from that.
+    Where the gradient is known not to be proportional to the exponentials, forward stores the
+    *shifted logits* `z - tile_max` in their place, and `fix_dlogits` computes it from those.
     """
 
     softcap_scale: float | None = None
-    # "entropy" sums exp(z - offset) * (z - offset) over all classes but the target.
-    # "weighted" sums class_weight * z over all classes, for label smoothing.
-    aux_sum: str = ""
-    top_k: int = 0
+    stores_shifted: bool = False
+    extra: bool = False  # There are `extra_stats`. Each flag below needs this one.
+    # Each of these fills a field of `TileStats`.
+    entropy_sum: bool = False
+    logit_sum: bool = False
+    square_sum: bool = False
+    max_logit: bool = False
+    logits: bool = False
 
 
 class VocabBlock(NamedTuple):
@@ -129,35 +141,33 @@ class VocabBlock(NamedTuple):
     class_weight: Tensor | None = None  # likewise; without it, each class weighs 1
 
 
-class TopK(NamedTuple):
-    """Holds lists of each token's largest logits, [lists, n, top_k], best first and then by id.
+class TileStats(NamedTuple):
+    """Holds what the epilogue finds for each token in each tile of classes, [tiles, n].
 
-    A logit of -inf is stored as the lowest finite number, and NaN as inf. -inf pads a short list.
+    With s = z - tile_max, the sums over exp(s) leave out the target. The other fields include it.
     """
 
-    logits: Tensor
-    ids: Tensor  # int32, global
-
-
-class TileStats(NamedTuple):
-    """Holds what the epilogue finds for each token in each tile of classes, [tiles, n]."""
-
-    offsets: Tensor
-    sum_exp: Tensor  # of exp(z - offset), without the target
-    aux_sums: Tensor | None
-    top_k: TopK | None
+    tile_max: Tensor  # without the target, and at least `max_estimate`
+    sum_exp: Tensor  # of exp(s)
+    entropy_sum: Tensor | None  # of exp(s) * s
+    logit_sum: Tensor | None  # of class_weight * z
+    square_sum: Tensor | None  # of exp(s)**2
+    max_logit: Tensor | None
+    logits: Tensor | None  # [n, tiles, BLOCK_N], for the top k; -inf beyond the last class
 
     @classmethod
-    def allocate(cls, like: Tensor, tiles: int, n: int, epilogue: Epilogue) -> "TileStats":
-        dtype, top_k = acc_dtype_of(like.dtype), None
-        if epilogue.top_k:  # The tokens are adjacent in memory here too.
-            logits = like.new_empty(tiles, epilogue.top_k, n, dtype=dtype).mT
-            top_k = TopK(logits, like.new_empty(tiles, epilogue.top_k, n, dtype=torch.int32).mT)
+    def allocate(
+        cls, like: Tensor, tiles: int, n: int, block_n: int, epilogue: Epilogue
+    ) -> "TileStats":
+        new, dtype = like.new_empty, acc_dtype_of(like.dtype)
         return cls(
-            offsets=like.new_empty(tiles, n, dtype=dtype),
-            sum_exp=like.new_empty(tiles, n, dtype=dtype),
-            aux_sums=like.new_empty(tiles, n, dtype=dtype) if epilogue.aux_sum else None,
-            top_k=top_k,
+            tile_max=new(tiles, n, dtype=dtype),
+            sum_exp=new(tiles, n, dtype=dtype),
+            entropy_sum=new(tiles, n, dtype=dtype) if epilogue.entropy_sum else None,
+            logit_sum=new(tiles, n, dtype=dtype) if epilogue.logit_sum else None,
+            square_sum=new(tiles, n, dtype=dtype) if epilogue.square_sum else None,
+            max_logit=new(tiles, n, dtype=dtype) if epilogue.max_logit else None,
+            logits=new(n, tiles, block_n, dtype=dtype) if epilogue.logits else None,
         )
 
 
@@ -166,7 +176,7 @@ class StoredLogits(NamedTuple):
 
     fp16_shift: int
     max_estimate: Tensor | None = None  # [n]
-    tile_offsets: Tensor | None = None  # [tiles or more, n or more]; None if it stored none
+    tile_maxima: Tensor | None = None  # [tiles or more, n or more]; None if it stored none
     exp_logits: Tensor | None = None  # [n, V], if `finalize_lse` is to fix them up at once
     vocab_start: int = 0  # the global id of their first class
 
@@ -174,14 +184,16 @@ class StoredLogits(NamedTuple):
 class DlogitsCoefs(NamedTuple):
     """Defines each row of `dlogits`. With `row_stats` alone, it is the plain loss's gradient.
 
-    Otherwise `dlogits[v] = exp_logits[v] * (a + b * (z[v] - offset)) + c * class_weight[v]`, except
-    that the gathered `ids`, among which is the target, get their `id_grads`.
+    Otherwise `dlogits[v] = exp_logits[v] * (a + b * (z[v] - center)) + c * class_weight[v]`, except
+    that the picked `ids`, among which is the target, get their `id_grads`.
     """
 
     row_stats: Tensor  # [n, NUM_ROW_STATS]
-    abc: Tensor | None = None  # [n, 3]; b and c need an `aux_sum`
+    abc: Tensor | None = None  # [n, 3]; c is 0 unless the epilogue `stores_shifted`
     ids: Tensor | None = None  # [n, 1 + K]: distinct global ids, or -1
     id_grads: Tensor | None = None  # [n, 1 + K]
+    center: Tensor | None = None  # [n]; without it, b is 0
+    needs_logits: Tensor | None = None  # 0-d bool: log(exp_logits) is too coarse to stand for z.
 
     def chunk(self, span: slice) -> "DlogitsCoefs":
         return DlogitsCoefs(
@@ -189,6 +201,8 @@ class DlogitsCoefs(NamedTuple):
             cut(self.abc, span),
             cut(self.ids, span),
             cut(self.id_grads, span),
+            cut(self.center, span),
+            self.needs_logits,
         )
 
 
@@ -262,7 +276,7 @@ class Backend(Protocol):
     def prologue(
         self, gather: RowGather, block: VocabBlock, tokens: Tokens, max_estimate: Tensor | None
     ) -> Tensor:
-        """Gather `x`, and return `partial_stats` with empty sums and the gathered ids' logits.
+        """Gather `x`, and return `partial_stats` with empty sums and the picked ids' logits.
 
         Fill `max_estimate`, [n], with about the largest finite logit among the first `NUM_SAMPLED`
         or more classes, leaving out the target. The block's weight has not been cast yet.
@@ -278,7 +292,7 @@ class Backend(Protocol):
     ) -> TileStats:
         """Compute a block's logits and return each tile's sums. Fill `exp_logits`, if given."""
 
-    def reduce_tiles(self, tiles: TileStats, epilogue: Epilogue, partial_stats: Tensor) -> None:
+    def reduce_tiles(self, tiles: TileStats, partial_stats: Tensor) -> None:
         """Add the tiles' sums to those in `partial_stats`."""
 
     def finalize_lse(
@@ -287,10 +301,13 @@ class Backend(Protocol):
         tokens: Tokens,
         epilogue: Epilogue,
         row_stats: Tensor,
+        extra_stats: Tensor | None = None,
         stored: StoredLogits | None = None,
         tiles: TileStats | None = None,
     ) -> None:
-        """Fill `row_stats` from all ranks' `partial_stats`, [ranks, n, 4 or more].
+        """Fill `row_stats` from all ranks' `partial_stats`, [ranks, n, 3 or more].
+
+        Fill any `extra_stats` too, [n, 9 + K], except for the candidates' logits.
 
         A row keeps `max_estimate` as its offset if its sum is within `RESCALE_THRESHOLD` of that.
         Any other row is to be rescaled to a sum of `2**fp16_shift`.
@@ -321,7 +338,10 @@ class Backend(Protocol):
     def recompute_dlogits(
         self, x: Tensor, block: VocabBlock, tokens: Tokens, coefs: DlogitsCoefs, out: Tensor
     ) -> None:
-        """Repeat the forward GEMM, and write `dlogits`. `fix_dlogits` must follow."""
+        """Repeat the forward GEMM, and write `dlogits`. `fix_dlogits` must follow.
+
+        If `tokens.num_valid` is 0, this may leave `out` as it is.
+        """
 
     def dgrad(
         self,
@@ -372,7 +392,7 @@ class Backend(Protocol):
     # These serve logits that already exist. They store no `exp_logits`, and copy nothing.
 
     def logits_stats(self, logits: Logits, tokens: Tokens) -> Tensor:
-        """Return this rank's `partial_stats`, [n, 4]."""
+        """Return this rank's `partial_stats`, [n, 3 or 7]."""
 
     def logits_grad(
         self,

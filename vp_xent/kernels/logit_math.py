@@ -1,4 +1,4 @@
-"""The epilogue's arithmetic in PyTorch, for the torch backend's tiles and for gathered logits.
+"""The epilogue's arithmetic in PyTorch, for the torch backend's tiles and for picked logits.
 
 `triton.epilogue` has the same functions. Each `logit_scale` must broadcast against the logits.
 """
@@ -6,7 +6,14 @@
 import torch
 from torch import Tensor
 
-from vp_xent.kernels.api import LOG2_SCALE, MIN_LOGPROB, OFFSET, DlogitsCoefs, Epilogue
+from vp_xent.kernels.api import (
+    LOG2_SCALE,
+    MIN_LOGPROB,
+    OFFSET,
+    RESCALE_THRESHOLD,
+    DlogitsCoefs,
+    Epilogue,
+)
 
 
 def to_logits_(u: Tensor, logit_scale: Tensor | None, epilogue: Epilogue) -> Tensor:
@@ -31,16 +38,30 @@ def dlogits_of(
     coefs: DlogitsCoefs,
     epilogue: Epilogue,
 ) -> Tensor:
-    """Return `dlogits` for a tile of logits, [n, V], except at the gathered ids."""
-    shifted = z - coefs.row_stats[:, OFFSET, None]
-    grad = shifted.exp().mul_(coefs.row_stats[:, LOG2_SCALE, None].exp2())
-    if coefs.abc is not None:
-        a, b, c = coefs.abc.split(1, dim=1)
-        is_entropy = epilogue.aux_sum == "entropy"
-        grad *= shifted.clamp_(min=MIN_LOGPROB).mul_(b).add_(a) if is_entropy else a
-        if epilogue.aux_sum == "weighted":
-            grad += c if class_weight is None else c * class_weight
+    """Return `dlogits` for a tile of logits, [n, V], except at the picked ids."""
+    grad = (z - coefs.row_stats[:, OFFSET, None]).exp_()
+    grad *= coefs.row_stats[:, LOG2_SCALE, None].exp2()
+    if coefs.center is not None:
+        grad *= entropy_factor(z, coefs)
+    elif coefs.abc is not None:
+        a, _, c = coefs.abc.split(1, dim=1)
+        grad.mul_(a).add_(c if class_weight is None else c * class_weight)
     return softcap_grad(grad, z, logit_scale, epilogue)
+
+
+def entropy_factor(z: Tensor, coefs: DlogitsCoefs) -> Tensor:
+    """Return the `a + b * (z - center)` of `DlogitsCoefs`."""
+    assert coefs.abc is not None and coefs.center is not None
+    a, b, _ = coefs.abc.split(1, dim=1)
+    return (z - coefs.center[:, None]).clamp_(min=MIN_LOGPROB).mul_(b).add_(a)
+
+
+def above_offset(tile_max: Tensor, max_estimate: Tensor | None) -> Tensor:
+    """Return `tile_max - offset`, where the offset is the estimate unless that is far too low."""
+    if max_estimate is None:
+        return torch.zeros_like(tile_max)
+    above = tile_max - max_estimate
+    return above.masked_fill_(above > RESCALE_THRESHOLD, 0)
 
 
 def merge_sum_exp(maxima: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,14 +70,10 @@ def merge_sum_exp(maxima: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
     return row_max, (maxima - row_max).exp_().mul_(sums).sum(0)
 
 
-def merge_aux_sums(
-    maxima: Tensor, sums: Tensor, aux_sums: Tensor, row_max: Tensor, epilogue: Epilogue
-) -> Tensor:
-    """Merge the `aux_sums` that go with those pairs, against the merged `row_max`."""
-    if epilogue.aux_sum == "weighted":
-        return aux_sums.sum(0)
-    shifts = (maxima - row_max).clamp_(min=MIN_LOGPROB)
-    return torch.addcmul(aux_sums, sums, shifts).mul_(shifts.exp_()).sum(0)
+def merge_entropy_sums(shifts: Tensor, sums: Tensor, entropy_sums: Tensor) -> Tensor:
+    """Merge the sums that go with those pairs. `shifts` are their maxima less the merged one."""
+    shifts = shifts.clamp(min=MIN_LOGPROB)
+    return torch.addcmul(entropy_sums, sums, shifts).mul_(shifts.exp_()).sum(0)
 
 
 def row_absmax(matrix: Tensor) -> Tensor:

@@ -9,10 +9,13 @@ from torch import Tensor
 from vp_xent.config import FP16_SHIFT, SCALE_BLOCK, acc_dtype_of, ceil_div, spans
 from vp_xent.kernels import api, cublas, drift
 from vp_xent.kernels.api import (
-    AUX_SUM,
-    GATHERED,
+    ENTROPY_SUM,
+    LOGIT_SUM,
+    MAX_LOGIT,
     ROW_MAX,
+    SQUARE_SUM,
     SUM_EXP,
+    TARGET_LOGIT,
     DlogitsCoefs,
     Epilogue,
     IndexedRows,
@@ -26,8 +29,10 @@ from vp_xent.kernels.api import (
 )
 from vp_xent.kernels.checksums import summarize_ids
 from vp_xent.kernels.logit_math import (
+    above_offset,
     dlogits_of,
-    merge_aux_sums,
+    entropy_factor,
+    merge_entropy_sums,
     merge_sum_exp,
     row_absmax,
     softcap_grad,
@@ -64,18 +69,19 @@ class TorchBackend(api.Backend):
         if max_estimate is not None:  # The sample is a whole tile, so it rounds as it will later.
             epilogue = Epilogue(block.epilogue.softcap_scale)
             sample = block._replace(weight=weight[:_BLOCK_N].to(x.dtype), epilogue=epilogue)
-            max_estimate[:] = self.forward_gemm(x, sample, tokens).offsets[0]
-        partial_stats = _empty_sums(x, tokens.size, tokens.ids.shape[1])
+            max_estimate[:] = self.forward_gemm(x, sample, tokens).tile_max[0]
+        partial_stats = _empty_sums(x, tokens, block.epilogue)
         if not len(weight):
             return partial_stats
         is_local, cols = _locate(tokens.ids, block.start, len(weight))
-        u = partial_stats[:, GATHERED:]
+        u = partial_stats.new_empty(cols.shape)
         for strip in self._strips(x):
             for k, col in enumerate(cols[strip].T):
                 u[strip, k] = weight[col].to(x.dtype).to(acc_dtype).mul_(x[strip]).sum(1)
         if block.bias is not None:
             u += block.bias[cols]
-        to_logits_(u, _logit_scale(tokens), block.epilogue).masked_fill_(~is_local, 0)
+        z = to_logits_(u, _logit_scale(tokens), block.epilogue).masked_fill_(~is_local, 0)
+        partial_stats[:, TARGET_LOGIT], partial_stats[:, api.CANDIDATES :] = z[:, 0], z[:, 1:]
         return partial_stats
 
     def forward_gemm(
@@ -86,45 +92,40 @@ class TorchBackend(api.Backend):
         max_estimate: Tensor | None = None,
         exp_logits: Tensor | None = None,
     ) -> TileStats:
-        epilogue = block.epilogue
-        tiles = TileStats.allocate(x, ceil_div(len(block.weight), _BLOCK_N), len(x), epilogue)
-        estimate = _or_lowest(max_estimate, tiles.offsets[0])
+        epilogue, num_tiles = block.epilogue, ceil_div(len(block.weight), _BLOCK_N)
+        tiles = TileStats.allocate(x, num_tiles, len(x), _BLOCK_N, epilogue)
+        floor = _or_lowest(max_estimate, tiles.tile_max[0])
         for strip, cols, z in self._logit_tiles(x, block, tokens):
-            at, first_id = (cols.start // _BLOCK_N, strip), block.start + cols.start
-            if tiles.top_k is not None:
-                _write_top_k(z, first_id, tiles.top_k.logits[at], tiles.top_k.ids[at])
-            if tiles.aux_sums is not None and epilogue.aux_sum == "weighted":
-                tiles.aux_sums[at] = _weighted_sum(z, cut(block.class_weight, cols))
+            at = cols.start // _BLOCK_N, strip
+            if tiles.logit_sum is not None:
+                tiles.logit_sum[at] = _weighted_sum(z, cut(block.class_weight, cols))
+            if tiles.max_logit is not None:
+                tiles.max_logit[at] = z.amax(1)
+            if tiles.logits is not None:
+                tiles.logits[strip, at[0]] = F.pad(z, (0, _BLOCK_N - z.shape[1]), value=-torch.inf)
 
-            _put_(z, tokens.labels[strip, None], first_id, -torch.inf)
-            tile_max = z.amax(1)
-            is_far = tile_max - estimate[strip] > api.RESCALE_THRESHOLD
-            offset = torch.where(is_far, tile_max, estimate[strip])
-            shifted = z - offset[:, None]
+            _put_(z, tokens.labels[strip, None], block.start + cols.start, -torch.inf)
+            tiles.tile_max[at] = tile_max = torch.maximum(z.amax(1), floor[strip])
+            shifted = z - tile_max[:, None]
             exps = shifted.exp()
-            tiles.offsets[at], tiles.sum_exp[at] = offset, exps.sum(1)
-            if tiles.aux_sums is not None and epilogue.aux_sum == "entropy":
-                tiles.aux_sums[at] = shifted.clamp(min=api.MIN_LOGPROB).mul_(exps).sum(1)
+            tiles.sum_exp[at] = exps.sum(1)
+            if tiles.entropy_sum is not None:
+                tiles.entropy_sum[at] = shifted.clamp(min=api.MIN_LOGPROB).mul_(exps).sum(1)
+            if tiles.square_sum is not None:
+                tiles.square_sum[at] = exps.square().sum(1)
 
-            if exp_logits is not None and epilogue.aux_sum:
+            if exp_logits is not None and epilogue.stores_shifted:
                 api.as_shifted_logits(exp_logits)[strip, cols] = shifted
             elif exp_logits is not None:
-                exps = exps.mul_(2**FP16_SHIFT) if x.dtype == torch.float16 else exps
-                exp_logits[strip, cols] = softcap_grad(
-                    exps, z, _logit_scale(tokens, strip), epilogue
-                )
+                scale = above_offset(tile_max, cut(max_estimate, strip)).exp_()
+                exps *= scale[:, None] * 2 ** (FP16_SHIFT * (x.dtype == torch.float16))
+                logit_scale = _logit_scale(tokens, strip)
+                exp_logits[strip, cols] = softcap_grad(exps, z, logit_scale, epilogue)
         return tiles
 
-    def reduce_tiles(self, tiles: TileStats, epilogue: Epilogue, partial_stats: Tensor) -> None:
+    def reduce_tiles(self, tiles: TileStats, partial_stats: Tensor) -> None:
         for strip in self._strips(tiles.sum_exp.T):
-            stats = partial_stats[strip]
-            maxima = torch.cat([stats[None, :, ROW_MAX], tiles.offsets[:, strip]])
-            sums = torch.cat([stats[None, :, SUM_EXP], tiles.sum_exp[:, strip]])
-            row_max, sum_exp = merge_sum_exp(maxima, sums)
-            if tiles.aux_sums is not None:
-                aux_sums = torch.cat([stats[None, :, AUX_SUM], tiles.aux_sums[:, strip]])
-                stats[:, AUX_SUM] = merge_aux_sums(maxima, sums, aux_sums, row_max, epilogue)
-            stats[:, ROW_MAX], stats[:, SUM_EXP] = row_max, sum_exp
+            _reduce_strip(tiles, strip, partial_stats[strip])
 
     def finalize_lse(
         self,
@@ -132,15 +133,16 @@ class TorchBackend(api.Backend):
         tokens: Tokens,
         epilogue: Epilogue,
         row_stats: Tensor,
+        extra_stats: Tensor | None = None,
         stored: StoredLogits | None = None,
         tiles: TileStats | None = None,
     ) -> None:
         stored = stored or StoredLogits(fp16_shift=0)
         fp16_shift, max_estimate = stored.fp16_shift, stored.max_estimate
         if tiles is not None:  # This backend's tiles have no rows beyond the valid ones.
-            self.reduce_tiles(tiles, epilogue, all_stats[0])
+            self.reduce_tiles(tiles, all_stats[0])
         row_max, sum_exp = merge_sum_exp(all_stats[..., ROW_MAX], all_stats[..., SUM_EXP])
-        z_target, log_sum = all_stats[..., GATHERED].sum(0), sum_exp.log()
+        z_target, log_sum = all_stats[..., TARGET_LOGIT].sum(0), sum_exp.log()
         gap = torch.where(z_target == torch.inf, torch.nan, (row_max - z_target) + log_sum)
         loss, miss = gap.clamp(min=0) + gap.abs().neg().exp().log1p(), gap.sigmoid()
 
@@ -155,6 +157,8 @@ class TorchBackend(api.Backend):
         row_stats[:, api.ROW_SCALE] = torch.where(sum_exp == 0, miss, miss / stored_sum)
         row_stats[:, api.LOSS] = loss
         row_stats.masked_fill_(tokens.labels[:, None] < 0, 0)
+        if extra_stats is not None:
+            _finalize_extra_stats(all_stats, z_target, loss, extra_stats)
         if stored.exp_logits is not None:
             block = VocabBlock(stored.exp_logits.T, stored.vocab_start, epilogue)
             self.fix_dlogits(stored.exp_logits, block, tokens, DlogitsCoefs(row_stats), stored)
@@ -167,11 +171,12 @@ class TorchBackend(api.Backend):
         coefs: DlogitsCoefs,
         stored: StoredLogits | None = None,
     ) -> None:
-        if stored is not None and stored.tile_offsets is not None:
+        if stored is not None and stored.tile_maxima is not None:
             # This rescales every row, since to pick those that need it would take a wait.
             for strip in spans(0, len(dlogits), self._block_m(dlogits.dtype)):
-                offsets, logit_scale = stored.tile_offsets[:, strip], _logit_scale(tokens, strip)
-                _rescale_(dlogits[strip], offsets, block, logit_scale, coefs.chunk(strip))
+                maxima, logit_scale = stored.tile_maxima[:, strip], _logit_scale(tokens, strip)
+                estimate, own = cut(stored.max_estimate, strip), coefs.chunk(strip)
+                _rescale_(dlogits[strip], maxima, estimate, block, logit_scale, own)
         ids, grads = tokens.labels[:, None] if coefs.ids is None else coefs.ids, _id_grads(coefs)
         for k in range(ids.shape[1]):
             _put_(dlogits, ids[:, k, None], block.start, grads[:, k, None].to(dlogits.dtype))
@@ -186,6 +191,8 @@ class TorchBackend(api.Backend):
     def recompute_dlogits(
         self, x: Tensor, block: VocabBlock, tokens: Tokens, coefs: DlogitsCoefs, out: Tensor
     ) -> None:
+        if out.is_cpu and not tokens.num_valid[0]:  # Elsewhere, reading the count would wait.
+            return
         for strip, cols, z in self._logit_tiles(x, block, tokens):
             weights, logit_scale = cut(block.class_weight, cols), _logit_scale(tokens, strip)
             out[strip, cols] = dlogits_of(
@@ -257,13 +264,13 @@ class TorchBackend(api.Backend):
                 out[cols] += (dlogits[strip, cols] * row_scale[strip]).sum(0)
 
     def logits_stats(self, logits: Logits, tokens: Tokens) -> Tensor:
-        stats = _empty_sums(logits.values.matrix, tokens.size, 1)
+        stats = _empty_sums(logits.values.matrix, tokens, logits.epilogue)
         for strip, z in _logit_strips(logits, tokens) if logits.width else ():
             labels = tokens.labels[strip, None]
             is_local, col = _locate(labels, logits.start, logits.width)
-            stats[strip, GATHERED:] = z.gather(1, col).masked_fill_(~is_local, 0)
-            if logits.epilogue.aux_sum:
-                stats[strip, AUX_SUM] = _weighted_sum(z, logits.class_weight)
+            stats[strip, TARGET_LOGIT] = z.gather(1, col).masked_fill_(~is_local, 0)[:, 0]
+            if logits.epilogue.logit_sum:
+                stats[strip, LOGIT_SUM] = _weighted_sum(z, logits.class_weight)
             _put_(z, labels, logits.start, -torch.inf)
             stats[strip, ROW_MAX] = row_max = z.amax(1).clamp_(min=torch.finfo(z.dtype).min)
             stats[strip, SUM_EXP] = z.sub_(row_max[:, None]).exp_().sum(1)
@@ -344,39 +351,79 @@ class TorchBackend(api.Backend):
                 yield strip, cols, to_logits_(u, _logit_scale(tokens, strip), block.epilogue)
 
 
-def _empty_sums(like: Tensor, n: int, num_ids: int) -> Tensor:
-    partial_stats = like.new_zeros(n, GATHERED + num_ids, dtype=acc_dtype_of(like.dtype))
-    partial_stats[:, ROW_MAX] = torch.finfo(partial_stats.dtype).min
+def _empty_sums(like: Tensor, tokens: Tokens, epilogue: Epilogue) -> Tensor:
+    width = api.num_partial_stats(epilogue.extra, tokens.ids.shape[1] - 1)
+    partial_stats = like.new_zeros(tokens.size, width, dtype=acc_dtype_of(like.dtype))
+    for column in (ROW_MAX, MAX_LOGIT) if epilogue.extra else (ROW_MAX,):
+        partial_stats[:, column] = torch.finfo(partial_stats.dtype).min
     return partial_stats
+
+
+def _reduce_strip(tiles: TileStats, strip: slice, stats: Tensor) -> None:
+    """Merge the tiles' sums into `stats`, which are this strip of `partial_stats`."""
+
+    def joined(column: int, of_tiles: Tensor) -> Tensor:
+        return torch.cat([stats[None, :, column], of_tiles[:, strip]])
+
+    maxima, sums = joined(ROW_MAX, tiles.tile_max), joined(SUM_EXP, tiles.sum_exp)
+    stats[:, ROW_MAX], stats[:, SUM_EXP] = merge_sum_exp(maxima, sums)
+    shifts = maxima.sub_(stats[:, ROW_MAX])
+    if tiles.entropy_sum is not None:
+        entropy_sums = joined(ENTROPY_SUM, tiles.entropy_sum)
+        stats[:, ENTROPY_SUM] = merge_entropy_sums(shifts, sums, entropy_sums)
+    if tiles.logit_sum is not None:
+        stats[:, LOGIT_SUM] += tiles.logit_sum[:, strip].sum(0)
+    if tiles.square_sum is not None:
+        stats[:, SQUARE_SUM] = (2 * shifts).exp_().mul_(joined(SQUARE_SUM, tiles.square_sum)).sum(0)
+    if tiles.max_logit is not None:
+        stats[:, MAX_LOGIT] = joined(MAX_LOGIT, tiles.max_logit).amax(0)
+
+
+def _finalize_extra_stats(all_stats: Tensor, z_target: Tensor, loss: Tensor, out: Tensor) -> None:
+    """Fill `extra_stats`. The target joins the ranks' sums, which had left it out, as one more."""
+
+    def with_target(column: int, value: float) -> Tensor:
+        return F.pad(all_stats[..., column], (0, 0, 0, 1), value=value)
+
+    maxima, sums = torch.cat([all_stats[..., ROW_MAX], z_target[None]]), with_target(SUM_EXP, 1)
+    top, total = merge_sum_exp(maxima, sums)
+    # If the target is the maximum, then lse - max is the loss, which keeps its relative accuracy.
+    log_sum, shifts = torch.where(z_target == top, loss, total.log()), maxima - top
+    entropy_sum = merge_entropy_sums(shifts, sums, with_target(ENTROPY_SUM, 0))
+    square_sum = (2 * shifts).exp_().mul_(with_target(SQUARE_SUM, 1)).sum(0)
+    is_top1 = all_stats[..., MAX_LOGIT].amax(0) > all_stats[..., ROW_MAX].amax(0)
+    out[:, api.LOGPROB], out[:, api.LSE] = -loss, top + log_sum
+    out[:, api.ENTROPY] = (log_sum - entropy_sum / total).clamp_(min=0)
+    out[:, api.LOG_SUM_SQ_PROB] = square_sum.log() - 2 * log_sum
+    out[:, api.IS_TOP1] = is_top1 & ~loss.isnan()
+    out[:, api.SUM_OF_LOGITS] = all_stats[..., LOGIT_SUM].sum(0)
+    out[:, api.MAX], out[:, api.LOG_SUM], out[:, api.PICKED] = top, log_sum, z_target
 
 
 def _rescale_(
     stored: Tensor,
-    tile_offsets: Tensor,
+    tile_maxima: Tensor,
+    max_estimate: Tensor | None,
     block: VocabBlock,
     logit_scale: Tensor | None,
     coefs: DlogitsCoefs,
 ) -> None:
-    """Turn what the forward GEMM stored into `dlogits`, except at the gathered ids."""
+    """Turn what the forward GEMM stored into `dlogits`, except at the picked ids."""
     fp16_shift = FP16_SHIFT * (stored.dtype == torch.float16)
     scale = (coefs.row_stats[:, api.LOG2_SCALE, None] - fp16_shift).exp2()
     for index, cols in enumerate(spans(0, stored.shape[1], _BLOCK_N)):
-        tile, offset = stored[:, cols], tile_offsets[index, :, None]
-        if block.epilogue.aux_sum:
-            z, weights = api.as_shifted_logits(tile) + offset, cut(block.class_weight, cols)
+        tile, tile_max = stored[:, cols], tile_maxima[index, :, None]
+        if block.epilogue.stores_shifted:
+            z, weights = api.as_shifted_logits(tile) + tile_max, cut(block.class_weight, cols)
             tile.copy_(dlogits_of(z, weights, logit_scale, coefs, block.epilogue))
+            continue
+        above = above_offset(tile_max[:, 0], max_estimate)[:, None]
+        change = ((tile_max - coefs.row_stats[:, api.OFFSET, None]) - above).exp() * scale
+        if coefs.center is not None:
+            z = tile.to(change.dtype).mul(0.5**fp16_shift).log_().add_(tile_max - above)
+            tile.copy_(entropy_factor(z, coefs).mul_(tile * change))
         else:
-            change = (offset - coefs.row_stats[:, api.OFFSET, None]).exp() * scale
             tile.mul_(change if coefs.abc is None else change * coefs.abc[:, :1])
-
-
-def _write_top_k(z: Tensor, first_id: int, logits: Tensor, ids: Tensor) -> None:
-    """Fill one list of a `TopK` from the tile `z`."""
-    top_k, keys = logits.shape[1], z.nan_to_num(nan=torch.inf, posinf=torch.inf)
-    if keys.shape[1] < top_k:
-        keys = F.pad(keys, (0, top_k), value=-torch.inf)
-    best, cols = keys.sort(descending=True, stable=True)
-    logits[:], ids[:] = best[:, :top_k], first_id + cols[:, :top_k]
 
 
 def _logit_strips(logits: Logits, tokens: Tokens | None = None) -> Iterator[tuple[slice, Tensor]]:

@@ -47,9 +47,8 @@ def _outputs(batch: Batch, objective: Loss, stats: SoftmaxStats, divisor: Tensor
 
 def _local_logits(batch: Batch, logits: Tensor) -> Logits:
     start, width = batch.vocab_start, batch.local_vocab
-    class_weight = (
-        cut(batch.class_weight, slice(start, start + width)) if batch.epilogue.aux_sum else None
-    )
+    class_weight = batch.class_weight if batch.config.label_smoothing else None
+    class_weight = cut(class_weight, slice(start, start + width))
     values = IndexedRows.of(logits, batch.tokens.positions)
     return Logits(values, width, start, batch.epilogue, class_weight)
 

@@ -20,9 +20,9 @@ import torch
 from torch import Tensor
 
 from vp_xent import planner
-from vp_xent.config import LossConfig, Operands, Shapes, Targets
-from vp_xent.core import schedules
-from vp_xent.core.batch import Batch, begin_batch, fake_batch, resume_batch
+from vp_xent.config import DIFFERENTIABLE_STATS, LossConfig, Operands, Shapes, Targets
+from vp_xent.core import schedules, token_function
+from vp_xent.core.batch import begin_batch, fake_batch, resume_batch
 from vp_xent.core.forward import SoftmaxStats
 from vp_xent.core.head import Head
 from vp_xent.core.objectives import Results, objective_of
@@ -94,12 +94,13 @@ def _fake_backward(
     operands: Operands, targets: Targets, config: LossConfig, saved: Saved, *others: Any
 ) -> Grads:
     *_, wanted, buffer = others
-    hidden, weight, recomputes = operands.hidden, operands.weight, saved.row_stats is not None
+    hidden, weight = operands.hidden, operands.weight
+    returns_dw = wanted.weight and saved.grad_weight is None and buffer is None
     return Grads(
-        hidden=hidden.new_empty(hidden.shape) if recomputes and wanted.hidden else None,
-        weight=weight.new_empty(weight.shape)
-        if recomputes and wanted.weight and buffer is None
+        hidden=hidden.new_empty(hidden.shape)
+        if wanted.hidden and saved.grad_hidden is None
         else None,
+        weight=weight.new_empty(weight.shape) if returns_dw else None,
         bias=saved.divisor.new_empty(weight.shape[0]) if wanted.bias else None,
     )
 
@@ -135,7 +136,9 @@ def linear_ce_backward(
             weight_requires_grad=wanted.weight,
             bias_requires_grad=wanted.bias,
         )
-    batch: Batch = resume_batch(targets, config, saved, plan.scratch)
+    if not (grad_outputs.lse is grad_outputs.entropy is grad_outputs.candidate_logprobs is None):
+        plan = plan.as_recomputed() if plan.grad_in_forward else plan  # Forward assumed otherwise.
+    batch = resume_batch(targets, config, saved, plan.scratch)
     head = Head(batch, operands, plan, saved.gathered_hidden)
     if plan.grad_in_forward:
         return schedules.backward_by_scaling(batch, head, saved, grad_outputs, buffer)
@@ -165,8 +168,12 @@ class LinearCrossEntropy(torch.autograd.Function):
         # The buffer is no saved tensor, since other micro-batches may add to it in the meantime.
         ctx.buffer, ctx.config = buffer, config
         ctx.overwritten, ctx.first_half = set(), None  # See `_saved_for_this_pass`.
-        if config.top_k:
-            ctx.mark_non_differentiable(results.top_ids, results.top_logprobs)
+        if config.returns_stats:
+            with_grad = ("loss",) if config.token_function else DIFFERENTIABLE_STATS
+            logged = [each for name, each in results._asdict().items() if name not in with_grad]
+            ctx.mark_non_differentiable(*[each for each in logged if each is not None])
+        if config.token_function:  # The table of functions does not keep this one alive.
+            ctx.token_function = token_function.find(config)
         ctx.set_materialize_grads(False)  # A statistic that goes unused then costs nothing.
         return results
 

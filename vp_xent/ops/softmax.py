@@ -68,7 +68,7 @@ def _fake_forward(logits: Tensor, config: SoftmaxConfig) -> ForwardOutputs:
 
 @operator(_fake_forward)
 def softmax_forward(logits: Tensor, config: SoftmaxConfig) -> ForwardOutputs:
-    """Return this rank's slice of the softmax. Sends a header and an all-gather of [N, 4]."""
+    """Return this rank's slice of the softmax. Sends a header and an all-gather of [N, 3]."""
     group, header = collectives.resolve(config.group), None
     if group is not None:
         shape = ["classes" if dim == config.dim else str(n) for dim, n in enumerate(logits.shape)]

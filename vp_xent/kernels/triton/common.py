@@ -17,7 +17,9 @@ _MIX_A, _MIX_B = map(tl.constexpr, checksums.MIXERS)
 
 # The columns of `partial_stats` and of `row_stats`.
 ROW_MAX, SUM_EXP = tl.constexpr(api.ROW_MAX), tl.constexpr(api.SUM_EXP)
-AUX_SUM, GATHERED = tl.constexpr(api.AUX_SUM), tl.constexpr(api.GATHERED)
+TARGET_LOGIT, CANDIDATES = tl.constexpr(api.TARGET_LOGIT), tl.constexpr(api.CANDIDATES)
+ENTROPY_SUM, LOGIT_SUM = tl.constexpr(api.ENTROPY_SUM), tl.constexpr(api.LOGIT_SUM)
+SQUARE_SUM, MAX_LOGIT = tl.constexpr(api.SQUARE_SUM), tl.constexpr(api.MAX_LOGIT)
 OFFSET, LOG2_SCALE = tl.constexpr(api.OFFSET), tl.constexpr(api.LOG2_SCALE)
 TARGET_GRAD, ROW_SCALE = tl.constexpr(api.TARGET_GRAD), tl.constexpr(api.ROW_SCALE)
 LOSS, NUM_ROW_STATS = tl.constexpr(api.LOSS), tl.constexpr(api.NUM_ROW_STATS)
@@ -54,6 +56,18 @@ def load_or(pointer: tl.tensor, at: tl.tensor, mask: tl.tensor, other: tl.conste
     else:
         values = tl.load(pointer + at, mask, other)
     return values
+
+
+@triton.jit
+def store_empty_sums(stats_ptr: tl.tensor, mask: tl.tensor, EXTRA: tl.constexpr) -> None:
+    """Start these rows of `partial_stats` with the sums over no class."""
+    tl.store(stats_ptr + ROW_MAX, LOWEST, mask)
+    tl.store(stats_ptr + SUM_EXP, 0.0, mask)
+    if EXTRA:
+        tl.store(stats_ptr + ENTROPY_SUM, 0.0, mask)
+        tl.store(stats_ptr + LOGIT_SUM, 0.0, mask)
+        tl.store(stats_ptr + SQUARE_SUM, 0.0, mask)
+        tl.store(stats_ptr + MAX_LOGIT, LOWEST, mask)
 
 
 @triton.jit

@@ -23,7 +23,7 @@ from vp_xent.kernels.triton.common import (
 class EpilogueArgs(NamedTuple):
     """Bundles the epilogue's arguments: tensors on the host, and pointers on the device."""
 
-    AUX: Any  # `Epilogue.aux_sum`
+    STORES_SHIFTED: Any
     OUT_DTYPE: Any  # of the stored tile
     FP16_SHIFT: Any
     labels: Any
@@ -34,15 +34,17 @@ class EpilogueArgs(NamedTuple):
     num_valid: Any = None
     # Forward reads the first of these, and writes the others: see `TileStats`.
     max_estimate: Any = None
-    offsets: Any = None
+    tile_max: Any = None
     sum_exp: Any = None
-    aux_sums: Any = None
-    top_k: Any = None
-    top_logits: Any = None
-    top_ids: Any = None
+    entropy_sum: Any = None
+    logit_sum: Any = None
+    square_sum: Any = None
+    max_logit: Any = None
+    logits: Any = None
     # Backward reads these instead: see `DlogitsCoefs`.
     row_stats: Any = None
     abc: Any = None
+    center: Any = None
 
 
 @triton.jit
@@ -69,7 +71,7 @@ def epilogue(
 ) -> None:
     """Turn `acc`, [BLOCK_M, BLOCK_N], into logits, and call `store(tile, *store_args)`.
 
-    In forward that tile is `exp_logits`, and each row's offset and sums go to `args`. In backward
+    In forward that tile is `exp_logits`, and each row's maximum and sums go to `args`. In backward
     it is `dlogits`. `cols` is `arange(BLOCK_N)` in the layout of `acc`.
     """
     rows, label, logit_scale, max_estimate = row_inputs
@@ -81,7 +83,7 @@ def epilogue(
 
     if args.row_stats is not None:
         rows_64 = rows.to(tl.int64)[:, None]
-        grad = dlogits_of(z, class_weight, args.row_stats, args.abc, rows_64, rows_64 < n, args.AUX)
+        grad = dlogits_of(z, class_weight, args.row_stats, args.abc, args.center, rows_64, n)
         grad = softcap_grad(grad, z, logit_scale, args.softcap_scale)
         store(downcast(grad, args.OUT_DTYPE), *store_args)
     else:
@@ -91,44 +93,45 @@ def epilogue(
         not_target = static_col != (label - vocab_start - first)[:, None] - lane_col
         in_vocab = static_col < V - first - lane_col
         at = pid_n.to(tl.int64) * n + rows
-        if args.AUX == "weighted":
+        if args.logit_sum is not None:
             weighted = tl.sum(tl.where(in_vocab, z * class_weight, 0.0), 1)
-            tl.store(args.aux_sums + at, weighted, in_rows)
-        if args.top_ids is not None:  # The registers cannot hold the tile both with and without it.
-            z_target = tl.sum(tl.where(not_target, 0.0, z), 1)[:, None]
+            tl.store(args.logit_sum + at, weighted, in_rows)
         if not MAY_BRANCH:
             z = tl.where(in_vocab, z, -INF)
         elif V - first < acc.shape[1]:
             z = tl.where(static_col < V - first - lane_col, z, -INF)
+        if args.max_logit is not None:
+            tl.store(args.max_logit + at, tl.max(z, 1), in_rows)
+        if args.logits is not None:
+            tile_index = rows.to(tl.int64) * ((V + acc.shape[1] - 1) // acc.shape[1]) + pid_n
+            tile_ptrs = args.logits + tile_index * acc.shape[1]
+            tl.store(tile_ptrs[:, None] + cols[None, :], z, in_rows[:, None])
         z = tl.where(not_target, z, -INF)
 
-        tile_max = tl.max(z, 1)
-        offset = tl.where(tile_max - max_estimate > RESCALE_THRESHOLD, tile_max, max_estimate)
-        shifted = z - offset[:, None]
-        exps = tl.exp2(shifted * LOG2E + args.FP16_SHIFT)
-        if args.AUX == "":
-            tile = downcast(softcap_grad(exps, z, logit_scale, args.softcap_scale), args.OUT_DTYPE)
-        else:
+        # exps = exp(z - offset) * 2**FP16_SHIFT is stored, but the sums are those of exp(shifted).
+        tile_max = tl.maximum(tl.max(z, 1), max_estimate)
+        log2_scale = above_offset(tile_max, max_estimate) * LOG2E + args.FP16_SHIFT
+        shifted, unscale = z - tile_max[:, None], tl.exp2(-log2_scale)
+        exps = tl.exp2(tl.fma(shifted, LOG2E, log2_scale[:, None]))
+        if args.STORES_SHIFTED:
             tile = downcast(shifted, args.OUT_DTYPE)
-        sum_exp = tl.sum(exps, 1) * 0.5**args.FP16_SHIFT
-        if args.AUX == "entropy":
-            aux_sum = tl.sum(exps * tl.maximum(shifted, MIN_LOGPROB), 1) * 0.5**args.FP16_SHIFT
-            tl.store(args.aux_sums + at, aux_sum, in_rows)
+        else:
+            tile = downcast(softcap_grad(exps, z, logit_scale, args.softcap_scale), args.OUT_DTYPE)
+        sum_exp = tl.sum(exps, 1) * unscale
+        if args.entropy_sum is not None:
+            entropy_sum = tl.sum(exps * tl.maximum(shifted, MIN_LOGPROB), 1) * unscale
+            tl.store(args.entropy_sum + at, entropy_sum, in_rows)
+        if args.square_sum is not None:
+            tl.store(args.square_sum + at, tl.sum(exps * exps, 1) * unscale * unscale, in_rows)
         store(tile, *store_args)
-        tl.store(args.offsets + at, offset, in_rows)
+        tl.store(args.tile_max + at, tile_max, in_rows)
         tl.store(args.sum_exp + at, sum_exp, in_rows)
 
-        if args.top_ids is not None:  # Each sweep finds the next entry of the tile's `TopK`.
-            z = tl.where(not_target, z, z_target)
-            z = tl.where(in_vocab, tl.where(z == z, tl.maximum(z, LOWEST), INF), -INF)
-            at = pid_n.to(tl.int64) * args.top_k * n + rows
-            for _ in range(args.top_k):
-                best = tl.max(z, 1)
-                col = tl.min(tl.where(z == best[:, None], cols[None, :], z.shape[1]), 1)
-                tl.store(args.top_logits + at, best, in_rows)
-                tl.store(args.top_ids + at, vocab_start + first + col, in_rows)
-                z = tl.where(static_col == col[:, None] - lane_col, -INF, z)
-                at += n
+
+@triton.jit
+def above_offset(tile_max: tl.tensor, max_estimate: tl.tensor) -> tl.tensor:
+    """Return `tile_max - offset`, where the offset is the estimate unless that is far too low."""
+    return tl.where(tile_max - max_estimate > RESCALE_THRESHOLD, 0.0, tile_max - max_estimate)
 
 
 @triton.jit
@@ -156,24 +159,29 @@ def dlogits_of(
     class_weight: tl.tensor,
     row_stats_ptr: tl.tensor,
     abc_ptr: tl.tensor,
+    center_ptr: tl.tensor,
     rows: tl.tensor,
-    in_rows: tl.tensor,
-    AUX: tl.constexpr,
+    n: tl.tensor,
 ) -> tl.tensor:
     """Return what `DlogitsCoefs` defines for the logits `z`, before the softcap's slope."""
     stats_ptr = row_stats_ptr + rows * NUM_ROW_STATS
-    shifted = z - tl.load(stats_ptr + OFFSET, in_rows, 0.0)
-    grad = tl.exp2(tl.fma(shifted, LOG2E, tl.load(stats_ptr + LOG2_SCALE, in_rows, 0.0)))
-    if abc_ptr is not None:
-        abc_ptr += rows * 3
-        a = tl.load(abc_ptr, in_rows, 0.0)
-        if AUX == "entropy":
-            grad *= tl.fma(tl.maximum(shifted, MIN_LOGPROB), tl.load(abc_ptr + 1, in_rows, 0.0), a)
-        elif AUX == "weighted":
-            grad = tl.fma(grad, a, tl.load(abc_ptr + 2, in_rows, 0.0) * class_weight)
-        else:
-            grad *= a
+    shifted = z - tl.load(stats_ptr + OFFSET, rows < n, 0.0)
+    grad = tl.exp2(tl.fma(shifted, LOG2E, tl.load(stats_ptr + LOG2_SCALE, rows < n, 0.0)))
+    if center_ptr is not None:
+        grad *= entropy_factor(z, abc_ptr, center_ptr, rows, n)
+    elif abc_ptr is not None:
+        a, c = tl.load(abc_ptr + rows * 3, rows < n), tl.load(abc_ptr + rows * 3 + 2, rows < n)
+        grad = tl.fma(grad, a, c * class_weight)
     return grad
+
+
+@triton.jit
+def entropy_factor(
+    z: tl.tensor, abc_ptr: tl.tensor, center_ptr: tl.tensor, rows: tl.tensor, n: tl.tensor
+) -> tl.tensor:
+    """Return the `a + b * (z - center)` of `DlogitsCoefs`."""
+    a, b = tl.load(abc_ptr + rows * 3, rows < n), tl.load(abc_ptr + rows * 3 + 1, rows < n)
+    return tl.fma(tl.maximum(z - tl.load(center_ptr + rows, rows < n), MIN_LOGPROB), b, a)
 
 
 @triton.jit

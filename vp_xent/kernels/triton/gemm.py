@@ -1,7 +1,7 @@
 """The forward GEMM, fused with its epilogue, so that logits exist only in float32 registers."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -151,7 +151,7 @@ def launch_gemm(
         PRECISION="ieee" if x.itemsize == 2 or INTERPRETED else _float32_precision(gpu.major),
         TMA=tma,
         FENCE=OMITS_FENCE and gpu.major >= 9 and not tma,
-        FLATTEN=(args.top_k or 0) <= 1,  # Otherwise the epilogue has a loop of its own.
+        FLATTEN=args.logits is None,  # To store them takes the shared memory of the loads.
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         BLOCK_K=block_k,
@@ -182,21 +182,11 @@ def forward_gemm(
     """Implement `Backend.forward_gemm`. The Gluon backend passes its own `launcher`."""
     block_n = gemm_config(gpu_of(x.device).major, x.dtype).block_n
     num_tiles = ceil_div(block.weight.shape[0], block_n)
-    tiles = TileStats.allocate(x, num_tiles, tokens.size, block.epilogue)
-    if exp_logits is not None and block.epilogue.aux_sum:
+    tiles = TileStats.allocate(x, num_tiles, tokens.size, block_n, block.epilogue)
+    if exp_logits is not None and block.epilogue.stores_shifted:
         exp_logits = as_shifted_logits(exp_logits)
-    args = _epilogue_args(
-        x,
-        block,
-        tokens,
-        exp_logits,
-        max_estimate=max_estimate,
-        offsets=tiles.offsets,
-        sum_exp=tiles.sum_exp,
-        aux_sums=tiles.aux_sums,
-    )
-    if (top_k := tiles.top_k) is not None:
-        args = args._replace(top_k=block.epilogue.top_k, top_logits=top_k.logits, top_ids=top_k.ids)
+    outputs = tiles._asdict()
+    args = _epilogue_args(x, block, tokens, exp_logits, max_estimate=max_estimate, **outputs)
     launcher(x, block, tokens, exp_logits, args)
     return tiles
 
@@ -210,7 +200,9 @@ def recompute_dlogits(
     launcher: Callable[..., None] = launch_gemm,
 ) -> None:
     """Implement `Backend.recompute_dlogits` with the same kernel and the other epilogue."""
-    args = _epilogue_args(x, block, tokens, out, row_stats=coefs.row_stats, abc=coefs.abc)
+    args = _epilogue_args(
+        x, block, tokens, out, row_stats=coefs.row_stats, abc=coefs.abc, center=coefs.center
+    )
     # In a fused `u * logit_scale - offset`, a huge logit would not round as the offset did.
     launcher(x, block, tokens, out, args, enable_fp_fusion=False)
 
@@ -219,7 +211,7 @@ def _epilogue_args(
     x: Tensor, block: VocabBlock, tokens: Tokens, out: Tensor | None, **others: Tensor | None
 ) -> EpilogueArgs:
     return EpilogueArgs(
-        AUX=_constexpr(block.epilogue.aux_sum),
+        STORES_SHIFTED=_constexpr(block.epilogue.stores_shifted),
         OUT_DTYPE=_constexpr_dtype((x if out is None else out).dtype),
         FP16_SHIFT=_constexpr(FP16_SHIFT * (x.dtype == torch.float16)),
         labels=tokens.labels,
@@ -232,5 +224,5 @@ def _epilogue_args(
     )
 
 
-_constexpr = cache(tl.constexpr)
+_constexpr = lru_cache(typed=True)(tl.constexpr)
 _constexpr_dtype = cache(lambda dtype: tl.constexpr(TL_DTYPES[dtype]))

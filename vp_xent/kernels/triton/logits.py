@@ -13,20 +13,25 @@ import triton.language as tl
 from torch import Tensor
 
 from vp_xent.config import ceil_div
-from vp_xent.kernels.api import DlogitsCoefs, IndexedRows, Logits, TileStats, Tokens
+from vp_xent.kernels.api import (
+    DlogitsCoefs,
+    IndexedRows,
+    Logits,
+    TileStats,
+    Tokens,
+    num_partial_stats,
+)
 from vp_xent.kernels.triton.common import (
-    AUX_SUM,
-    GATHERED,
+    CANDIDATES,
     INF,
     INTERPRETED,
     LOG2E,
-    LOWEST,
     NUM_ROW_STATS,
-    ROW_MAX,
-    SUM_EXP,
     TARGET_GRAD,
+    TARGET_LOGIT,
     downcast,
     rows_per_program,
+    store_empty_sums,
 )
 from vp_xent.kernels.triton.epilogue import EpilogueArgs, epilogue, load_row_inputs, to_logits
 from vp_xent.kernels.triton.launcher import launch
@@ -46,10 +51,11 @@ def _logits_stats_kernel(
     padded_V: tl.tensor,
     n: tl.tensor,
     num_pid_n: tl.tensor,
+    EXTRA: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Write a tile's sums. A row's first tile also starts its `partial_stats`, [n, 4]."""
+    """Write a tile's sums. A row's first tile also starts its `partial_stats`, [n, 3 or 7]."""
     rows, pid_n, cols = _program_tile(num_pid_n, BLOCK_M, BLOCK_N)
     _, labels, logit_scale, estimate = load_row_inputs(args, rows, n)
     label, first, tile = labels[:, None], pid_n * BLOCK_N, (cols, pid_n, vocab_start, n, V)
@@ -67,23 +73,19 @@ def _logits_stats_kernel(
         is_local = (label >= vocab_start) & (label - vocab_start < V)
         z = tl.load(_pointers(logits, rows, label - vocab_start, n), is_local, 0.0).to(tl.float32)
         z = tl.where(is_local, to_logits(z, logit_scale[:, None], args.softcap_scale), 0.0)
-        stats_ptr, in_rows = partial_stats_ptr + rows[:, None] * (GATHERED + 1), rows[:, None] < n
-        tl.store(stats_ptr + ROW_MAX, LOWEST, in_rows)
-        tl.store(stats_ptr + SUM_EXP, 0.0, in_rows)
-        tl.store(stats_ptr + AUX_SUM, 0.0, in_rows)
-        tl.store(stats_ptr + GATHERED, z, in_rows)
+        stats_ptr = partial_stats_ptr + rows[:, None] * (CANDIDATES if EXTRA else TARGET_LOGIT + 1)
+        tl.store(stats_ptr + TARGET_LOGIT, z, rows[:, None] < n)
+        store_empty_sums(stats_ptr, rows[:, None] < n, EXTRA)
 
 
 def logits_stats(logits: Logits, tokens: Tokens) -> Tensor:
-    matrix, grid = logits.values.matrix, _Grid(logits)
-    tiles = TileStats.allocate(matrix, grid.num_pid_n, tokens.size, logits.epilogue)
-    partial_stats = matrix.new_empty(tokens.size, GATHERED.value + 1, dtype=torch.float32)
-    args = _epilogue_args(
-        logits, tokens, offsets=tiles.offsets, sum_exp=tiles.sum_exp, aux_sums=tiles.aux_sums
-    )
+    matrix, grid, extra = logits.values.matrix, _Grid(logits), logits.epilogue.extra
+    tiles = TileStats.allocate(matrix, grid.num_pid_n, tokens.size, 0, logits.epilogue)
+    partial_stats = matrix.new_empty(tokens.size, num_partial_stats(extra), dtype=torch.float32)
+    args = _epilogue_args(logits, tokens, **tiles._asdict()), partial_stats, logits.start
     # Without fused multiply-adds, forward and backward round the logits alike.
-    grid.launch(_logits_stats_kernel, args, partial_stats, logits.start, enable_fp_fusion=False)
-    reduce_tiles(tiles, logits.epilogue, partial_stats)
+    grid.launch(_logits_stats_kernel, *args, EXTRA=extra, enable_fp_fusion=False)
+    reduce_tiles(tiles, partial_stats)
     return partial_stats
 
 
@@ -293,9 +295,9 @@ def _with_strides(indexed: IndexedRows) -> tuple[object, ...]:
     return indexed.matrix, indexed.rows, *indexed.matrix.stride()
 
 
-def _epilogue_args(logits: Logits, tokens: Tokens, **others: Tensor | None) -> EpilogueArgs:
+def _epilogue_args(logits: Logits, tokens: Tokens, /, **others: Tensor | None) -> EpilogueArgs:
     return EpilogueArgs(
-        AUX=tl.constexpr(logits.epilogue.aux_sum),
+        STORES_SHIFTED=tl.constexpr(False),
         OUT_DTYPE=tl.constexpr(tl.float32),  # The tile stays in registers.
         FP16_SHIFT=tl.constexpr(0),
         labels=tokens.labels,

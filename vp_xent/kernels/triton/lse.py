@@ -5,23 +5,27 @@ import triton.language as tl
 from torch import Tensor
 
 from vp_xent.config import ROW_ALIGNMENT, ceil_div, round_up
+from vp_xent.kernels import api
 from vp_xent.kernels.api import Epilogue, StoredLogits, TileStats, Tokens
 from vp_xent.kernels.triton.common import (
-    AUX_SUM,
-    GATHERED,
+    ENTROPY_SUM,
     INF,
     LOG2_SCALE,
     LOG2E,
+    LOGIT_SUM,
     LOSS,
     LOWEST,
+    MAX_LOGIT,
     MIN_LOGPROB,
     NUM_ROW_STATS,
     OFFSET,
     RESCALE_THRESHOLD,
     ROW_MAX,
     ROW_SCALE,
+    SQUARE_SUM,
     SUM_EXP,
     TARGET_GRAD,
+    TARGET_LOGIT,
     load_or,
     program_rows,
     rows_per_program,
@@ -31,6 +35,11 @@ from vp_xent.kernels.triton.launcher import gemm_config, gpu_of, launch
 from vp_xent.kernels.triton.rows import FIXED_ROWS, _fix_dlogits_kernel
 
 _REDUCED_ROWS = rows_per_program(32)
+# The columns of `extra_stats`.
+_LOGPROB, _LSE, _ENTROPY = map(tl.constexpr, (api.LOGPROB, api.LSE, api.ENTROPY))
+_LOG_SUM_SQ_PROB, _IS_TOP1 = tl.constexpr(api.LOG_SUM_SQ_PROB), tl.constexpr(api.IS_TOP1)
+_SUM_OF_LOGITS, _PICKED = tl.constexpr(api.SUM_OF_LOGITS), tl.constexpr(api.PICKED)
+_MAX, _LOG_SUM = tl.constexpr(api.MAX), tl.constexpr(api.LOG_SUM)
 
 
 @triton.jit
@@ -44,58 +53,75 @@ def _merge_sum_exp(
 
 
 @triton.jit
-def _shift_aux_sum(
-    aux_sum: tl.tensor, sum_exp: tl.tensor, shift: tl.tensor, AUX: tl.constexpr
-) -> tl.tensor:
-    """Restate an `aux_sum` against a new maximum. `shift` is the old maximum less the new."""
-    if AUX == "entropy":
-        aux_sum = (aux_sum + sum_exp * tl.maximum(shift, MIN_LOGPROB)) * tl.exp(shift)
-    return aux_sum
+def _shift_entropy_sum(entropy_sum: tl.tensor, sum_exp: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """Restate an `entropy_sum` against a new maximum. `shift` is the old maximum less the new."""
+    return (entropy_sum + sum_exp * tl.maximum(shift, MIN_LOGPROB)) * tl.exp(shift)
 
 
 @triton.jit(do_not_specialize=["stride_tiles", "num_tiles", "n"])
 def _reduce_tiles_kernel(
-    offsets_ptr: tl.tensor,
-    sums_ptr: tl.tensor,
-    aux_sums_ptr: tl.tensor,
+    tiles: TileStats,
     partial_stats_ptr: tl.tensor,
     stride_stats: tl.tensor,
     stride_tiles: tl.tensor,
     num_tiles: tl.tensor,
     n: tl.tensor,
-    AUX: tl.constexpr,
     BLOCK_M: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    """Merge the tiles' sums, [num_tiles, n], into this rank's `partial_stats`, [n, 4 or more]."""
+    """Merge the tiles' sums, [num_tiles, n], into this rank's `partial_stats`, [n, 3 or more]."""
     rows = program_rows(BLOCK_M)
-    stats_ptr = partial_stats_ptr + rows * stride_stats
-    row_max = tl.load(stats_ptr + ROW_MAX, rows < n, 0.0)
-    sum_exp = tl.load(stats_ptr + SUM_EXP, rows < n, 0.0)
-    aux_sum = tl.load(stats_ptr + AUX_SUM, rows < n, 0.0)
+    stats_ptr, in_rows = partial_stats_ptr + rows * stride_stats, rows < n
+    row_max = tl.load(stats_ptr + ROW_MAX, in_rows, 0.0)
+    sum_exp = tl.load(stats_ptr + SUM_EXP, in_rows, 0.0)
+    if tiles.entropy_sum is not None:
+        entropy_sum = tl.load(stats_ptr + ENTROPY_SUM, in_rows, 0.0)
+    if tiles.logit_sum is not None:
+        logit_sum = tl.load(stats_ptr + LOGIT_SUM, in_rows, 0.0)
+    if tiles.square_sum is not None:
+        square_sum = tl.load(stats_ptr + SQUARE_SUM, in_rows, 0.0)
+    if tiles.max_logit is not None:
+        max_logit = tl.load(stats_ptr + MAX_LOGIT, in_rows, 0.0)
+
     for first in range(0, num_tiles, TILES):
         tile = (first + tl.arange(0, TILES)).to(tl.int64)[:, None]
-        at, mask = tile * stride_tiles + rows[None, :], (tile < num_tiles) & (rows < n)[None, :]
-        offsets, sums = tl.load(offsets_ptr + at, mask, LOWEST), tl.load(sums_ptr + at, mask, 0.0)
-        new_max, new_sum = _merge_sum_exp(row_max, sum_exp, offsets, sums)
-        if aux_sums_ptr is not None:
-            more = tl.load(aux_sums_ptr + at, mask, 0.0)
-            more = _shift_aux_sum(more, sums, offsets - new_max[None, :], AUX)
-            aux_sum = _shift_aux_sum(aux_sum, sum_exp, row_max - new_max, AUX) + tl.sum(more, 0)
+        at, mask = tile * stride_tiles + rows[None, :], (tile < num_tiles) & in_rows[None, :]
+        maxima = tl.load(tiles.tile_max + at, mask, LOWEST)
+        sums = tl.load(tiles.sum_exp + at, mask, 0.0)
+        new_max, new_sum = _merge_sum_exp(row_max, sum_exp, maxima, sums)
+        shift, shifts = row_max - new_max, maxima - new_max[None, :]
+        if tiles.entropy_sum is not None:
+            more = _shift_entropy_sum(tl.load(tiles.entropy_sum + at, mask, 0.0), sums, shifts)
+            entropy_sum = _shift_entropy_sum(entropy_sum, sum_exp, shift) + tl.sum(more, 0)
+        if tiles.logit_sum is not None:
+            logit_sum += tl.sum(tl.load(tiles.logit_sum + at, mask, 0.0), 0)
+        if tiles.square_sum is not None:
+            more = tl.load(tiles.square_sum + at, mask, 0.0) * tl.exp(2 * shifts)
+            square_sum = square_sum * tl.exp(2 * shift) + tl.sum(more, 0)
+        if tiles.max_logit is not None:
+            more = tl.load(tiles.max_logit + at, mask, LOWEST)
+            max_logit = tl.maximum(max_logit, tl.max(more, 0))
         row_max, sum_exp = new_max, new_sum
-    tl.store(stats_ptr + ROW_MAX, row_max, rows < n)
-    tl.store(stats_ptr + SUM_EXP, sum_exp, rows < n)
-    tl.store(stats_ptr + AUX_SUM, aux_sum, rows < n)
+
+    tl.debug_barrier()  # Every thread that shares a row must have read its old sums.
+    tl.store(stats_ptr + ROW_MAX, row_max, in_rows)
+    tl.store(stats_ptr + SUM_EXP, sum_exp, in_rows)
+    if tiles.entropy_sum is not None:
+        tl.store(stats_ptr + ENTROPY_SUM, entropy_sum, in_rows)
+    if tiles.logit_sum is not None:
+        tl.store(stats_ptr + LOGIT_SUM, logit_sum, in_rows)
+    if tiles.square_sum is not None:
+        tl.store(stats_ptr + SQUARE_SUM, square_sum, in_rows)
+    if tiles.max_logit is not None:
+        tl.store(stats_ptr + MAX_LOGIT, max_logit, in_rows)
 
 
-def reduce_tiles(tiles: TileStats, epilogue: Epilogue, partial_stats: Tensor) -> None:
+def reduce_tiles(tiles: TileStats, partial_stats: Tensor) -> None:
     num_tiles, n = tiles.sum_exp.shape
     launch(
         _reduce_tiles_kernel,
         ceil_div(n, _REDUCED_ROWS),
-        *(tiles.offsets, tiles.sum_exp, tiles.aux_sums, partial_stats),
-        *(partial_stats.stride(0), n, num_tiles, n),
-        AUX=epilogue.aux_sum,
+        *(tiles, partial_stats, partial_stats.stride(0), n, num_tiles, n),
         BLOCK_M=_REDUCED_ROWS,
         TILES=128,
         num_warps=8,
@@ -108,38 +134,38 @@ def reduce_tiles(tiles: TileStats, epilogue: Epilogue, partial_stats: Tensor) ->
 def _finalize_lse_kernel(
     labels_ptr: tl.tensor,
     logit_scale_ptr: tl.tensor,
-    max_estimate_ptr: tl.tensor,
-    row_stats_ptr: tl.tensor,
     softcap_scale: tl.tensor,
+    row_stats_ptr: tl.tensor,
+    extra_ptr: tl.tensor,
+    stride_extra: tl.tensor,
     all_stats_ptr: tl.tensor,
     num_ranks: tl.tensor,
     n: tl.tensor,
     stride_stats: tl.tensor,
-    offsets_ptr: tl.tensor,
+    tiles: TileStats,
+    max_estimate_ptr: tl.tensor,
+    tile_max_ptr: tl.tensor,
     num_tiles: tl.tensor,
     stride_tiles: tl.tensor,
-    sums_ptr: tl.tensor,
-    aux_sums_ptr: tl.tensor,
     exp_logits_ptr: tl.tensor,
     stride_m: tl.tensor,
     padded_V: tl.tensor,
     vocab_start: tl.tensor,
     V: tl.tensor,
-    AUX: tl.constexpr,
+    REDUCES: tl.constexpr,
     FP16_SHIFT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Merge all ranks' `partial_stats`, [num_ranks, n, 4 or more], into `row_stats`, [n, 5].
+    """Merge all ranks' `partial_stats`, [num_ranks, n, 3 or more], into `row_stats`, [n, 5].
 
-    With `sums_ptr` the tiles are reduced first, and with `exp_logits_ptr` those are fixed up after.
-    Each of the three steps needs only this program's rows.
+    With `REDUCES` the `tiles` are reduced first, and with `exp_logits_ptr` those are fixed up
+    after. Each of the three steps needs only this program's rows.
     """
-    if sums_ptr is not None:
+    if REDUCES:
         _reduce_tiles_kernel(
-            offsets_ptr, sums_ptr, aux_sums_ptr, all_stats_ptr, stride_stats, stride_tiles,
-            num_tiles, n, AUX, BLOCK_M, 128,
-        )  # fmt: skip
+            tiles, all_stats_ptr, stride_stats, stride_tiles, num_tiles, n, BLOCK_M, 128
+        )
         tl.debug_barrier()
 
     rows = program_rows(BLOCK_M)
@@ -147,12 +173,10 @@ def _finalize_lse_kernel(
     row_max = tl.full((BLOCK_M,), LOWEST, tl.float32)
     sum_exp, z_target = tl.zeros((BLOCK_M,), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     for first in range(0, num_ranks, 8):
-        rank = (first + tl.arange(0, 8)).to(tl.int64)[:, None]
-        ptrs = all_stats_ptr + (rank * n + rows[None, :]) * stride_stats
-        mask = (rank < num_ranks) & in_rows[None, :]
+        ptrs, mask = _eight_ranks(all_stats_ptr, stride_stats, first, num_ranks, rows, n)
         maxima, sums = tl.load(ptrs + ROW_MAX, mask, LOWEST), tl.load(ptrs + SUM_EXP, mask, 0.0)
         row_max, sum_exp = _merge_sum_exp(row_max, sum_exp, maxima, sums)
-        z_target += tl.sum(tl.load(ptrs + GATHERED, mask, 0.0), 0)
+        z_target += tl.sum(tl.load(ptrs + TARGET_LOGIT, mask, 0.0), 0)
 
     # loss = softplus(gap) and miss = sigmoid(gap), where gap = log(sum over the others) - z_target.
     log_sum = tl.log(sum_exp)
@@ -179,13 +203,76 @@ def _finalize_lse_kernel(
     tl.store(out_ptr + ROW_SCALE, tl.where(valid, row_scale, 0.0), in_rows)
     tl.store(out_ptr + LOSS, tl.where(valid, loss, 0.0), in_rows)
 
+    if extra_ptr is not None:
+        _finalize_extra_stats(
+            extra_ptr + rows * stride_extra, all_stats_ptr, stride_stats, num_ranks, rows, n,
+            row_max, sum_exp, z_target, loss,
+        )  # fmt: skip
     if exp_logits_ptr is not None:
         tl.debug_barrier()
         _fix_dlogits_kernel(
-            exp_logits_ptr, labels_ptr, None, None, row_stats_ptr, None, None, None, offsets_ptr,
-            max_estimate_ptr, None, stride_m, padded_V, stride_tiles, NUM_ROW_STATS, 1, vocab_start,
-            n, V, "", FP16_SHIFT, BLOCK_N, BLOCK_M, 4,
+            exp_logits_ptr, labels_ptr, None, None, row_stats_ptr, None, None, None, None,
+            tile_max_ptr, max_estimate_ptr, None, stride_m, padded_V, stride_tiles, NUM_ROW_STATS,
+            1, vocab_start, n, V, False, FP16_SHIFT, BLOCK_N, BLOCK_M, 4,
         )  # fmt: skip
+
+
+@triton.jit
+def _eight_ranks(
+    all_stats_ptr: tl.tensor,
+    stride_stats: tl.tensor,
+    first: tl.tensor,
+    num_ranks: tl.tensor,
+    rows: tl.tensor,
+    n: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return pointers to the `partial_stats` of the ranks from `first`, [8, rows], and a mask."""
+    rank = (first + tl.arange(0, 8)).to(tl.int64)[:, None]
+    ptrs = all_stats_ptr + (rank * n + rows[None, :]) * stride_stats
+    return ptrs, (rank < num_ranks) & (rows < n)[None, :]
+
+
+@triton.jit
+def _finalize_extra_stats(
+    out_ptr: tl.tensor,
+    all_stats_ptr: tl.tensor,
+    stride_stats: tl.tensor,
+    num_ranks: tl.tensor,
+    rows: tl.tensor,
+    n: tl.tensor,
+    row_max: tl.tensor,
+    sum_exp: tl.tensor,
+    z_target: tl.tensor,
+    loss: tl.tensor,
+) -> None:
+    """Fill these rows of `extra_stats`. The target now joins the sums that had left it out."""
+    top = tl.maximum(row_max, z_target)
+    exp_target = tl.exp(z_target - top)
+    entropy_sum = exp_target * tl.maximum(z_target - top, MIN_LOGPROB)
+    logit_sum, square_sum, max_logit = tl.zeros_like(top), exp_target * exp_target, row_max
+    for first in range(0, num_ranks, 8):
+        ptrs, mask = _eight_ranks(all_stats_ptr, stride_stats, first, num_ranks, rows, n)
+        shifts = tl.load(ptrs + ROW_MAX, mask, LOWEST) - top[None, :]
+        sums, more = tl.load(ptrs + SUM_EXP, mask, 0.0), tl.load(ptrs + ENTROPY_SUM, mask, 0.0)
+        entropy_sum += tl.sum(_shift_entropy_sum(more, sums, shifts), 0)
+        logit_sum += tl.sum(tl.load(ptrs + LOGIT_SUM, mask, 0.0), 0)
+        square_sum += tl.sum(tl.load(ptrs + SQUARE_SUM, mask, 0.0) * tl.exp(2 * shifts), 0)
+        max_logit = tl.maximum(max_logit, tl.max(tl.load(ptrs + MAX_LOGIT, mask, LOWEST), 0))
+
+    # If the target is the maximum, then lse - max is the loss, which keeps its relative accuracy.
+    total = sum_exp * tl.exp(row_max - top) + exp_target
+    log_sum = tl.where(z_target == top, loss, tl.log(total))
+    entropy, in_rows = log_sum - entropy_sum / total, rows < n
+    tl.store(out_ptr + _LOGPROB, -loss, in_rows)
+    tl.store(out_ptr + _LSE, top + log_sum, in_rows)
+    tl.store(out_ptr + _ENTROPY, tl.where(entropy < 0, 0.0, entropy), in_rows)
+    tl.store(out_ptr + _LOG_SUM_SQ_PROB, tl.log(square_sum) - 2 * log_sum, in_rows)
+    # Both maxima come from the GEMM, so a class whose row equals the target's is an exact tie.
+    tl.store(out_ptr + _IS_TOP1, ((max_logit > row_max) & (loss == loss)).to(tl.float32), in_rows)
+    tl.store(out_ptr + _SUM_OF_LOGITS, logit_sum, in_rows)
+    tl.store(out_ptr + _MAX, top, in_rows)
+    tl.store(out_ptr + _LOG_SUM, log_sum, in_rows)
+    tl.store(out_ptr + _PICKED, z_target, in_rows)
 
 
 def finalize_lse(
@@ -193,12 +280,13 @@ def finalize_lse(
     tokens: Tokens,
     epilogue: Epilogue,
     row_stats: Tensor,
+    extra_stats: Tensor | None = None,
     stored: StoredLogits | None = None,
     tiles: TileStats | None = None,
 ) -> None:
     stored = stored or StoredLogits(fp16_shift=0)
     exp_logits, block_m, block_n = stored.exp_logits, 128 if tiles is None else _REDUCED_ROWS, 0
-    offsets = stored.tile_offsets if tiles is None else tiles.offsets
+    maxima = stored.tile_maxima if tiles is None else tiles.tile_max
     width = 0 if exp_logits is None else exp_logits.shape[1]
     if exp_logits is not None:
         block_m = FIXED_ROWS
@@ -206,19 +294,13 @@ def finalize_lse(
     launch(
         _finalize_lse_kernel,
         ceil_div(tokens.size, block_m),
-        *(
-            tokens.labels,
-            tokens.logit_scale,
-            stored.max_estimate,
-            row_stats,
-            epilogue.softcap_scale,
-        ),
-        *(all_stats, *all_stats.shape),
-        *((None, 0, 0) if offsets is None else (offsets, *offsets.shape)),
-        *((None, None) if tiles is None else (tiles.sum_exp, tiles.aux_sums)),
+        *(tokens.labels, tokens.logit_scale, epilogue.softcap_scale, row_stats),
+        *(extra_stats, 0 if extra_stats is None else extra_stats.stride(0)),
+        *(all_stats, *all_stats.shape, tiles, stored.max_estimate),
+        *((None, 0, 0) if maxima is None else (maxima, *maxima.shape)),
         *(exp_logits, 0 if exp_logits is None else exp_logits.stride(0)),
         *(round_up(width, ROW_ALIGNMENT), stored.vocab_start, width),
-        AUX=epilogue.aux_sum,
+        REDUCES=tiles is not None,
         FP16_SHIFT=stored.fp16_shift,
         BLOCK_M=block_m,
         BLOCK_N=block_n,

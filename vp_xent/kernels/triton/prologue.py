@@ -9,19 +9,18 @@ from vp_xent.config import ceil_div
 from vp_xent.kernels import api
 from vp_xent.kernels.api import RowGather, Tokens, VocabBlock
 from vp_xent.kernels.triton.common import (
-    AUX_SUM,
-    GATHERED,
+    CANDIDATES,
     INF,
     INTERPRETED,
     LOWEST,
-    ROW_MAX,
-    SUM_EXP,
+    TARGET_LOGIT,
     TL_DTYPES,
     downcast,
     load_or,
     mix,
     program_rows,
     rows_per_program,
+    store_empty_sums,
 )
 from vp_xent.kernels.triton.epilogue import to_logits
 from vp_xent.kernels.triton.launcher import LARGE_SMEM, gpu_of, launch
@@ -101,6 +100,7 @@ def _prologue_kernel(
     n: tl.tensor,
     V: tl.tensor,
     H: tl.tensor,
+    EXTRA: tl.constexpr,
     DTYPE: tl.constexpr,
     SLACK: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -142,14 +142,14 @@ def _prologue_kernel(
             sampled_abs = tl.dot(tl.abs(x), tl.abs(w).T, sampled_abs)
 
     logit_scale = load_or(logit_scale_ptr, rows, valid, 1.0)
-    stats_ptr = partial_stats_ptr + rows * (GATHERED + num_ids)
+    stats_ptr = partial_stats_ptr + rows * (CANDIDATES + num_ids - 1 if EXTRA else TARGET_LOGIT + 1)
     u = tl.sum(terms, 1) + load_or(bias_ptr, col, is_local, 0.0)
-    z = to_logits(u, logit_scale, softcap_scale)
-    tl.store(stats_ptr + GATHERED + k, tl.where(is_local, z, 0.0), in_rows)
-    if x_ptr is not None:
-        tl.store(stats_ptr + ROW_MAX, LOWEST, in_rows)
-        tl.store(stats_ptr + SUM_EXP, 0.0, in_rows)
-        tl.store(stats_ptr + AUX_SUM, 0.0, in_rows)
+    z = tl.where(is_local, to_logits(u, logit_scale, softcap_scale), 0.0)
+    if x_ptr is None:
+        tl.store(stats_ptr + CANDIDATES + k - 1, z, in_rows)
+    else:
+        tl.store(stats_ptr + TARGET_LOGIT, z, in_rows)
+        store_empty_sums(stats_ptr, in_rows, EXTRA)
     if max_estimate_ptr is not None:
         # This dot rounds differently from the GEMM. Among huge logits that alone could lift the
         # estimate so far that all exponentials underflow, so a bound on the rounding is taken off.
@@ -172,9 +172,9 @@ def prologue(
     gather: RowGather, block: VocabBlock, tokens: Tokens, max_estimate: Tensor | None
 ) -> Tensor:
     hidden, x, weight, n = gather.source, gather.out, block.weight, tokens.size
-    ids = tokens.labels if tokens.gathered_ids is None else tokens.gathered_ids
-    num_ids, major = ids.numel() // n, gpu_of(x.device).major
-    partial_stats = x.new_empty(n, api.GATHERED + num_ids, dtype=torch.float32)
+    ids = tokens.labels if tokens.picked_ids is None else tokens.picked_ids
+    num_ids, major, extra = ids.numel() // n, gpu_of(x.device).major, block.epilogue.extra
+    partial_stats = x.new_empty(n, api.num_partial_stats(extra, num_ids - 1), dtype=torch.float32)
     for lanes, x_out, estimate_out in (n, x, max_estimate), (n * (num_ids - 1), None, None):
         if lanes:
             launch(
@@ -184,6 +184,7 @@ def prologue(
                 *(ids, partial_stats, block.epilogue.softcap_scale),
                 *(*hidden.stride(), *weight.stride(), x.stride(0)),
                 *(num_ids, block.start, n, *weight.shape),
+                EXTRA=extra,
                 DTYPE=TL_DTYPES[x.dtype],
                 SLACK=2**-8 if x.dtype == torch.float32 else 2**-14,  # float32 may run as TF32.
                 BLOCK_M=_BLOCK_M,

@@ -20,7 +20,7 @@ from vp_xent.kernels.triton.common import (
     program_rows,
     rows_per_program,
 )
-from vp_xent.kernels.triton.epilogue import dlogits_of, softcap_grad
+from vp_xent.kernels.triton.epilogue import above_offset, dlogits_of, entropy_factor, softcap_grad
 from vp_xent.kernels.triton.launcher import gemm_config, gpu_of, launch
 
 FIXED_ROWS = rows_per_program(8)
@@ -28,8 +28,8 @@ _COPY_M, _COPY_N = tl.constexpr(rows_per_program(16)), tl.constexpr(SCALE_BLOCK)
 
 
 @triton.jit(
-    do_not_specialize=["stride_offsets", "stride_id_grads", "vocab_start", "n", "V"],
-    do_not_specialize_on_alignment=["offsets_ptr"],
+    do_not_specialize=["stride_tiles", "stride_id_grads", "vocab_start", "n", "V"],
+    do_not_specialize_on_alignment=["tile_max_ptr"],
 )
 def _fix_dlogits_kernel(
     dlogits_ptr: tl.tensor,
@@ -38,20 +38,21 @@ def _fix_dlogits_kernel(
     class_weight_ptr: tl.tensor,
     row_stats_ptr: tl.tensor,
     abc_ptr: tl.tensor,
+    center_ptr: tl.tensor,
     ids_ptr: tl.tensor,
     id_grads_ptr: tl.tensor,
-    offsets_ptr: tl.tensor,
+    tile_max_ptr: tl.tensor,
     max_estimate_ptr: tl.tensor,
     softcap_scale: tl.tensor,
     stride_m: tl.tensor,
     padded_V: tl.tensor,
-    stride_offsets: tl.tensor,
+    stride_tiles: tl.tensor,
     stride_id_grads: tl.tensor,
     num_ids: tl.tensor,
     vocab_start: tl.tensor,
     n: tl.tensor,
     V: tl.tensor,
-    AUX: tl.constexpr,
+    STORES_SHIFTED: tl.constexpr,
     FP16_SHIFT: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -67,15 +68,16 @@ def _fix_dlogits_kernel(
     in_rows = rows < n
     label = tl.load(labels_ptr + rows, in_rows, -1)
     row_ptr, rewrite = dlogits_ptr + rows * stride_m, in_rows & (label < 0)
-    if offsets_ptr is not None:
+    if tile_max_ptr is not None:
         rescale = label >= 0
-        if AUX == "":
+        if not STORES_SHIFTED:
             stats_ptr = row_stats_ptr + rows * NUM_ROW_STATS
             offset = tl.load(stats_ptr + OFFSET, in_rows)
             log2_scale = tl.load(stats_ptr + LOG2_SCALE, in_rows) - FP16_SHIFT
             a = load_or(abc_ptr, rows * 3, in_rows, 1.0)
             max_estimate = load_or(max_estimate_ptr, rows, in_rows, LOWEST)
-            rescale &= ~((offset == max_estimate) & (log2_scale == 0) & (a == 1))
+            b = load_or(abc_ptr, rows * 3 + 1, in_rows, 0.0)
+            rescale &= ~((offset == max_estimate) & (log2_scale == 0) & (a == 1) & (b == 0))
         rewrite |= rescale
 
     if tl.max(rewrite.to(tl.int32)) > 0:
@@ -83,21 +85,26 @@ def _fix_dlogits_kernel(
             tile = (first + tl.arange(0, TILES))[None, :, None]
             cols = tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, None, :]
             grad = tl.zeros((BLOCK_M, TILES, BLOCK_N), tl.float32)
-            if offsets_ptr is not None:
+            if tile_max_ptr is not None:
                 mask = rescale & (tile * BLOCK_N < V)
-                tile_offset = tl.load(offsets_ptr + tile.to(tl.int64) * stride_offsets + rows, mask)
+                tile_max = tl.load(tile_max_ptr + tile.to(tl.int64) * stride_tiles + rows, mask)
                 stored = tl.load(row_ptr + cols, rescale & (cols < padded_V))
-                if AUX == "":
-                    change = tl.exp2((tile_offset - offset) * LOG2E + log2_scale) * a
-                    grad = stored.to(tl.float32) * change
-                else:
+                if STORES_SHIFTED:
                     if stored.dtype == tl.bfloat16:  # See `as_shifted_logits`.
                         stored = stored.to(tl.float16, bitcast=True)
-                    z = stored.to(tl.float32) + tile_offset
-                    class_weight = load_or(class_weight_ptr, cols, cols < V, 1.0)
-                    grad = dlogits_of(z, class_weight, row_stats_ptr, abc_ptr, rows, in_rows, AUX)
+                    z = stored.to(tl.float32) + tile_max
+                    weights = load_or(class_weight_ptr, cols, cols < V, 1.0)
+                    grad = dlogits_of(z, weights, row_stats_ptr, abc_ptr, center_ptr, rows, n)
                     logit_scale = load_or(logit_scale_ptr, rows, in_rows, 1.0)
                     grad = softcap_grad(grad, z, logit_scale, softcap_scale)
+                else:
+                    exps, above = stored.to(tl.float32), above_offset(tile_max, max_estimate)
+                    grad = exps * tl.exp2(((tile_max - offset) - above) * LOG2E + log2_scale)
+                    if center_ptr is None:
+                        grad *= a
+                    else:
+                        z = (tl.log2(exps) - FP16_SHIFT) * (1 / LOG2E) + (tile_max - above)
+                        grad *= entropy_factor(z, abc_ptr, center_ptr, rows, n)
                 grad = tl.where(mask, grad, 0.0)
             grad = downcast(grad, dlogits_ptr.dtype.element_ty)
             tl.store(row_ptr + cols, grad, rewrite & (cols < padded_V))
@@ -120,22 +127,22 @@ def fix_dlogits(
     stored: StoredLogits | None = None,
 ) -> None:
     (n, width), dtype = dlogits.shape, dlogits.dtype
-    tile_offsets = None if stored is None else stored.tile_offsets
+    tile_maxima = None if stored is None else stored.tile_maxima
     launch(
         _fix_dlogits_kernel,
         ceil_div(n, FIXED_ROWS),
         *(dlogits, tokens.labels, tokens.logit_scale, block.class_weight),
-        *(coefs.row_stats, coefs.abc, coefs.ids, coefs.id_grads),
-        tile_offsets,
+        *(coefs.row_stats, coefs.abc, coefs.center, coefs.ids, coefs.id_grads),
+        tile_maxima,
         None if stored is None else stored.max_estimate,
         block.epilogue.softcap_scale,
         dlogits.stride(0),
         round_up(width, ROW_ALIGNMENT),
-        0 if tile_offsets is None else tile_offsets.stride(0),
+        0 if tile_maxima is None else tile_maxima.stride(0),
         (coefs.row_stats if coefs.id_grads is None else coefs.id_grads).stride(0),
         1 if coefs.ids is None else coefs.ids.shape[1],
         *(block.start, n, width),
-        AUX=block.epilogue.aux_sum,
+        STORES_SHIFTED=block.epilogue.stores_shifted,
         FP16_SHIFT=FP16_SHIFT * (dtype == torch.float16),
         BLOCK_N=gemm_config(gpu_of(dlogits.device).major, dtype).block_n,
         BLOCK_M=FIXED_ROWS,
