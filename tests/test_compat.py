@@ -232,12 +232,48 @@ def test_ligers_options(reduction):
     assert not module.state_dict()
 
 
+@each("scaling", False, True)
+@each("reduction", "mean", "sum", "none")
+@each("mix", "plain", "z-loss", "smoothing", "weights")
+def test_ligers_further_results(mix, reduction, scaling):
+    hidden, weight, target = draw(30, 16, 9)
+    weights = 1 + torch.arange(9.0, device=DEVICE) if mix == "weights" else None
+    z_weight, smoothing = 0.01 * (mix in ("z-loss", "smoothing")), 0.1 * (mix == "smoothing")
+    arguments = None, weights, -100, z_weight, smoothing, reduction, 5.0, True, None, scaling
+    got = liger.liger_fused_linear_cross_entropy(hidden, weight, target, *arguments, True, True)
+
+    x, w, valid = leaf(hidden.double()), leaf(weight.double()), target >= 0
+    z, labels = 5 * torch.tanh(x @ w.T / 5), target.clamp(min=0)
+    factor = valid * (z.detach().softmax(1).gather(1, labels[:, None])[:, 0] if scaling else 1)
+    weights = torch.ones_like(z[0]) if weights is None else weights.double()
+    losses = F.cross_entropy(z, target, weights, reduction="none", label_smoothing=smoothing)
+    z_losses, correct = factor * z_weight * z.logsumexp(1) ** 2, (z.argmax(1) == target).double()
+    want = [factor * losses + z_losses, z_losses, correct]
+    if reduction != "none":
+        divisors = weights[target[valid]].sum(), valid.sum(), valid.sum()
+        divisors = divisors if reduction == "mean" else (1, 1, valid.sum())
+        want = [values.sum() / divisor for values, divisor in zip(want, divisors, strict=True)]
+    assert max(map(error, (got.loss, got.z_loss, got.token_accuracy), want)) < 2e-6
+    assert torch.equal(got.predicted_tokens, z.argmax(1).masked_fill(~valid, -1))
+    assert not got.z_loss.requires_grad
+    gradients = torch.autograd.grad(got.loss.sum(), (hidden, weight))
+    assert max(map(error, gradients, torch.autograd.grad(want[0].sum(), (x, w)))) < 2e-5
+
+
+def test_ligers_three_spellings_agree():
+    hidden, weight, target = draw(30, 16, 9)
+    out = Liger(return_token_accuracy=True)(weight, hidden, target)
+    assert out.z_loss is out.predicted_tokens is None
+    apply = liger.LigerFusedLinearCrossEntropyFunction.apply
+    loss, *others = apply(hidden, weight, target)
+    assert error(loss, out.loss) < 1e-6 and others == [None] * 3
+    defaults = None, None, -100, 0.0, 0.0, "mean", None, False, None, False
+    got = apply(hidden, weight, target, *defaults, True, False, None, None, 8)
+    assert (got[0], got[2]) == (out.loss, out.token_accuracy)
+
+
 @each(
     "options",
-    {"return_z_loss": True},
-    {"use_token_scaling": True},
-    {"return_token_accuracy": True},
-    {"return_predicted_tokens": True},
     {"accum_dtype": torch.float64},
     {"lse_square_scale": 0.1, "ce_weight": torch.ones(9)},
 )

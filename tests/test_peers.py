@@ -5,6 +5,7 @@ import torch
 
 from tests.harness import DEVICE, draw, each, error, leaf, run
 from tests.test_compat import Liger, parameters_of
+from vp_xent.compat import liger
 
 MIXES = {
     "plain": {},
@@ -29,3 +30,27 @@ def test_liger(mix):
         return run(lambda h, w, y, bias: kind(**options)(w, h, y, bias), *inputs, bias=bias)
 
     assert max(map(error, results(Liger), results(theirs))) < 2e-5
+
+
+@pytest.mark.gpu
+@each("scaling", False, True)
+@each("mix", *MIXES)
+def test_ligers_further_results(mix, scaling):
+    theirs = pytest.importorskip("liger_kernel.transformers.functional")
+    functions = theirs.liger_fused_linear_cross_entropy, liger.liger_fused_linear_cross_entropy
+    assert parameters_of(functions[0]) == parameters_of(functions[1])
+    (hidden, weight, target), options = (
+        draw(40, 64, 301),
+        MIXES[mix] | {"use_token_scaling": scaling},
+    )
+    target[::3] = (hidden @ weight.T).argmax(1)[::3]
+    options |= {f"return_{name}": True for name in ("z_loss", "token_accuracy", "predicted_tokens")}
+    if "ce_weight" in options:
+        options["ce_weight"] = torch.linspace(0.5, 3, 301, device=DEVICE)
+
+    def results(function):
+        out = function(hidden, weight, target, **options)
+        return *vars(out).values(), *torch.autograd.grad(out.loss.sum(), (hidden, weight))
+
+    want, got = map(results, functions)
+    assert max(map(error, got, want)) < 2e-5
