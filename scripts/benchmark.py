@@ -4,6 +4,7 @@
     scripts/benchmark.py --json results.json --plot results.svg
     scripts/benchmark.py gemma-2b 4096,2048,50000 --option softcap=30
     scripts/benchmark.py llama-8b --logits
+    scripts/benchmark.py llama-8b --call sft
     scripts/benchmark.py --load results.json --plot results.png
     torchrun --nproc-per-node 8 scripts/benchmark.py llama-8b
 
@@ -32,7 +33,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # measure this che
 import torch
 
 from benchmarking.measure import Bench, Failure, Team, assembled, trace
-from benchmarking.peers import LOGITS_PEERS, OURS, PEERS
+from benchmarking.peers import LOGITS_PEERS, OURS, PEERS, TRAINER_PEERS
 from benchmarking.problem import (
     DEFAULT_SHAPES,
     OPTIONS,
@@ -41,6 +42,7 @@ from benchmarking.problem import (
     Problem,
     Settings,
     Shape,
+    TrainerProblem,
 )
 from benchmarking.report import FLOOR, Report, draw
 from vp_xent.cli.usage import Parser, complain, number, positive_int, read_bytes
@@ -144,6 +146,10 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     ):
         parser.error("--logits has no head and no statistics: give it only the loss's options")
     flags.problem, flags.known = (LogitsProblem, LOGITS_PEERS) if flags.logits else (Problem, PEERS)
+    if flags.call:
+        if flags.logits or flags.bias or flags.grad_buffer or flags.settings.stats:
+            parser.error("--call chooses its own statistics, on a head without a bias or a buffer")
+        flags.problem, flags.known = TrainerProblem, TRAINER_PEERS
     for name in flags.peers or ():
         if name not in flags.known:
             parser.error(f"argument --peers: must be among {', '.join(flags.known)}, got {name!r}")
@@ -170,7 +176,8 @@ def _parser() -> Parser:
     shapes = f"N,H,V, or one of {', '.join(SHAPES)} (default: the first five)"
     add("shapes", nargs="*", type=_shape, metavar="SHAPE", help=shapes)
     peers = (
-        f"some of {', '.join(PEERS)}; or with --logits, of {', '.join(LOGITS_PEERS)} "
+        f"some of {', '.join(PEERS)}; with --logits, of {', '.join(LOGITS_PEERS)}; "
+        f"with --call, of {', '.join(TRAINER_PEERS)} "
         "(default: all that can do the step)"
     )
     add("--peers", type=_peers, metavar="A,B", help=peers)
@@ -181,6 +188,8 @@ def _parser() -> Parser:
     dtypes = "bfloat16", "float16", "float32"
     group.add_argument("--dtype", choices=dtypes, default=dtypes[0], help="default: %(default)s")
     group.add_argument("--logits", action="store_true", help="the loss alone, on logits that exist")
+    calls = "fine-tuning that logs entropy and accuracy, or GRPO with an entropy bonus"
+    group.add_argument("--call", choices=("sft", "rl"), help=calls)
     group.add_argument(
         "--ignored",
         type=fraction,

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import torch
 import benchmark
 from benchmarking.measure import Bench
 from benchmarking.peers import PEERS, Peer
-from tests.harness import DEVICE, each
+from tests.harness import DEVICE, each, slow
 from tests.processes import ROOT, torchrun
 
 QUICK = "--burst=0.001", "--rounds=2"
@@ -62,6 +63,16 @@ def test_the_step_and_its_reference_take_the_same_options(run, flags, results):
     assert list(rows) == ["floor", "vp_xent"]
     assert list(rows["vp_xent"]["errors"]) == results.split()
     assert max(rows["vp_xent"]["errors"].values()) < 2e-5
+
+
+@each("call", "sft", slow("rl"))
+def test_each_peer_makes_the_same_call_for_a_trainer(run, call):
+    peers = ["vp_xent", "vp_xent-stats", "compile"] + ["trl"] * bool(find_spec("trl"))
+    flags = f"--call={call}", "--dtype=float32", "--ignored=0.3", f"--peers={','.join(peers)}"
+    rows = run(*flags, shape="1030,8,21")
+    for name in peers:
+        assert list(rows[name]["errors"]) == ["loss", "dX", "dW"]
+        assert max(rows[name]["errors"].values()) < 2e-5
 
 
 @each("flags", "--ignored=0.3 --peers=vp_xent-inplace,vp_xent,eager", "--option=z_loss=0.1")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +13,18 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import loss_parallel
 
-from benchmarking.problem import Loss, Problem
+from benchmarking.problem import Loss, Problem, TrainerProblem
 
 OURS = "vp_xent"
-PACKAGES = "torch", "triton", "liger-kernel", "cut-cross-entropy", "megatron-core", "quack-kernels"
+PACKAGES: tuple[str, ...] = (
+    "torch",
+    "triton",
+    "liger-kernel",
+    "cut-cross-entropy",
+    "megatron-core",
+    "quack-kernels",
+)
+PACKAGES += ("trl",)
 
 MeanLoss = Callable[..., Tensor]  # of a problem's `inputs`
 
@@ -156,6 +164,42 @@ PEERS = {
     "quack": Peer(_quack, needs_gpu=True),
     # Unless V is a multiple of 128, its default times dozens of kernels for each GEMM first.
     "quack-untuned": Peer(partial(_quack, tuned=False), alone=False, needs_gpu=True),
+}
+
+
+def _compiled_trainer(problem: Problem, _: object) -> MeanLoss:
+    assert isinstance(problem, TrainerProblem)
+
+    def step(hidden: Tensor, weight: Tensor, target: Tensor) -> tuple[Tensor | None, ...]:
+        logprobs = F.linear(hidden, weight).float().log_softmax(1)
+        logprob = logprobs.gather(1, target.clamp(min=0)[:, None])[:, 0]
+        entropy = -(logprobs.exp() * logprobs).sum(1)
+        is_top1 = logprobs.argmax(1) == target if problem.is_sft else None
+        return problem.mean_of(logprob, entropy), entropy.detach(), is_top1
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=False)
+    return lambda *inputs: cast(Tensor, compiled(*inputs)[0])
+
+
+def _trl(problem: Problem, _: object) -> MeanLoss:
+    from trl.kernels import ChunkedLogProbFunction
+
+    assert isinstance(problem, TrainerProblem)
+    outputs = ("entropy", "is_top1") if problem.is_sft else ("entropy",)
+    options = 1.0, 32768, None, 1.0, outputs  # Its trainers take that many classes at a time.
+
+    def mean(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        stats = ChunkedLogProbFunction.apply(hidden, weight, None, target.clamp(min=0), *options)
+        return problem.mean_of(*stats[:2])
+
+    return mean
+
+
+TRAINER_PEERS = {
+    OURS: Peer({}, shards=True),
+    f"{OURS}-stats": Peer({"through_stats": True}, shards=True),
+    "trl": Peer(_trl),
+    "compile": Peer(_compiled_trainer),
 }
 
 

@@ -44,6 +44,7 @@ SHAPES = {
         Shape("mistral-7b", 8192, 4096, 32768),
         Shape("qwen-7b", 12288, 3584, 152064),
         Shape("gemma-1b", 10000, 1152, 262144),
+        Shape("llama-1b", 8192, 2048, 128256),
     )
 }
 DEFAULT_SHAPES = list(SHAPES.values())[:5]
@@ -61,6 +62,7 @@ class Settings:
     logprob: bool
     entropy: bool
     candidates: int
+    call: str | None  # "sft" or "rl", for a `TrainerProblem`
     options: dict[str, Any]
 
     @property
@@ -161,14 +163,16 @@ class Problem:
         total = leaves["dX"].new_zeros(())
         for tokens in spans(0, len(self.target), _REFERENCE_TOKENS):
             block = leaves | {"dX": leaves["dX"][tokens]}
-            labels = self.target[tokens], self._candidates[tokens]
-            losses = self._call(vp_xent.reference, block, *labels, options)
-            part = losses @ self._grad_output[tokens].double()
+            part = self._exact_losses(block, tokens, options) @ self._grad_output[tokens].double()
             if part.requires_grad:
                 part.backward()
             total += part.detach()
         gradients = {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
         return {"loss": total, **self._local(gradients)}
+
+    def _exact_losses(self, leaves: Results, tokens: slice, options: dict[str, Any]) -> Tensor:
+        labels = self.target[tokens], self._candidates[tokens]
+        return self._call(vp_xent.reference, leaves, *labels, options)
 
     def _call(
         self,
@@ -220,6 +224,55 @@ def _trained_like(shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
     hidden = 3 * torch.randn(shape.tokens, shape.width) + margin * weight[target]
     offset = F.normalize(torch.randn(shape.width), dim=0)
     return hidden + 16 * offset, weight + offset / 2, target
+
+
+class TrainerProblem(Problem):
+    """Holds a trainer's call, whose loss is a function of each token's statistics.
+
+    "sft" is a weighted cross-entropy that logs the entropy and the accuracy. "rl" is GRPO's clipped
+    objective with an entropy bonus, in the first step after sampling.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.is_sft = self.settings.call == "sft"
+        self._options: dict[str, Any] = {"shard": self.shard, "entropy": True}
+        self._options |= self.settings.options
+        self._options["is_top1"] = self.is_sft
+        with torch.no_grad():
+            old_logprob = vp_xent.linear_token_stats(*self.inputs, **self._options).logprob
+        weights = (
+            torch.rand_like(old_logprob) + 0.5 if self.is_sft else torch.randn_like(old_logprob)
+        )
+        self._tensors = old_logprob, weights  # For "rl" the weights are advantages.
+
+    def mean_of(self, logprob: Tensor, entropy: Tensor) -> Tensor:
+        """Return the loss from all tokens' statistics."""
+        return (self._losses(logprob, entropy, *self._tensors) * self.valid).sum() / self._count
+
+    def ours(self, **others: Any) -> Tensor:
+        if others.get("through_stats"):
+            stats = vp_xent.linear_token_stats(*self.inputs, **self._options)
+            return self.scale * self.mean_of(stats.logprob, cast(Tensor, stats.entropy))
+
+        def one_token(stats: Any, *tensors: Tensor) -> Tensor:
+            return self._losses(stats.logprob, stats.entropy, *tensors)
+
+        inputs = self.hidden, self.weight, self.target, one_token, *self._tensors
+        return self.scale * vp_xent.linear_token_loss(*inputs, **self._options)[0]
+
+    def _losses(self, logprob: Tensor, entropy: Tensor, old: Tensor, weight: Tensor) -> Tensor:
+        if self.is_sft:
+            return -weight * logprob
+        ratio = (logprob - old).exp()
+        return -torch.minimum(ratio * weight, ratio.clamp(0.8, 1.2) * weight) - 0.01 * entropy
+
+    def _exact_losses(self, leaves: Results, tokens: slice, options: dict[str, Any]) -> Tensor:
+        options = {name: value for name, value in options.items() if name != "reduction"}
+        inputs = leaves["dX"], leaves["dW"], self.target[tokens]
+        stats: Any = vp_xent.reference.linear_token_stats(*inputs, entropy=True, **options)
+        tensors = (each[tokens] for each in self._tensors)
+        return self._losses(stats.logprob, stats.entropy, *tensors) * self.valid[tokens]
 
 
 class LogitsProblem(Problem):
