@@ -146,8 +146,8 @@ def main(capability, chosen):
         "every option": partial(step, dtype=BF16, schedule="recomputed", **options),
         "every statistic": partial(step, dtype=BF16, schedule="recomputed", **statistics),
         "metrics": partial(step, dtype=BF16, schedule="saved", candidates=1, is_top1=True),
-        "portable statistics": partial(portably, dtype=BF16, schedule="saved", **statistics),
-        "float32 statistics": partial(step, dtype=FP32, schedule="saved", **statistics),
+        "portable statistics": partial(portably, dtype=BF16, schedule="recomputed", **statistics),
+        "float32 statistics": partial(step, dtype=FP32, schedule="recomputed", **statistics),
         "logits": partial(on_logits, dtype=BF16, classes=16032, functions=[vp_xent.softmax]),
         "padded logits": partial(
             on_logits, dtype=BF16, classes=16032, padding=47, functions=[vp_xent.softmax]

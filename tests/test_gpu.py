@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import vp_xent
-from tests.cases import DIFFERENTIABLE, RANDOM, Case, check_case
+from tests.cases import DIFFERENTIABLE, LOGGED, RANDOM, Case, check_case
 from tests.harness import (
     BF16,
     FP16,
@@ -15,6 +15,7 @@ from tests.harness import (
     FP64,
     assert_matches,
     assert_same_bits,
+    cannot_take,
     check,
     draw,
     each,
@@ -56,7 +57,7 @@ def test_programs_that_walk_many_tiles(name, width, dtype):
 MIXES = {
     "cap": {"softcap": 30.0, "z_loss": 0.01, "bias": RANDOM, "weight_grad_buffer": RANDOM},
     "smoothing": {"label_smoothing": 0.1, "class_weight": RANDOM, "temperature": RANDOM},
-    "best": {"top_k": 1},
+    "best": {"top_k": 1} | LOGGED,
     "stats": {"entropy": True, "top_k": 32, "candidates": 20},
 }
 
@@ -268,6 +269,19 @@ def check_replays(subject):
 @plans_of_each_function
 def test_no_function_or_option_waits_under_capture(backend, schedule, name):
     check_replays(Subject(name, dtype=FP16, backend=backend))
+
+
+@cannot_take("recomputed", "chunked")
+def test_a_token_loss_under_capture(schedule):
+    subject = Subject("loss", dtype=FP32)
+
+    def one_token(stats, weight):
+        return weight * stats.logprob.exp() + stats.entropy
+
+    subject.function = lambda hidden, target: vp_xent.linear_token_loss(
+        hidden, subject.weight, target, one_token, target % 3, entropy=True
+    )[0]
+    check_replays(subject)
 
 
 @every_function

@@ -206,7 +206,7 @@ def test_a_tie_for_first_place_is_not_top1(backend, schedule):
     """The label's own logit comes from a dot product, which rounds differently from the GEMM."""
     hidden, weight, target = draw(130, 72, 512, BF16, ignored=0)
     weight = weight.detach().repeat(2, 1)  # Each row has a twin, at the same place in its tile.
-    hidden = leaf(hidden + 20 * weight[target])
+    hidden = leaf(hidden + 60 * weight[target])
     options = {"is_top1": True, "backend": backend}
     assert linear_token_stats(hidden, weight[:512], target, **options).is_top1.all()
     for head, labels in (weight, target), (weight, target + 512), (0 * weight, 0 * target):
