@@ -191,7 +191,7 @@ def objective_of(case, names, size=False):
     weights[..., DIFFERENTIABLE.index("entropy")] *= random.Random(case.seed).choice([0.05, 1])
 
     def function(stats, advantage, weights):
-        total = torch.zeros_like(stats.lse)
+        total = 0 * stats.logprob
         for name, weight in zip(DIFFERENTIABLE, weights, strict=True):
             if name in names and (value := getattr(stats, name)) is not None:
                 value = value.nan_to_num(neginf=0)

@@ -189,6 +189,32 @@ def test_a_function_that_refuses_an_empty_batch():
     assert_right(step(linear_token_loss, *inputs), *inputs)
 
 
+def test_a_function_may_write_to_its_statistics():
+    def function(stats):
+        return stats.logprob.mul_(-2)
+
+    inputs = draw(50, 16, 90)
+    loss, stats = linear_token_loss(*inputs, function)
+    assert error(loss, 2 * reference.linear_cross_entropy(*inputs)) < 2e-5
+    assert (stats.logprob <= 0).all()
+
+
+def test_a_loss_of_logged_statistics_alone_has_no_gradient():
+    loss, _ = linear_token_loss(*draw(50, 16, 90), lambda s: s.mean_logit, mean_logit=True)
+    assert not loss.requires_grad
+
+
+def test_a_tensor_that_could_be_by_sequence_or_by_position_raises():
+    with pytest.raises(ValueError, match="could be the first or the last dimensions"):
+        linear_token_loss(*draw((4, 4), 16, 90), grpo, torch.ones(4, device=DEVICE))
+
+
+def test_a_captured_parameter_raises_beside_a_frozen_model():
+    hidden, weight, target = draw(50, 16, 90)
+    with pytest.raises(ValueError, match="captures a tensor"):
+        linear_token_loss(hidden.detach(), weight.detach(), target, lambda s: TRAINED * s.lse)
+
+
 TRAINED = torch.ones((), device=DEVICE, requires_grad=True)
 BAD = {
     "not callable": ([3], TypeError, "function must be callable"),

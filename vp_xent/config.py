@@ -114,8 +114,8 @@ class LossConfig(NamedTuple):
     has_grad_buffer: bool = False  # dW goes into a `weight_grad_buffer`.
     module_weight: bool = False  # A sharded module owns the weight, so the ranks' rows must differ.
     dynamic: bool = False  # The plan must serve other numbers of tokens too.
-    # These apply to `linear_token_loss` only.
-    token_function: int = 0  # This is a key for `core.token_function.find`, and differs by rank.
+    # These apply to `linear_token_loss` only, and may differ by rank.
+    token_function: int = 0  # This is a key for `core.token_function.find`.
     entropy_requires_grad: bool = False
     # Another release may plan differently, so neither a rank nor a compiler's cache may hold one.
     release: str = __version__

@@ -220,7 +220,8 @@ def linear_token_loss(
     """Return the mean over the valid tokens of your own loss, and the statistics that it read.
 
     Each chunk of tokens goes backward as soon as its loss is known, so a step takes three GEMMs at
-    any length. The call breaks a `torch.compile` graph. The options are `linear_token_stats`'s.
+    any length. It recomputes logits only for a float16 weight, or if the budget cannot hold dW's
+    float32 sums. The call breaks a `torch.compile` graph. The options are `linear_token_stats`'s.
 
     Args:
         function: `function(stats, *tensors)` returns the loss of ONE token as a 0-d tensor. It runs

@@ -246,8 +246,8 @@ class VocabParallelHead(_ShardedRows):
         The logits, `[..., V]` on every rank, are for sampling. They are those of `F.linear`, with
         `logit_scale`, `softcap` and a `temperature` that is a number applied in their dtype.
         """
-        if "_instead" in options:
-            result: Tensor = options["_instead"](hidden, target)
+        if "_compute" in options:  # The call comes from `token_stats` or `token_loss`.
+            result: Tensor = options["_compute"](hidden, target)
             return result
         if target is None:
             return self._logits(hidden, **options)
@@ -264,7 +264,7 @@ class VocabParallelHead(_ShardedRows):
             given = self._with_own(options, _STATS_OPTIONS, "token_stats")
             return linear_token_stats(hidden, self._own_weight(), target, **given)
 
-        stats: TokenStats = self(hidden, target, _instead=compute)
+        stats: TokenStats = self(hidden, target, _compute=compute)
         return stats
 
     def token_loss(
@@ -283,7 +283,7 @@ class VocabParallelHead(_ShardedRows):
                 hidden, self._own_weight(), target, function, *tensors, **given
             )
 
-        loss, stats = self(hidden, target, _instead=compute)
+        loss, stats = self(hidden, target, _compute=compute)
         return loss, stats
 
     def _with_own(self, options: dict[str, Any], known: frozenset[str], of: str) -> dict[str, Any]:

@@ -76,11 +76,11 @@ class Plan(NamedTuple):
     block_cols: int  # the further classes that are recomputed at a time
     scratch: int  # the bytes that one of the backend's methods may take for temporaries
     block_scaled: bool = False  # dW is summed in float16, in the gradient's own memory.
-    top_k_room: int = MIB  # the bytes for the search for a top k. Its logits get twice as many.
+    top_k_bytes: int = MIB  # the bytes for the search for a top k. Its logits get twice as many.
 
     def top_k_cols(self, acc_bytes: int) -> int:
         """Return the classes whose logits are stored at a time."""
-        fitting = 2 * self.top_k_room // (self.chunk_size * acc_bytes)
+        fitting = 2 * self.top_k_bytes // (self.chunk_size * acc_bytes)
         return max(fitting // _COLUMN_STEP, 1) * _COLUMN_STEP
 
     def as_recomputed(self) -> "Plan":
@@ -171,7 +171,7 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
     room = (
         min(budget // (15 if problem.needs_grad else 5), _AMPLE_BYTES // 2) * problem.stores_logits
     )
-    save_all = Plan(False, tokens, classes, _COLUMN_STEP, scratch, top_k_room=max(room, MIB))
+    save_all = Plan(False, tokens, classes, _COLUMN_STEP, scratch, top_k_bytes=max(room, MIB))
     if problem.needs_grad and problem.can_save and memory(problem, save_all) <= budget:
         return save_all
 
@@ -188,7 +188,9 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
         return save_all._replace(
             grad_in_forward=True,
             chunk_size=chunk_size,
-            block_cols=round_up(min(ceil_div(classes, 2), _AMPLE), _COLUMN_STEP),  # to fall back
+            block_cols=round_up(
+                min(ceil_div(classes, 2), _AMPLE), _COLUMN_STEP
+            ),  # See `as_recomputed`.
             block_scaled=block_scaled,
         )
 
@@ -287,7 +289,7 @@ def memory(problem: Problem, plan: Plan) -> int:
     search = 0
     if p.stores_logits:
         cols = min(plan.top_k_cols(acc_bytes), max(plan.saved_cols, block))
-        forward, search = forward + acc_bytes * round_up(cols, _COLUMN_STEP), plan.top_k_room
+        forward, search = forward + acc_bytes * round_up(cols, _COLUMN_STEP), plan.top_k_bytes
     dx = p.hidden_size * acc_bytes * p.needs_dx
     may_recompute = block > 0 or (p.fixes_in_backward and not p.needs_dw)
     operands = x * p.needs_dw + x * (may_recompute and p.needs_grad)

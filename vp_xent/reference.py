@@ -129,10 +129,10 @@ def linear_token_loss(
     def one_token(own: dict[str, Any], *others: Tensor) -> Tensor:
         return function(TokenStats._make(map(own.get, TokenStats._fields)), *others)
 
-    total = fields["logprob"][:0].sum()  # This gives zero gradients where nothing else gives any.
+    total = fields["logprob"][:0].sum()  # Without a valid token, the gradients are zeros.
     if len(labels):
         with torch.autocast(hidden.device.type, enabled=False):
-            total = total + torch.vmap(one_token)(fields, *others).to(total.dtype).sum()
+            total = torch.vmap(one_token)(fields, *others).to(total.dtype).sum()
     divisor = float(len(labels) if normalizer is None else normalizer)
     detached: list[Any] = [None if each is None else each.detach() for each in stats]
     return total * (1 / divisor if divisor else 0), TokenStats(*detached)

@@ -133,6 +133,11 @@ def check_token_function(
                 f"{name} must start with target's dimensions, {list(target.shape)}, or broadcast "
                 f"to them, got {list(value.shape)}. A value for each sequence is [B, 1], not [B]"
             )
+        if value.dim() < dims and value.numel() > 1 and value.shape == target.shape[: value.dim()]:
+            raise ValueError(
+                f"{name} is {list(value.shape)}, which could be the first or the last dimensions "
+                f"of target's {list(target.shape)}: add dimensions of size 1, as in [B, 1]"
+            )
         value = value.expand(target.shape + shape[dims:])
         checked.append((value if split is None else split.to_rank_order(value)).contiguous())
     return checked

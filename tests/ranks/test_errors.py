@@ -141,7 +141,8 @@ def test_one_ranks_candidates_are_bad_or_differ(several):
 
 
 def fails_in_its_second_call(calls):
-    return lambda stats: stats.lse * (1 / (len(calls.append(1) or calls) != 2))
+    """The call on 0 tokens, which looks for the entropy, comes before the first."""
+    return lambda stats: stats.lse * (1 / (len(calls.append(1) or calls) != 3))
 
 
 FUNCTIONS = {
@@ -161,7 +162,7 @@ def test_one_ranks_function_fails_or_differs(several, plan, message):
     def call(**options):
         function = FUNCTIONS[message]() if is_last else lambda stats: stats.lse
         with scheduled(plan, must_run=False):
-            return linear_token_loss(**inputs, function=function, **options)[0]
+            return linear_token_loss(**inputs, function=function, entropy=True, **options)[0]
 
     with raises_everywhere(several, ValueError, message):
         call(weight_grad_buffer=buffer)
@@ -171,6 +172,26 @@ def test_one_ranks_function_fails_or_differs(several, plan, message):
             call(host_sync=False)
     else:
         assert call(host_sync=False).isnan()
+
+
+@each("term", "logprob", "entropy")
+def test_one_rank_adds_a_term_to_a_frozen_heads_loss(several, term):
+    """For the entropy, that rank alone would recompute dX, and wait for the others to sum it."""
+    inputs = arguments(several)
+    with scheduled("in_forward"):
+        stats = linear_token_stats(**inputs | {"weight": inputs["weight"].detach()}, entropy=True)
+        loss = stats.logprob + getattr(stats, term) if several.rank == 0 else stats.logprob
+        assert torch.autograd.grad(loss.sum(), inputs["hidden"])[0].isnan().all()
+    with raises_everywhere(several, RuntimeError, "an earlier backward gave NaN"):
+        fused(**inputs)
+
+
+def test_a_nan_in_one_ranks_function(several):
+    def function(stats):
+        return stats.lse * 0 + (torch.nan if several.rank else 0)
+
+    with raises_everywhere(several, ValueError, "disagree on what the function returns"):
+        linear_token_loss(**arguments(several), function=function)
 
 
 def test_a_function_that_fails_on_every_rank_keeps_its_own_error(world):

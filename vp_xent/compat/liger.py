@@ -158,7 +158,7 @@ def liger_fused_linear_cross_entropy(
 def _mean_divisor(target: Tensor, ignore_index: int, ce_weight: Tensor | None = None) -> Tensor:
     labels = target.long()
     valid = labels != ignore_index
-    if ce_weight is None:
+    if not isinstance(ce_weight, Tensor):  # The loss reports anything else but None.
         return valid.sum()
     return (ce_weight.detach().double()[labels.clamp(0, len(ce_weight) - 1)] * valid).sum()
 

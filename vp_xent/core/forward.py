@@ -44,7 +44,7 @@ def forward_chunk(
         else:
             tiles = backend.forward_gemm(x, block, tokens)
         if k:
-            top_k = topk.extend(top_k, tiles, block, k, head.plan.top_k_room)
+            top_k = topk.extend(top_k, tiles, block, k, head.plan.top_k_bytes)
         if len(blocks) > 1 or batch.group is not None:  # Otherwise `finalize_lse` does this.
             backend.reduce_tiles(tiles, partial_stats)
             tiles = None
@@ -69,7 +69,7 @@ def forward_chunk(
         message = torch.cat([message, topk.as_message(top_k, batch, tokens.size)], 1)
     all_stats = all_gather_stats(batch, tokens, message, stats, stored, tiles)
     if k and batch.group is not None:
-        top_k = topk.merge_messages(all_stats[..., -2 * k :], batch, head.plan.top_k_room)
+        top_k = topk.merge_messages(all_stats[..., -2 * k :], batch, head.plan.top_k_bytes)
     if top_k is not None and stats.top_logits is not None and stats.top_ids is not None:
         stats.top_logits.copy_(cut(top_k.logits, valid))
         stats.top_ids.copy_(cut(top_k.ids, valid))
@@ -148,7 +148,7 @@ class SoftmaxStats(NamedTuple):
 
     def smoothing_loss(self, total_weight: Tensor | float) -> Tensor:
         """Return minus the sum over all classes of class_weight * logprob."""
-        above_max = self.column(api.SUM_OF_LOGITS) - total_weight * self.column(api.MAX)
+        above_max = self.column(api.TOTAL_LOGIT_SUM) - total_weight * self.column(api.MAX)
         return total_weight * self.column(api.LOG_SUM) - above_max
 
     def logprobs(self, logits: Tensor, ids: Tensor, tokens: Tokens) -> Tensor:

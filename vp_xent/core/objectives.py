@@ -31,8 +31,8 @@ from vp_xent.kernels.logit_math import softcap_grad
 # At four times that, a float16 dW with a z-loss overflows, which shows.
 _MAX_LSE = 2.0**16
 _MAX_ID_GRAD = 2.0**64  # relative to `a`, in a row that is not rescaled
-# The log of a stored exponential is off by one rounding. That may add to the gradient's error at
-# most this part of a rounding; otherwise backward computes the logits again.
+# The entropy's gradient may be taken from log(exp_logits) if that adds a relative error of at most
+# half a rounding to a batch's gradient.
 _MAX_LOG_ERROR = 0.5
 
 
@@ -74,8 +74,8 @@ class Objective(ABC):
     def divisor(self) -> Tensor:
         """Return the 0-d tensor that divides all results and gradients. NaN there spoils them."""
 
-    def score_chunk(self, tokens: Tokens, stats: SoftmaxStats, waited: bool) -> None:
-        """See a chunk's `stats` after its forward. Unless the host has `waited`, some are junk."""
+    def after_forward(self, tokens: Tokens, stats: SoftmaxStats, waited: bool) -> None:
+        """See a chunk's `stats`. Unless the host has `waited`, it may hold ignored rows."""
         return
 
     @abstractmethod
@@ -217,7 +217,7 @@ class Stats(Objective):
 
         fields = self._scalar_fields(placed(stats.column(slice(0, api.MAX))))
         fields |= {name: placed(each) for name, each in self._logprob_fields(tokens, stats).items()}
-        if stats.top_ids is not None:
+        if stats.top_ids is not None:  # The divisor is NaN after a fault, and an id cannot be.
             fields["top_ids"] = batch.uncompact(
                 stats.top_ids.masked_fill(ignored | (divisor != 1), -1)
             )
@@ -245,7 +245,7 @@ class Stats(Objective):
         if config.is_top1:
             fields["is_top1"] = table[..., api.IS_TOP1] == 1
         if config.mean_logit:
-            fields["mean_logit"] = table[..., api.SUM_OF_LOGITS] / config.vocab_size
+            fields["mean_logit"] = table[..., api.TOTAL_LOGIT_SUM] / config.vocab_size
         if config.log_sum_sq_prob:
             fields["log_sum_sq_prob"] = copy(table, -1, api.LOG_SUM_SQ_PROB)
         return fields
@@ -268,9 +268,9 @@ class TokenLoss(Stats):
     def divisor(self) -> Tensor:
         return Loss(self.batch).divisor()
 
-    def score_chunk(self, tokens: Tokens, stats: SoftmaxStats, waited: bool) -> None:
+    def after_forward(self, tokens: Tokens, stats: SoftmaxStats, waited: bool) -> None:
         fields = self.fields_by_row(tokens, stats)
-        token_function.find(self.config).score(self.batch, tokens, fields, waited)
+        token_function.find(self.config).run(self.batch, tokens, fields, waited)
 
     def fields_by_row(self, tokens: Tokens, stats: SoftmaxStats) -> dict[str, Tensor]:
         fields = self._scalar_fields(stats.column(slice(None))) | self._logprob_fields(
@@ -281,7 +281,7 @@ class TokenLoss(Stats):
     def results(self, stats: SoftmaxStats, divisor: Tensor) -> Results:
         losses = token_function.find(self.config).losses
         total = self.batch.empty().zero_() if losses is None else losses.sum()
-        one_or_nan = divisor.clamp(1, 1)
+        one_or_nan = divisor.clamp(1, 1)  # The statistics are not divided, but a fault spoils them.
         return super().results(stats, one_or_nan)._replace(loss=total / divisor)
 
     def stat_grads(
@@ -365,9 +365,9 @@ def _general_dlogits(
 def _needs_logits(batch: Batch, tokens: Tokens, errors: Tensor, target_grads: Tensor) -> Tensor:
     """Say, on the device, whether an entropy's gradient needs better logits than log(exp_logits).
 
-    In roundings, `errors` bound what that log adds to each row's gradient, and `target_grads` are
-    one entry of each. Under a softcap the stored values include the slope, so their log is of no
-    use at all.
+    That log is off by one rounding. So row i of the gradient is off by at most `errors[i]`
+    roundings in the 2-norm, while its own 2-norm is at least `abs(target_grads[i])`. Under a
+    softcap the stored values include the slope of the tanh, so their log is of no use at all.
     """
     rows = torch.stack([errors, target_grads]).double().masked_fill_(tokens.labels < 0, 0)
     error, gradient = rows.square_().sum(1).sqrt_().unbind()

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from vp_xent.config import ROW_ALIGNMENT, STATS, ceil_div, round_up
+from vp_xent.config import ROW_ALIGNMENT, STATS, Operands, ceil_div, round_up
 from vp_xent.core import accumulators
 from vp_xent.core.accumulators import WgradAccumulator, wgrad_scale
 from vp_xent.core.backward import DgradReducer, GradSinks, backward_chunk
@@ -29,7 +29,7 @@ from vp_xent.core.batch import Batch
 from vp_xent.core.forward import SoftmaxStats, forward_chunk
 from vp_xent.core.head import Head
 from vp_xent.core.objectives import Objective, Results
-from vp_xent.distributed.rank_check import Header, may_wait
+from vp_xent.distributed.rank_check import Header, call_number, may_wait, stamped_all_reduce
 from vp_xent.kernels.api import DlogitsCoefs, StoredLogits, Tokens, VocabBlock, cut
 from vp_xent.planner import MIN_BLOCK_N
 
@@ -83,7 +83,7 @@ def forward_and_save(
             _save_maxima(stored, saved.maxima[:, tokens.rows])
         del stored
         if tokens.size:
-            objective.score_chunk(tokens, stats.chunk(tokens.rows), header.waits)
+            objective.after_forward(tokens, stats.chunk(tokens.rows), header.waits)
     _finish_forward(batch, header.num_valid, stats, saved)
     return objective.results(stats, divisor), saved
 
@@ -172,7 +172,7 @@ def forward_with_grads(
         if not tokens.size:
             break
         dlogits, start = cut(exp_logits, slice(0, tokens.size)), start + head.plan.chunk_size
-        objective.score_chunk(tokens, own := stats.chunk(tokens.rows), header.waits)
+        objective.after_forward(tokens, own := stats.chunk(tokens.rows), header.waits)
         coefs, row_scale = objective.dlogits(tokens, own, unit_grad, divisor, head)
         if stored is not None:
             _fix_dlogits(head, tokens, dlogits, coefs, stored)
@@ -208,6 +208,30 @@ def backward_by_scaling(
     grad_bias = saved.grad_bias * grad
     grad_bias[batch.local_vocab :].zero_()  # The padding gets 0 even if `grad` is not finite.
     return Grads(None, None, grad_bias)
+
+
+def backward_of_frozen_stats(
+    batch: Batch, head: Head, objective: Objective, saved: Saved, grad_outputs: Results
+) -> Grads:
+    """Scale the dX that forward computed for `logprob`, or recompute it for other gradients."""
+    recomputes = not (
+        grad_outputs.lse is grad_outputs.entropy is grad_outputs.candidate_logprobs is None
+    )
+    if batch.group is not None and saved.headers is not None:
+        # Only a recomputation sums dX. The ranks first compare stamps, so that none sums it alone.
+        stamped = _flat_grad_output(batch, batch.tokens, grad_outputs)
+        number, host_sync = call_number(saved.headers), batch.config.host_sync
+        vote = batch.empty().fill_(recomputes)
+        agree = stamped_all_reduce(vote, number, stamped, batch.group, host_sync)
+        agree = agree == recomputes * batch.num_ranks
+        if not recomputes or (may_wait(agree.device, host_sync) and not agree):
+            grad = 0 if grad_outputs.logprob is None else grad_outputs.logprob
+            recomputes, grad_outputs = False, Results(logprob=torch.where(agree, grad, torch.nan))
+    if not recomputes:
+        return backward_by_scaling(batch, head, saved, grad_outputs, None)
+    operands = Operands(head.hidden, head.weight, head.bias)
+    head = Head(batch, operands, head.plan.as_recomputed(), saved.gathered_hidden)
+    return backward_and_recompute(batch, head, objective, saved, grad_outputs, None)
 
 
 def allocate_saved(
@@ -273,7 +297,8 @@ def _fix_dlogits(
     """Write the target's gradient into `exp_logits`, and rescale the rows that need it."""
     block = head.block(head.saved_cols, cast=False)
     head.batch.backend.fix_dlogits(exp_logits, block, tokens, coefs, stored)
-    if coefs.needs_logits is not None:  # The GEMM reads its count of rows, which is mostly 0 here.
+    if coefs.needs_logits is not None:
+        # The entropy's gradient may need the logits again. If it does not, the GEMM gets 0 rows.
         head.batch.backend.gather_rows(x := head.gather(tokens))
         tokens = tokens._replace(num_valid=tokens.num_valid[:1] * coefs.needs_logits)
         _recompute_dlogits(

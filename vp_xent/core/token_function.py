@@ -34,34 +34,37 @@ class TokenFunction:
         self.losses: Tensor | None = None  # [N], by compacted row, with 0 for an ignored token
         self.grads: dict[str, Tensor] = {}  # likewise, for each statistic that the function uses
         self._error: Exception | None = None
-        self._num_scored = 0
+        self._num_rows = 0
         self._first_token: list[Tensor] = []
         self._callers_excluded_keys = torch._C._dispatch_tls_local_exclude_set()
+        self._needs_grads = torch.is_grad_enabled()
         _live[self.key] = self
 
-    def uses_entropy(self, no_stats: dict[str, Tensor], dims: int) -> bool:
-        """Say whether the entropy will get a gradient, by a trial on the statistics of no token."""
+    def uses_entropy(self, empty_stats: dict[str, Tensor], dims: int) -> bool:
+        """Say whether the entropy will get a gradient, by running the function on 0 tokens."""
         tensors = [each.new_empty(0, *each.shape[dims:]) for each in self._tensors]
         try:
-            return "entropy" in self._evaluate(no_stats, tensors, needs_grads=True)[1]
+            return "entropy" in self._evaluate(empty_stats, tensors)[1]
         except Exception:  # Some operators refuse an empty batch. A real error will come again.
             return True
 
-    def score(self, batch: Batch, tokens: Tokens, stats: dict[str, Tensor], waited: bool) -> None:
+    def run(self, batch: Batch, tokens: Tokens, stats: dict[str, Tensor], waited: bool) -> None:
         """Fill a chunk's rows of `losses` and `grads` from its `stats`, each [n, ...]."""
-        if tokens.first_row < self._num_scored:  # A retained graph is repeating the forward.
+        if tokens.first_row < self._num_rows:  # A retained graph is repeating the forward.
             return
         if self.losses is None:
             self.losses = batch.empty(batch.num_tokens).zero_()
-        self._num_scored, valid = tokens.rows.stop, tokens.labels >= 0
+        self._num_rows, valid = tokens.rows.stop, tokens.labels >= 0
         tensors = [batch.compact(each, tokens) for each in self._tensors]
         if not waited:
             stats, tensors = self._without_ignored(valid, stats, tensors)
         if self._error is not None:
             return
         try:
-            losses, grads = self._evaluate(stats, tensors, batch.config.requires_grad)
+            losses, grads = self._evaluate(stats, tensors)
         except Exception as error:
+            if "NoneType" in str(error):
+                error.add_note("A field of stats is None unless the call asks for it.")
             if batch.group is None:
                 raise
             self._error = error  # The other ranks expect this call's remaining collectives.
@@ -88,13 +91,16 @@ class TokenFunction:
             signature = signatures.signature_of_error(ValueError(text))
         header = Header(signature, group, loss.device, config.host_sync)
         values = torch.cat([each.flatten() for each in (self.losses, *self.grads.values())])
-        header.add_checksum("what the function returns", values.nan_to_num())
+        # Not every NaN has the same bits.
+        header.add_checksum(
+            "what the function returns", values.masked_fill(values.isnan(), torch.nan)
+        )
         header.send()
         try:
             header.wait()
         except ValueError as shared:
             raise shared from error
-        if error is not None:  # It is the same on all ranks, unless the host may not wait.
+        if error is not None:  # All ranks have this very error, or this rank may not wait.
             raise error
         return loss if header.waits else loss * header.nan_if_invalid(loss.new_ones(()))
 
@@ -108,7 +114,7 @@ class TokenFunction:
         return dict(zip(stats, given, strict=False)), given[len(stats) :]
 
     def _evaluate(
-        self, stats: dict[str, Tensor], tensors: list[Tensor], needs_grads: bool
+        self, stats: dict[str, Tensor], tensors: list[Tensor]
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Return each token's loss, [n], and its gradient for each statistic that it depends on."""
 
@@ -123,11 +129,11 @@ class TokenFunction:
                 )
             return loss
 
-        with self._as_the_caller(stats["lse"].device, needs_grads):
-            stats = {name: each.clone() for name, each in stats.items()}
-            trained = [name for name in DIFFERENTIABLE_STATS if name in stats and needs_grads]
-            leaves = {name: stats[name].requires_grad_() for name in trained}
-            losses = torch.vmap(one_token)(stats, *tensors)
+        with self._as_the_caller(stats["lse"].device):
+            trained = [name for name in DIFFERENTIABLE_STATS if name in stats and self._needs_grads]
+            leaves = {name: stats[name].detach().requires_grad_() for name in trained}
+            copies = {name: each.clone() for name, each in (stats | leaves).items()}
+            losses = torch.vmap(one_token)(copies, *tensors)  # It may write to the copies.
             if not losses.requires_grad:
                 return losses, {}
             _require_no_other_leaf(losses, list(leaves.values()))
@@ -135,7 +141,7 @@ class TokenFunction:
         return losses.detach(), {x: g for x, g in zip(leaves, grads, strict=True) if g is not None}
 
     @contextmanager
-    def _as_the_caller(self, device: torch.device, needs_grads: bool) -> Iterator[None]:
+    def _as_the_caller(self, device: torch.device) -> Iterator[None]:
         """Turn autograd and vmap on, which are off inside an operator. Autocast stays off.
 
         The function's graph is its own, so the saved-tensor hooks of a checkpoint must not see it.
@@ -144,7 +150,7 @@ class TokenFunction:
         with (
             torch._C._ForceDispatchKeyGuard(included, self._callers_excluded_keys),
             torch.autocast(device.type, enabled=False),
-            torch.set_grad_enabled(needs_grads),
+            torch.set_grad_enabled(self._needs_grads),
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
         ):
             yield

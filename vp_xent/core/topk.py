@@ -27,17 +27,19 @@ class TopK(NamedTuple):
     ids: Tensor  # int64, global
 
 
-def extend(so_far: TopK | None, tiles: TileStats, block: VocabBlock, k: int, room: int) -> TopK:
-    """Add a block to the top k of the classes before it, with `room` bytes for temporaries."""
+def extend(
+    so_far: TopK | None, tiles: TileStats, block: VocabBlock, k: int, max_bytes: int
+) -> TopK:
+    """Add a block to the top k of the classes before it, with `max_bytes` bytes for temporaries."""
     assert tiles.logits is not None and tiles.max_logit is not None
     (n, count, size), own_k = tiles.logits.shape, min(k, block.weight.shape[0])
     kept = min(count, own_k) * size
     row_bytes = kept * tiles.logits.itemsize + _SORT_BYTES * (count + kept // _GROUP + _GROUP * k)
-    maxima, strips = tiles.max_logit.T, spans(0, n, room // row_bytes)
+    maxima, strips = tiles.max_logit.T, spans(0, n, max_bytes // row_bytes)
     best = _stacked([_search(cut(tiles.logits, s), cut(maxima, s), own_k) for s in strips])
     if block.start:
         best.ids.add_(block.start)
-    return best if so_far is None else _merge([so_far, best], k, room)
+    return best if so_far is None else _merge([so_far, best], k, max_bytes)
 
 
 def as_message(top_k: TopK | None, batch: Batch, n: int) -> Tensor:
@@ -49,14 +51,14 @@ def as_message(top_k: TopK | None, batch: Batch, n: int) -> Tensor:
     return torch.cat([F.pad(part, (0, k - part.shape[1])) for part in parts], 1)
 
 
-def merge_messages(messages: Tensor, batch: Batch, room: int) -> TopK:
+def merge_messages(messages: Tensor, batch: Batch, max_bytes: int) -> TopK:
     """Return the top k of the whole vocabulary, from all ranks' messages, [ranks, n, 2 * k]."""
     config, lists = batch.config, []
     for message, (start, stop) in zip(messages, pairwise(config.bounds), strict=True):
         classes = max(min(stop, config.vocab_size) - start, 0)
         logits, ids = (part[:, :classes] for part in message.chunk(2, 1))
         lists.append(TopK(logits, ids.view(_int_dtype(batch))))
-    return _merge(lists, config.top_k, room)
+    return _merge(lists, config.top_k, max_bytes)
 
 
 def _search(groups: Tensor, maxima: Tensor, k: int) -> TopK:
@@ -78,9 +80,9 @@ def _search(groups: Tensor, maxima: Tensor, k: int) -> TopK:
     return TopK(logits, at.add(chosen, alpha=size))
 
 
-def _merge(lists: list[TopK], k: int, room: int) -> TopK:
+def _merge(lists: list[TopK], k: int, max_bytes: int) -> TopK:
     merged, width = [], sum(each.ids.shape[1] for each in lists)
-    for strip in spans(0, len(lists[0].ids), room // (_SORT_BYTES * width)):
+    for strip in spans(0, len(lists[0].ids), max_bytes // (_SORT_BYTES * width)):
         logits, at = _best(torch.cat([each.logits[strip] for each in lists], 1), k)
         ids = torch.cat([each.ids[strip] for each in lists], 1)
         merged.append(TopK(logits, ids.gather(1, at).long()))

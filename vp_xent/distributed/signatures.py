@@ -14,12 +14,8 @@ from torch.distributed import ProcessGroup
 
 from vp_xent.distributed import collectives
 
-_OWN = (
-    "rank",
-    "group",
-    "requires_triton",
-    "token_function",
-)  # the fields in which the ranks may differ
+# The ranks may differ in these fields.
+_OWN = "rank", "group", "requires_triton", "token_function", "entropy_requires_grad"
 # This is what an error calls each field that is not named after an argument.
 _WORDING = {
     "function": "the function",
@@ -27,7 +23,7 @@ _WORDING = {
     "dtype": "the dtype of logits, after any autocast,",
     **{
         f"{x}_requires_grad": f"whether {x} gets a gradient"
-        for x in ("hidden", "weight", "bias", "logits", "entropy")
+        for x in ("hidden", "weight", "bias", "logits")
     },
     **{f"{x}_dtype": f"the dtype of {x}" for x in ("hidden", "weight", "bias")},
     "has_bias": "whether there is a bias",

@@ -31,7 +31,7 @@ def run_eagerly(function: Callable[..., Any], /, *arguments: Any, **options: Any
 
 @torch.compiler.disable(reason="linear_token_loss runs eagerly: use linear_token_stats")  # type: ignore[untyped-decorator]
 def run_token_loss(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    """Do the same, with another reason for `fullgraph` to give."""
+    """Break the graph for `linear_token_loss`, whose function needs eager autograd."""
     return function(*arguments, **options)
 
 

@@ -50,9 +50,10 @@ ROW_MAX, SUM_EXP, TARGET_LOGIT, ENTROPY_SUM, LOGIT_SUM, SQUARE_SUM, MAX_LOGIT, C
 # The columns of `row_stats`, [n, 5]. A row of dlogits is exp(z - OFFSET) * 2**LOG2_SCALE, but for
 # TARGET_GRAD at the target. ROW_SCALE is for a `grad_output` of 1.
 OFFSET, LOG2_SCALE, TARGET_GRAD, ROW_SCALE, LOSS, NUM_ROW_STATS = range(6)
-# The columns of `extra_stats`. The log-sum-exp is MAX + LOG_SUM; kept apart, these two take no
-# rounding from the size of the logits. From PICKED on come the logits of `Tokens.ids`.
-LOGPROB, LSE, ENTROPY, LOG_SUM_SQ_PROB, IS_TOP1, SUM_OF_LOGITS, MAX, LOG_SUM, PICKED = range(9)
+# The columns of `extra_stats`, which cover all ranks' classes and the target. The log-sum-exp is
+# MAX + LOG_SUM; kept apart, these two take no rounding from the size of the logits. From PICKED on
+# come the logits of `Tokens.ids`.
+LOGPROB, LSE, ENTROPY, LOG_SUM_SQ_PROB, IS_TOP1, TOTAL_LOGIT_SUM, MAX, LOG_SUM, PICKED = range(9)
 
 _MaybeTensor = TypeVar("_MaybeTensor", Tensor, Tensor | None)
 
@@ -70,7 +71,7 @@ def as_shifted_logits(exp_logits: Tensor) -> Tensor:
 
 
 def num_partial_stats(extra: bool, num_candidates: int = 0) -> int:
-    return CANDIDATES + num_candidates if extra else ENTROPY_SUM
+    return CANDIDATES + num_candidates if extra else TARGET_LOGIT + 1
 
 
 class Tokens(NamedTuple):
@@ -192,7 +193,8 @@ class DlogitsCoefs(NamedTuple):
     abc: Tensor | None = None  # [n, 3]; c is 0 unless the epilogue `stores_shifted`
     ids: Tensor | None = None  # [n, 1 + K]: distinct global ids, or -1
     id_grads: Tensor | None = None  # [n, 1 + K]
-    center: Tensor | None = None  # [n]; without it, b is 0
+    # These serve the entropy's gradient, without which b is 0.
+    center: Tensor | None = None  # [n]: the largest logit
     needs_logits: Tensor | None = None  # 0-d bool: log(exp_logits) is too coarse to stand for z.
 
     def chunk(self, span: slice) -> "DlogitsCoefs":

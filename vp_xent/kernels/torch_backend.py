@@ -396,7 +396,7 @@ def _finalize_extra_stats(all_stats: Tensor, z_target: Tensor, loss: Tensor, out
     out[:, api.ENTROPY] = (log_sum - entropy_sum / total).clamp_(min=0)
     out[:, api.LOG_SUM_SQ_PROB] = square_sum.log() - 2 * log_sum
     out[:, api.IS_TOP1] = is_top1 & ~loss.isnan()
-    out[:, api.SUM_OF_LOGITS] = all_stats[..., LOGIT_SUM].sum(0)
+    out[:, api.TOTAL_LOGIT_SUM] = all_stats[..., LOGIT_SUM].sum(0)
     out[:, api.MAX], out[:, api.LOG_SUM], out[:, api.PICKED] = top, log_sum, z_target
 
 

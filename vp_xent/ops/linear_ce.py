@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from vp_xent import planner
-from vp_xent.config import DIFFERENTIABLE_STATS, LossConfig, Operands, Shapes, Targets
+from vp_xent.config import DIFFERENTIABLE_STATS, STATS, LossConfig, Operands, Shapes, Targets
 from vp_xent.core import schedules, token_function
 from vp_xent.core.batch import begin_batch, fake_batch, resume_batch
 from vp_xent.core.forward import SoftmaxStats
@@ -136,10 +136,12 @@ def linear_ce_backward(
             weight_requires_grad=wanted.weight,
             bias_requires_grad=wanted.bias,
         )
-    if not (grad_outputs.lse is grad_outputs.entropy is grad_outputs.candidate_logprobs is None):
-        plan = plan.as_recomputed() if plan.grad_in_forward else plan  # Forward assumed otherwise.
     batch = resume_batch(targets, config, saved, plan.scratch)
     head = Head(batch, operands, plan, saved.gathered_hidden)
+    if plan.grad_in_forward and config.reduction == STATS:
+        return schedules.backward_of_frozen_stats(
+            batch, head, objective_of(batch), saved, grad_outputs
+        )
     if plan.grad_in_forward:
         return schedules.backward_by_scaling(batch, head, saved, grad_outputs, buffer)
     objective = objective_of(batch)

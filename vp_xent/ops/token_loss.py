@@ -25,15 +25,18 @@ def token_loss(
     config = config._replace(token_function=per_token.key)
     if config.entropy and config.requires_grad:
         # The forward GEMM stores its tiles in another form if the entropy is to get a gradient.
-        uses_entropy = per_token.uses_entropy(_no_stats(targets, config), targets.target.dim())
+        uses_entropy = per_token.uses_entropy(_empty_stats(targets, config), targets.target.dim())
         config = config._replace(entropy_requires_grad=uses_entropy)
     results = linear_ce(operands, buffer, targets, config)
     assert results.loss is not None
-    return results._replace(loss=per_token.check_ranks(results.loss, config))
+    loss = per_token.check_ranks(results.loss, config)
+    if per_token.losses is not None and not per_token.grads:
+        loss = loss.detach()  # It read no differentiable statistic, so backward must not pass.
+    return results._replace(loss=loss)
 
 
-def _no_stats(targets: Targets, config: LossConfig) -> dict[str, Tensor]:
-    """Return the statistics that the call asks for, but of no token: each is [0, ...]."""
+def _empty_stats(targets: Targets, config: LossConfig) -> dict[str, Tensor]:
+    """Return the statistics that the call asks for, for 0 tokens: each is [0, ...]."""
     ids = targets.candidates
     ids = None if ids is None else ids.new_empty(0, ids.shape[-1])
     batch = fake_batch(Targets(targets.target.new_empty(0), None, None, None, None, ids), config)

@@ -151,7 +151,8 @@ def launch_gemm(
         PRECISION="ieee" if x.itemsize == 2 or INTERPRETED else _float32_precision(gpu.major),
         TMA=tma,
         FENCE=OMITS_FENCE and gpu.major >= 9 and not tma,
-        FLATTEN=args.logits is None,  # To store them takes the shared memory of the loads.
+        # A flattened loop keeps its loads in shared memory, where float32 logits do not also fit.
+        FLATTEN=args.logits is None,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         BLOCK_K=block_k,

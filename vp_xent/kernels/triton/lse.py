@@ -38,7 +38,7 @@ _REDUCED_ROWS = rows_per_program(32)
 # The columns of `extra_stats`.
 _LOGPROB, _LSE, _ENTROPY = map(tl.constexpr, (api.LOGPROB, api.LSE, api.ENTROPY))
 _LOG_SUM_SQ_PROB, _IS_TOP1 = tl.constexpr(api.LOG_SUM_SQ_PROB), tl.constexpr(api.IS_TOP1)
-_SUM_OF_LOGITS, _PICKED = tl.constexpr(api.SUM_OF_LOGITS), tl.constexpr(api.PICKED)
+_TOTAL_LOGIT_SUM, _PICKED = tl.constexpr(api.TOTAL_LOGIT_SUM), tl.constexpr(api.PICKED)
 _MAX, _LOG_SUM = tl.constexpr(api.MAX), tl.constexpr(api.LOG_SUM)
 
 
@@ -269,7 +269,7 @@ def _finalize_extra_stats(
     tl.store(out_ptr + _LOG_SUM_SQ_PROB, tl.log(square_sum) - 2 * log_sum, in_rows)
     # Both maxima come from the GEMM, so a class whose row equals the target's is an exact tie.
     tl.store(out_ptr + _IS_TOP1, ((max_logit > row_max) & (loss == loss)).to(tl.float32), in_rows)
-    tl.store(out_ptr + _SUM_OF_LOGITS, logit_sum, in_rows)
+    tl.store(out_ptr + _TOTAL_LOGIT_SUM, logit_sum, in_rows)
     tl.store(out_ptr + _MAX, top, in_rows)
     tl.store(out_ptr + _LOG_SUM, log_sum, in_rows)
     tl.store(out_ptr + _PICKED, z_target, in_rows)
