@@ -79,8 +79,8 @@ def test_each_adapter_has_its_line_to_change():
     lines = re.findall(
         r"^- from \S+ import (.*)\n\+ from vp_xent.compat.(\w+) import \1$", page, re.M
     )
-    listed = {module: names.split(", ") for names, module in lines}
-    assert listed == {module: getattr(compat, module).__all__ for module in compat.__all__}
+    listed = {(module, name) for names, module in lines for name in names.split(", ")}
+    assert listed == {(x, name) for x in compat.__all__ for name in getattr(compat, x).__all__}
 
 
 def prose_of(file):

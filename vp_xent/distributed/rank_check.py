@@ -180,13 +180,18 @@ def raise_on_all_ranks(
         raise (TypeError if isinstance(error, TypeError) else ValueError)(*error.args)
     if group is None or host_sync is False:
         raise error
+    # After that fallback, Dynamo would go on to compile each function that this one calls.
+    torch.compiler.disable(_send_error)(error, group, tensors)
+    raise error
+
+
+def _send_error(error: Exception, group: ProcessGroup, tensors: tuple[object, ...]) -> None:
     device = collectives.device_for(group, *tensors)
     if may_wait(device):
         header = Header(signature := signatures.signature_of_error(error), group, device, True)
         header.send()
         header.wait()  # This raises, unless all ranks have the very same error.
         signatures.exchange(signature.items, group, device)
-    raise error
 
 
 def stamped_all_reduce(

@@ -158,7 +158,11 @@ class LazyLogits(TracedLogits):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name(func), kwargs or {}
         if name not in _METADATA:
-            calls = [each.state.call for each in _find((args, kwargs))]
+            # During the forward, the first argument decides. To search the others is slow.
+            is_running = args and isinstance(args[0], LazyLogits) and args[0].state.call.running
+            calls = [
+                each.state.call for each in (args[:1] if is_running else _find((args, kwargs)))
+            ]
             if any(call.running or call.attached for call in calls):
                 return super().__torch_function__(func, types, args, kwargs)
             _watch_gradients(name, args, kwargs)
