@@ -5,6 +5,7 @@
     scripts/benchmark.py gemma-2b 4096,2048,50000 --option softcap=30
     scripts/benchmark.py llama-8b --logits
     scripts/benchmark.py llama-8b --call sft
+    scripts/benchmark.py llama-1b --teacher 4096
     scripts/benchmark.py --load results.json --plot results.png
     torchrun --nproc-per-node 8 scripts/benchmark.py llama-8b
 
@@ -33,11 +34,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # measure this che
 import torch
 
 from benchmarking.measure import Bench, Failure, Team, assembled, trace
-from benchmarking.peers import LOGITS_PEERS, OURS, PEERS, TRAINER_PEERS
+from benchmarking.peers import DISTILLATION_PEERS, LOGITS_PEERS, OURS, PEERS, TRAINER_PEERS
 from benchmarking.problem import (
     DEFAULT_SHAPES,
     OPTIONS,
     SHAPES,
+    DistillationProblem,
     LogitsProblem,
     Problem,
     Settings,
@@ -150,6 +152,12 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         if flags.logits or flags.bias or flags.grad_buffer or flags.settings.stats:
             parser.error("--call chooses its own statistics, on a head without a bias or a buffer")
         flags.problem, flags.known = TrainerProblem, TRAINER_PEERS
+    if flags.teacher:
+        if flags.logits or flags.bias or flags.grad_buffer or flags.settings.stats or flags.call:
+            parser.error("--teacher takes no statistics, and a head without a bias or a buffer")
+        flags.problem, flags.known = DistillationProblem, DISTILLATION_PEERS
+    elif flags.beta:
+        parser.error("--beta needs --teacher")
     for name in flags.peers or ():
         if name not in flags.known:
             parser.error(f"argument --peers: must be among {', '.join(flags.known)}, got {name!r}")
@@ -161,7 +169,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     if options:
         settings = replace(flags.settings, options=options)
         try:
-            flags.problem(Shape("", 2, 8, 32), settings, torch.device("cpu"), None).ours()
+            flags.problem(Shape("", 2, 1, 32), settings, torch.device("cpu"), None).ours()
         except (TypeError, ValueError) as error:
             parser.error(f"argument --option: {error}")
     return flags
@@ -177,7 +185,8 @@ def _parser() -> Parser:
     add("shapes", nargs="*", type=_shape, metavar="SHAPE", help=shapes)
     peers = (
         f"some of {', '.join(PEERS)}; with --logits, of {', '.join(LOGITS_PEERS)}; "
-        f"with --call, of {', '.join(TRAINER_PEERS)} "
+        f"with --call, of {', '.join(TRAINER_PEERS)}; "
+        f"with --teacher, of {', '.join(DISTILLATION_PEERS)} "
         "(default: all that can do the step)"
     )
     add("--peers", type=_peers, metavar="A,B", help=peers)
@@ -190,6 +199,10 @@ def _parser() -> Parser:
     group.add_argument("--logits", action="store_true", help="the loss alone, on logits that exist")
     calls = "fine-tuning that logs entropy and accuracy, or GRPO with an entropy bonus"
     group.add_argument("--call", choices=("sft", "rl"), help=calls)
+    teacher = "distil from a teacher with this larger hidden size"
+    group.add_argument("--teacher", type=positive_int, default=0, metavar="H", help=teacher)
+    beta = number(float, lambda value: 0 <= value <= 1, "from 0 to 1")
+    group.add_argument("--beta", type=beta, default=0.0, help="0 is the forward KL (default)")
     group.add_argument(
         "--ignored",
         type=fraction,

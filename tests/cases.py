@@ -42,6 +42,7 @@ class Case:
     seed: int = 0
     layout: int = 0  # the seed of the strides
     objective: bool = False  # whether `linear_token_loss` gets a random function of `stats`
+    teacher: dict | None = None  # for a distillation: see `teacher_of`
 
 
 def seeded(examples):
@@ -54,9 +55,11 @@ def seeded(examples):
     )
 
 
-def cases(backend, ranks=1):
+def cases(backend, ranks=1, draw=None):
     # Hypothesis would mostly vary the simplest case. This spreads its draws evenly.
-    return st.randoms(use_true_random=True).map(lambda rng: draw_case(rng, backend, ranks))
+    return st.randoms(use_true_random=True).map(
+        lambda rng: (draw or draw_case)(rng, backend, ranks)
+    )
 
 
 def draw_case(rng, backend, ranks=1, sizes=None):
@@ -120,6 +123,46 @@ def draw_case(rng, backend, ranks=1, sizes=None):
     )
 
 
+def draw_distillation(rng, backend, ranks=1, sizes=None):
+    """Draw a case of the loss, and give it a teacher in the place of the loss's own options."""
+    while (case := draw_case(rng, backend, ranks, sizes)).stats is not None:
+        pass
+    for name in "class_weight", "label_smoothing", "z_loss", "temperature":
+        case.options.pop(name, None)
+    case.options |= {
+        "beta": rng.choice([0.0, 0.0, 1.0, 1.0, 0.5, 0.02, 0.9]),
+        "hard_weight": rng.choice([0.0, 0.0, 0.0, 0.3, 1.0]),
+        "temperature": rng.choice([1.0, 0.7, 2.0]),
+        "entropy": rng.random() < 0.5,
+    }
+    case.teacher = {"dtype": case.dtype, "gap": rng.choice([1.0, 8.0, None, "near"])}
+    if case.teacher["gap"] == "near":  # The logits' own rounding decides how near it can be.
+        case.teacher["gap"] = {BF16: 0.01, FP16: 0.03, FP32: 1.0, FP64: 1e-2}[case.dtype]
+    elif case.teacher["gap"] is None:
+        others = [BF16, FP32] + [FP64] * (backend == "torch")
+        case.teacher |= {"dtype": rng.choice([case.dtype, *others]), "bias": rng.random() < 0.5}
+        case.teacher |= {
+            "softcap": rng.choice([None, 20.0]),
+            "temperature": rng.choice([None, 1.5]),
+        }
+    return case
+
+
+def teacher_of(case, hidden, weight, options):
+    """Return a head whose logits differ from the student's by about `gap`, or an unrelated one."""
+    generator, more = torch.Generator().manual_seed(case.seed + 2), 24
+    settings = dict(case.teacher)
+    gap, dtype = settings.pop("gap"), settings.pop("dtype", case.dtype)
+    states = torch.randn(*case.shape, more, generator=generator).to(DEVICE) + 0 * hidden[..., :1]
+    rows = torch.randn(case.classes, more, generator=generator).to(DEVICE) / more**0.5
+    if gap is None:
+        bias = rows[:, 0].to(dtype) if settings.pop("bias", False) else None
+        return vp_xent.Teacher((3 * states).to(dtype), rows.to(dtype), bias, 0.8, **settings)
+    states, rows = torch.cat([hidden, gap * states], -1), torch.cat([weight, rows], 1)
+    shared = {name: options[name] for name in options.keys() & {"bias", "logit_scale", "softcap"}}
+    return vp_xent.Teacher(states.to(dtype), rows.to(dtype), **shared)
+
+
 def laid_out(tensor, seed):
     """Return the same values as they are, transposed, at an odd address, or with gaps of -1."""
     kind = random.Random(seed).randrange(6)
@@ -176,10 +219,12 @@ def inputs_of(case):
         options["candidates"] = ids.masked_fill(ignored[..., None], -7).to(DEVICE)
     for name in options.keys() & {"temperature", "token_weight", "class_weight", "candidates"}:
         options[name] = laid_out(options[name], case.layout + len(name))
-    leaves = (
+    leaves = [
         leaf(each.to(DEVICE, case.dtype), on)
         for each, on in zip((hidden, weight), case.requires_grad, strict=False)
-    )
+    ]
+    if case.teacher:
+        options["teacher"] = teacher_of(case, *leaves, options)
     return *leaves, laid_out(target.to(DEVICE), case.layout), options
 
 
@@ -226,7 +271,10 @@ def evaluate(case, library, hidden, weight, target, options):
     """Return the results by name, and a scalar term for each that gets a `grad_output`."""
     if case.objective:
         return evaluate_objective(case, library, hidden, weight, target, **options)
-    if case.stats is None:
+    if case.teacher:
+        results = library.linear_distillation_loss(hidden, weight, target, **options)._asdict()
+        assert not any(x is not None and x.requires_grad for x in list(results.values())[1:])
+    elif case.stats is None:
         results = {"loss": library.linear_cross_entropy(hidden, weight, target, **options)}
     else:
         results = library.linear_token_stats(hidden, weight, target, **options)._asdict()
@@ -237,6 +285,8 @@ def evaluate(case, library, hidden, weight, target, options):
         grad_output = torch.randn(results[name].shape, generator=generator).to(results[name])
         # With a loss scale, which float16 gradients need to stay out of their subnormal range.
         scale = 100 if case.options.get("reduction") == "mean" else 8
+        if case.teacher and case.dtype == FP16:  # A small divergence has small gradients.
+            scale /= min(case.teacher["gap"] or 1, 1) * case.options.get("logit_scale", 1) ** 0.5
         terms.append((results[name] * scale * (grad_output if grad_output.dim() else 1.3)).sum())
     return results, [term for term in terms if term.requires_grad]
 
@@ -269,6 +319,13 @@ def run_sharded(case, group, hidden, weight, target, options):
         leaves["bias"] = own_rows(options["bias"], shard)
     leaves = {name: laid_out(each, case.layout + ord(name[0])) for name, each in leaves.items()}
     options |= {"bias": leaves["bias"]} if "bias" in leaves else {}
+    if teacher := options.get("teacher"):
+        own = teacher.hidden.chunk(ranks, dim)[rank] if mode == "sequence" else teacher.hidden
+        options["teacher"] = teacher._replace(
+            hidden=laid_out(own, case.layout + 1),
+            weight=laid_out(own_rows(teacher.weight, shard), case.layout + 2),
+            bias=None if teacher.bias is None else own_rows(teacher.bias, shard),
+        )
     if "weight_grad_buffer" in options:
         before = own_rows(options["weight_grad_buffer"], shard).nan_to_num(0) / 1024
         options["weight_grad_buffer"] = laid_out(before.clone(), case.layout - 1)
@@ -363,6 +420,9 @@ def errors_of(case, group=None):
     for name, value in results.items():
         assert value.dtype == (FP64 if case.dtype == FP64 else FP32)
         size = wanted[name]
+        if case.teacher:
+            errors[name] = share(value, size, _size_in_distillation(case, name, wanted, again), 1)
+            continue
         if "token_weight" in options and few:  # whose signs make the terms cancel
             size = again(reference.linear_cross_entropy, token_weight=options["token_weight"].abs())
         if name == "loss" and case.objective:  # likewise
@@ -378,6 +438,21 @@ def errors_of(case, group=None):
             allowed = max(allowed, GRADIENT_ERROR[FP32])
         errors[f"{name} gradient"] = share(value, *wanted_gradients[name], allowed)
     return errors
+
+
+def _size_in_distillation(case, name, wanted, again):
+    """Return the error that a result may have, in the 2-norm."""
+    size = wanted[name]
+    if name == "loss" and "token_weight" in case.options:  # whose signs make the terms cancel
+        weights = inputs_of(case)[-1]["token_weight"].abs()
+        size = again(reference.linear_distillation_loss, token_weight=weights).loss
+    allowed = VALUE_ERROR[case.dtype] * size.norm()
+    if name != "cross_entropy":  # A rounding r of the logits moves a divergence d by r * sqrt(d).
+        largest = (
+            case.spread * case.options.get("logit_scale", 1) / case.options.get("temperature", 1)
+        )
+        allowed += VALUE_ERROR[case.dtype] / 60 * max(largest, 3) * size.abs().sqrt().norm()
+    return allowed + 1e-15
 
 
 def check_case(case, group=None):

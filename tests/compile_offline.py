@@ -100,7 +100,10 @@ def main(capability, chosen):
         inputs = hidden, weight, target
         options["host_sync"] = False  # nothing is computed, so the host has nothing to read
         with harness.scheduled(schedule, must_run=tokens > 1):
-            if candidates:
+            if "beta" in options:
+                teacher = vp_xent.Teacher(hidden, weight)
+                result = vp_xent.linear_distillation_loss(*inputs, teacher, **options).loss
+            elif candidates:
                 options["candidates"] = torch.zeros(tokens, candidates).long()
                 result = vp_xent.linear_token_stats(*inputs, entropy=True, **options).entropy
             else:
@@ -148,6 +151,9 @@ def main(capability, chosen):
         "metrics": partial(step, dtype=BF16, schedule="saved", candidates=1, is_top1=True),
         "portable statistics": partial(portably, dtype=BF16, schedule="recomputed", **statistics),
         "float32 statistics": partial(step, dtype=FP32, schedule="recomputed", **statistics),
+        "forward KL": partial(step, dtype=BF16, schedule="in_forward", beta=0.0),
+        "reverse KL": partial(step, dtype=FP16, schedule="recomputed", beta=1.0, softcap=9.0),
+        "mixture": partial(step, dtype=FP32, schedule="saved", beta=0.5, hard_weight=0.5),
         "logits": partial(on_logits, dtype=BF16, classes=16032, functions=[vp_xent.softmax]),
         "padded logits": partial(
             on_logits, dtype=BF16, classes=16032, padding=47, functions=[vp_xent.softmax]

@@ -57,6 +57,9 @@ def scheduled(name, chunk=128, must_run=True):
     taken = []
 
     def plan(problem, budget):
+        return layout(problem)._replace(strip_size=max(chunk // 2, 1))
+
+    def layout(problem):
         tokens, classes = max(problem.tokens, 1), problem.classes
         stores = problem.needs_grad and problem.can_save
         some = 512 * (classes > 512 and stores)
@@ -160,6 +163,8 @@ def fused(*inputs, **options):
 def for_reference(options):
     """Keep the options that change the result, and cast any bias to float64."""
     options = {name: value for name, value in options.items() if name not in MECHANICS}
+    if teacher := options.get("teacher"):
+        options["teacher"] = teacher._make(x.double() if torch.is_tensor(x) else x for x in teacher)
     return options | ({} if options.get("bias") is None else {"bias": options["bias"].double()})
 
 

@@ -7,7 +7,7 @@ import vp_xent
 from tests.harness import BF16, DEVICE, cannot_take, draw, each, leaf
 
 CLASSES, WIDTH = 600, 64
-NAMES = "loss", "options", "stats", "logits", "softmax", "modules", "sampling"
+NAMES = "loss", "options", "stats", "distillation", "logits", "softmax", "modules", "sampling"
 UNPLANNED = "logits", "softmax", "sampling"
 every_function = each("name", *NAMES)
 
@@ -60,6 +60,12 @@ class Subject:
         got = vp_xent.linear_token_stats(hidden, self.weight, target, **options)
         logged = got.top_logprobs[..., 1] + got.is_top1 + got.mean_logit + got.log_sum_sq_prob
         return (got.logprob + got.entropy * logged + got.candidate_logprobs.sum(-1)).mean()
+
+    def distillation(self, hidden, target):
+        teacher = vp_xent.Teacher(hidden[..., 8:].flip(-1), self.weight[:, 8:], softcap=9.0)
+        options = {"beta": 0.5, "hard_weight": 0.2, "temperature": 2.0, "entropy": True}
+        got = self.head.distillation_loss(hidden, target, teacher, **options, **self.shared)
+        return got.loss * (got.divergence + got.cross_entropy + got.entropy).mean()
 
     def logits(self, hidden, target):
         return vp_xent.cross_entropy(F.linear(hidden, self.weight), target, **self.options_given)

@@ -65,6 +65,14 @@ def test_the_step_and_its_reference_take_the_same_options(run, flags, results):
     assert max(rows["vp_xent"]["errors"].values()) < 2e-5
 
 
+@each("beta", 0.0, slow(0.3), slow(1.0))
+def test_each_peer_computes_the_same_divergence(run, beta):
+    peers = ["vp_xent", "compile"] + ["trl"] * bool(find_spec("trl"))
+    flags = f"--beta={beta}", "--dtype=float32", "--ignored=0.3", f"--peers={','.join(peers)}"
+    rows = run("--teacher=12", *flags, shape="1030,8,21")
+    assert all(max(rows[name]["errors"].values()) < 2e-5 for name in peers)
+
+
 @each("call", "sft", slow("rl"))
 def test_each_peer_makes_the_same_call_for_a_trainer(run, call):
     peers = ["vp_xent", "vp_xent-stats", "compile"] + ["trl"] * bool(find_spec("trl"))

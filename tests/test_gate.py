@@ -27,12 +27,13 @@ def every_kernel():
     return {call.args[0].id for call in launches} - {"kernel"}
 
 
-def fused(schedule, dtype=BF16, stats=None, gluon=True, objective=False, **options):
+def fused(schedule, dtype=BF16, stats=None, gluon=True, objective=False, gap=None, **options):
     def check(monkeypatch):
         if not gluon:
             monkeypatch.setattr(selection, "_gluon_runs", lambda _: False)
         with scheduled(schedule, chunk=1152):
-            check_case(Case((3001,), 512, [9001], 9001, dtype, options, stats, objective=objective))
+            kind = {"stats": stats, "objective": objective, "teacher": gap and {"gap": gap}}
+            check_case(Case((3001,), 512, [9001], 9001, dtype, options, **kind))
 
     return check
 
@@ -62,6 +63,8 @@ CASES = {
     "statistics": (fused("saved", BF16, DIFFERENTIABLE, **STATS), ""),
     "metrics": (fused("saved", BF16, ("logprob",), entropy=True, **LOGGED), ""),
     "token loss": (fused("in_forward", BF16, DIFFERENTIABLE, objective=True, entropy=True), ""),
+    "distillation": (fused("in_forward", gap=1.0), "sweep_logits"),
+    "mixed distillation": (fused("recomputed", gap=0.1, beta=0.5, hard_weight=0.1), ""),
     "drift": (drift_kernels, "sketch stamp judge"),
     "logits": (on_logits, "empty logits_stats logits_grad softmax_grad_sum softmax"),
 }

@@ -19,10 +19,11 @@ pytest.importorskip("triton")
 
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}  # sm_86 uses sm_80's tiles
 PASSES = {f"_{x}_kernel" for x in ("logits_stats", "logits_grad", "softmax_grad_sum", "softmax")}
+PASSES.add("_sweep_logits_kernel")
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
 WITHOUT_TMA = "odd width", "transposed"
 REACH_EVERY_KERNEL = "in_forward", "without Gluon", "transposed", "every option", "drift", "logits"
-REACH_EVERY_KERNEL += ("portable statistics",)
+REACH_EVERY_KERNEL += ("portable statistics", "forward KL")
 
 
 @each("capability", slow(80), 90, slow(100))
@@ -84,6 +85,7 @@ MIXES = {
     "plain": {},
     "loss": {"bias": RANDOM, "class_weight": RANDOM, "temperature": RANDOM, "label_smoothing": 0.1},
     "stats": {"softcap": 30.0, "entropy": True, "top_k": 3, "candidates": 2} | LOGGED,
+    "distillation": {"softcap": 30.0, "beta": 0.5, "hard_weight": 0.1},
 }
 
 
@@ -118,7 +120,9 @@ def guarded(monkeypatch):
 @cannot_take("in_forward", mix=["stats"])
 def test_nothing_outside_a_buffer_is_written_or_believed(schedule, width, dtype, mix, guarded):
     options, stats = MIXES[mix] | {"backend": "triton"}, DIFFERENTIABLE if mix == "stats" else None
-    check_case(Case((141,), width, [777], 777, dtype, options, stats, spread=15, ignored=0.05))
+    case = Case((141,), width, [777], 777, dtype, options, stats, spread=15, ignored=0.05)
+    case.teacher = {"gap": 1.0} if mix == "distillation" else None
+    check_case(case)
 
 
 @each("classes", 777, 8203)

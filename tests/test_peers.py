@@ -54,3 +54,16 @@ def test_ligers_further_results(mix, scaling):
 
     want, got = map(results, functions)
     assert max(map(error, got, want)) < 2e-5
+
+
+@pytest.mark.gpu
+@each("beta", 0.0, 0.3, 1.0)
+def test_ligers_jsd(beta):
+    theirs = pytest.importorskip("liger_kernel.transformers").LigerFusedLinearJSD
+    assert parameters_of(theirs) == parameters_of(liger.LigerFusedLinearJSD)
+    inputs, teacher = draw(40, 64, 301), [x.detach() for x in draw(40, 96, 301, seed=1)[:2]]
+
+    def results(kind):
+        return run(lambda h, w, y: kind(beta, temperature=2.0)(h, w, *teacher, y), *inputs)
+
+    assert max(map(error, results(liger.LigerFusedLinearJSD), results(theirs))) < 2e-5

@@ -36,7 +36,7 @@ def test_a_shard_that_fits_whole(plan):
     assert (rows["budget"], rows["budget holds"]) == (["4 GiB"], ["yes"])
     assert 16384 * 16032 * 2 < read_bytes(*rows["memory, at most"]) < 2**30  # exp_logits and dX
     assert (rows["GEMMs"], rows["TFLOP"]) == (["3"], ["6.455"])
-    assert rows["all-gather of the header"] == ["1 x 416 B"]
+    assert rows["all-gather of the header"] == ["1 x 672 B"]
     assert rows["all-gather of partial stats"] == ["1 x 192 KiB"]
     assert rows["all-reduce of dX"] == ["1 x 256.02 MiB"]  # with one more row, for the stamp
     assert "model" not in rows["text"]

@@ -13,6 +13,7 @@ from tests.cases import (
     cases,
     check_case,
     draw_case,
+    draw_distillation,
     inputs_of,
     objective_of,
     seeded,
@@ -34,6 +35,17 @@ def test_random_calls(backend, part):
     check()
 
 
+@each("part", 0, slow(1))
+def test_random_distillations(backend, part):
+    @seed(part)
+    @seeded(12 if interpreted(backend) else 20 if backend == "triton" else 80)
+    @given(cases(backend, draw=draw_distillation))
+    def check(case):
+        check_case(case)
+
+    check()
+
+
 def pytest_generate_tests(metafunc):
     if "draw_number" in metafunc.fixturenames:
         metafunc.parametrize("draw_number", range(metafunc.config.getoption("random_calls")))
@@ -42,7 +54,8 @@ def pytest_generate_tests(metafunc):
 def test_numbered_draws(draw_number):
     """This needs --random-calls. Ten draws in a row share options, dtype and H, and so kernels."""
     mix, sizes = random.Random(draw_number // 10), random.Random(f"sizes {draw_number}")
-    case = draw_case(mix, "torch" if DEVICE == "cpu" else "triton", sizes=sizes)
+    draw = draw_distillation if draw_number // 10 % 4 == 3 else draw_case
+    case = draw(mix, "torch" if DEVICE == "cpu" else "triton", sizes=sizes)
     print(case)
     check_case(case)
 

@@ -20,6 +20,7 @@ MAX_RANKS = 2**12
 ROW_ALIGNMENT = 64  # in elements; rows that start on a cache line suit both TMA and cuBLAS
 SCALE_BLOCK = 256  # the columns of a row that share one scale in the block-scaled accumulator
 FP16_SHIFT = 14  # float16 values are multiplied by 2**14, which puts 1 near the top of their range
+SWEEP_COPIES = 16  # of a row of logits, which the torch backend may hold in distillation
 
 MAX_TOP_K = 1024
 
@@ -55,6 +56,32 @@ class TokenStats(NamedTuple):
     """The log of the sum of the squared probabilities, shaped like `target`."""
 
 
+class Teacher(NamedTuple):
+    """Describes the head that `linear_distillation_loss` learns from. It gets no gradient."""
+
+    hidden: Tensor
+    """Its hidden states for the student's tokens, `[..., H']`. H' and the dtype may differ."""
+    weight: Tensor
+    """`[local rows, H']`: the same classes as the student's weight has on this rank."""
+    bias: Tensor | None = None
+    logit_scale: float = 1.0
+    softcap: float | None = None
+    temperature: float | None = None
+    """None stands for the student's."""
+
+
+class DistillationLoss(NamedTuple):
+    """Holds the loss, and values for logging: shaped like `target`, and 0 at an ignored token."""
+
+    loss: Tensor
+    """The only field with a gradient."""
+    divergence: Tensor
+    cross_entropy: Tensor | None
+    """Against `target`, at temperature 1; None where `hard_weight` is 0."""
+    entropy: Tensor | None
+    """Of the student's softmax, in nats; None unless it was asked for."""
+
+
 class Operands(NamedTuple):
     """Holds the differentiable inputs of a head, or their gradients."""
 
@@ -64,7 +91,7 @@ class Operands(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """Holds the labels and the options that are tensors, already shifted and in rank order."""
+    """Holds the tensors that get no gradient. Per-token options are shifted and in rank order."""
 
     target: Tensor  # [...], int64
     temperatures: Tensor | None  # [...]
@@ -72,6 +99,9 @@ class Targets(NamedTuple):
     class_weight: Tensor | None  # [whole vocabulary]
     normalizer: Tensor | None  # 0-d
     candidates: Tensor | None  # [..., K], int64
+    teacher_hidden: Tensor | None = None  # These three are like the student's `Operands`.
+    teacher_weight: Tensor | None = None
+    teacher_bias: Tensor | None = None
 
 
 class LossConfig(NamedTuple):
@@ -117,6 +147,13 @@ class LossConfig(NamedTuple):
     # These apply to `linear_token_loss` only, and may differ by rank.
     token_function: int = 0  # This is a key for `core.token_function.find`.
     entropy_requires_grad: bool = False
+    # These apply to `linear_distillation_loss` only.
+    beta: float = 0.0
+    hard_weight: float = 0.0
+    teacher_dtype: torch.dtype = torch.float32
+    teacher_logit_scale: float = 1.0
+    teacher_softcap: float | None = None
+    teacher_temperature: float = 1.0
     # Another release may plan differently, so neither a rank nor a compiler's cache may hold one.
     release: str = __version__
 
@@ -145,12 +182,15 @@ class Shapes(NamedTuple):
     given: tuple[str, ...]  # the fields of `Targets` that are not None
     num_candidates: int
     on_cpu: bool
+    teacher_hidden_size: int = 0
+    teacher_weight_dtype: torch.dtype | None = None
 
     @classmethod
     def of(cls, targets: Targets, operands: Operands | None = None) -> "Shapes":
         given = [
             name for name, each in zip(targets._fields, targets, strict=True) if each is not None
         ]
+        teacher = targets.teacher_weight
         return cls(
             target=tuple(targets.target.shape),
             hidden=None if operands is None else tuple(operands.hidden.shape),
@@ -160,6 +200,8 @@ class Shapes(NamedTuple):
             given=tuple(given),
             num_candidates=0 if targets.candidates is None else int(targets.candidates.shape[-1]),
             on_cpu=targets.target.is_cpu,
+            teacher_hidden_size=0 if teacher is None else int(teacher.shape[1]),
+            teacher_weight_dtype=None if teacher is None else teacher.dtype,
         )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vp_xent import validation
-from vp_xent.config import TokenStats
+from vp_xent.config import DistillationLoss, Teacher, TokenStats
 from vp_xent.core.objectives import Results
 from vp_xent.distributed import rank_check, tags
 from vp_xent.distributed.shard import VocabShard, group_of
@@ -272,11 +272,88 @@ def linear_token_loss(
     return results.loss, TokenStats(*[getattr(results, name) for name in TokenStats._fields])
 
 
+def linear_distillation_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    teacher: Teacher,
+    *,
+    beta: float = 0.0,
+    temperature: float = 1.0,
+    hard_weight: float = 0.0,
+    entropy: bool = False,
+    vocab_size: int | None = None,
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    shard: VocabShard | None = None,
+    hidden_mode: str = "replicated",
+    sequence_dim: int = -1,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    shift: bool = False,
+    normalizer: float | Tensor | None = None,
+    token_weight: Tensor | None = None,
+    memory_budget: float | None = None,
+    weight_grad_buffer: Tensor | None = None,
+    host_sync: bool = True,
+    backend: str = "auto",
+) -> DistillationLoss:
+    """Return the divergence of a student's softmax s from a teacher's t, over all classes.
+
+        loss = token_weight * ((1 - hard_weight) * divergence + hard_weight * cross_entropy)
+
+    `target` says which tokens are scored. With a `shard`, both heads are cut at its boundaries.
+    `hidden_mode` applies to both hidden states, and under `shift` both stay with their position.
+    See `linear_cross_entropy` for the student's logits, the errors and the other arguments.
+
+    Args:
+        teacher: the other head, with its own hidden size, dtype, bias, scale and cap.
+        beta: 0 for KL(t | s), and 1 for KL(s | t). In between, the divergence is
+            `beta * KL(t | m) + (1 - beta) * KL(s | m)`, with `m = beta * t + (1 - beta) * s`.
+        temperature: a positive number that divides the logits. Nothing is multiplied by its square.
+        hard_weight: from 0 to 1. The cross-entropy is against `target`, at temperature 1.
+        entropy: whether to return the entropy of s, which has no gradient.
+        vocab_size: makes the rows from there on padding in both heads, which may then differ.
+    """
+    results = _linear(
+        hidden,
+        weight,
+        target,
+        teaching={
+            "teacher": teacher,
+            "beta": beta,
+            "hard_weight": hard_weight,
+            "vocab_size": vocab_size,
+        },
+        bias=bias,
+        shard=shard,
+        hidden_mode=hidden_mode,
+        sequence_dim=sequence_dim,
+        ignore_index=ignore_index,
+        shift=shift,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        temperature=temperature,
+        memory_budget=memory_budget,
+        weight_grad_buffer=weight_grad_buffer,
+        host_sync=host_sync,
+        backend=backend,
+        function="linear_distillation_loss",
+        reduction=reduction,
+        normalizer=normalizer,
+        token_weight=token_weight,
+        entropy=entropy,
+    )
+    return DistillationLoss(*[getattr(results, name) for name in DistillationLoss._fields])
+
+
 def _linear(
     hidden: Tensor,
     weight: Tensor,
     target: Tensor,
     per_token: tuple[Callable[..., Tensor], tuple[Tensor, ...]] | None = None,
+    teaching: dict[str, Any] | None = None,
     **options: Any,
 ) -> Results:
     """Find the shard, check the arguments, run the operator, and restore the tokens' order."""
@@ -287,13 +364,16 @@ def _linear(
         elif tags.needs_eager(weight):
             from vp_xent.distributed.tracing import run_eagerly  # imports Dynamo, which is slow
 
-            return Results(*run_eagerly(_linear, hidden, weight, target, **options))
+            return Results(*run_eagerly(_linear, hidden, weight, target, None, teaching, **options))
     elif group is not None:
         tags.note_own_rows(options["shard"], weight, options["bias"])
     try:
         call = validation.check_linear_call(hidden, weight, target, **options)
         if per_token is not None:
             tensors = validation.check_token_function(*per_token, target, call.split)
+        if teaching is not None:
+            shard, mode = options["shard"], options["hidden_mode"]
+            call = validation.check_teacher(call, shard=shard, hidden_mode=mode, **teaching)
     except (TypeError, ValueError) as error:
         rank_check.raise_on_all_ranks(error, group, options["host_sync"], weight, hidden, target)
 

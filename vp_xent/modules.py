@@ -12,20 +12,27 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from vp_xent import options, validation
-from vp_xent.config import MAX_HIDDEN_SIZE, TokenStats, spans
+from vp_xent.config import MAX_HIDDEN_SIZE, DistillationLoss, Teacher, TokenStats, spans
 from vp_xent.distributed import dtensor, rank_check, state_dict, tags
 from vp_xent.distributed.shard import VocabShard
-from vp_xent.functional import linear_cross_entropy, linear_token_loss, linear_token_stats
+from vp_xent.functional import (
+    linear_cross_entropy,
+    linear_distillation_loss,
+    linear_token_loss,
+    linear_token_stats,
+)
 from vp_xent.ops import mappings
 from vp_xent.ops.mappings import ModuleConfig, check_module_call
 from vp_xent.validation import requires_grad
 
 _ROWS_PER_SEED = 1024
 _SHARDED = re.compile(r"weight|bias|parametrizations\.(weight|bias)\.original\d*")
-_LOSS_OPTIONS, _STATS_OPTIONS, _TOKEN_LOSS_OPTIONS = (
-    frozenset(function.__kwdefaults__ or ())
-    for function in (linear_cross_entropy, linear_token_stats, linear_token_loss)
-)
+_OPTIONS_OF = {
+    "loss": frozenset(linear_cross_entropy.__kwdefaults__ or ()),
+    "token_stats": frozenset(linear_token_stats.__kwdefaults__ or ()),
+    "token_loss": frozenset(linear_token_loss.__kwdefaults__ or ()),
+    "distillation_loss": frozenset(linear_distillation_loss.__kwdefaults__ or ()),
+}
 
 
 class _ShardedRows(nn.Module):
@@ -246,22 +253,22 @@ class VocabParallelHead(_ShardedRows):
         The logits, `[..., V]` on every rank, are for sampling. They are those of `F.linear`, with
         `logit_scale`, `softcap` and a `temperature` that is a number applied in their dtype.
         """
-        if "_compute" in options:  # The call comes from `token_stats` or `token_loss`.
+        if "_compute" in options:  # The call comes from one of the next three methods.
             result: Tensor = options["_compute"](hidden, target)
             return result
         if target is None:
             return self._logits(hidden, **options)
-        options = self._with_own(options, _LOSS_OPTIONS, "loss")
+        options = self._with_own(options, "loss")
         return linear_cross_entropy(hidden, self._own_weight(), target, **options)
 
-    # The next two methods call the module, since FSDP2 gathers the weight only inside its hooks.
+    # These three methods call the module, since FSDP2 gathers the weight only inside its hooks.
     # Their other arguments travel in a closure, where those hooks cannot round them to 16 bits.
 
     def token_stats(self, hidden: Tensor, target: Tensor, **options: Any) -> TokenStats:
         """Return `linear_token_stats` for `hidden`, `[..., H]`."""
 
         def compute(hidden: Tensor, target: Tensor) -> TokenStats:
-            given = self._with_own(options, _STATS_OPTIONS, "token_stats")
+            given = self._with_own(options, "token_stats")
             return linear_token_stats(hidden, self._own_weight(), target, **given)
 
         stats: TokenStats = self(hidden, target, _compute=compute)
@@ -278,7 +285,7 @@ class VocabParallelHead(_ShardedRows):
         """Return `linear_token_loss` for `hidden`, `[..., H]`."""
 
         def compute(hidden: Tensor, target: Tensor) -> tuple[Tensor, TokenStats]:
-            given = self._with_own(options, _TOKEN_LOSS_OPTIONS, "token_loss")
+            given = self._with_own(options, "token_loss")
             return linear_token_loss(
                 hidden, self._own_weight(), target, function, *tensors, **given
             )
@@ -286,12 +293,24 @@ class VocabParallelHead(_ShardedRows):
         loss, stats = self(hidden, target, _compute=compute)
         return loss, stats
 
-    def _with_own(self, options: dict[str, Any], known: frozenset[str], of: str) -> dict[str, Any]:
+    def distillation_loss(
+        self, hidden: Tensor, target: Tensor, teacher: Teacher, **options: Any
+    ) -> DistillationLoss:
+        """Return `linear_distillation_loss` for `hidden`, `[..., H]`, with this head as student."""
+
+        def compute(hidden: Tensor, target: Tensor) -> DistillationLoss:
+            given = self._with_own(options, "distillation_loss")
+            return linear_distillation_loss(hidden, self._own_weight(), target, teacher, **given)
+
+        result: DistillationLoss = self(hidden, target, _compute=compute)
+        return result
+
+    def _with_own(self, options: dict[str, Any], of: str) -> dict[str, Any]:
         """Add this head's shard and bias to the caller's options, which may name neither."""
         own: dict[str, Any] = {"shard": self.shard}
         if self.bias is not None:
             own["bias"] = self.bias
-        if unknown := [name for name in options if name in own or name not in known]:
+        if unknown := [name for name in options if name in own or name not in _OPTIONS_OF[of]]:
             error = TypeError(f"{', '.join(unknown)} is not an option of this head's {of}")
             host_sync = options.get("host_sync")
             rank_check.raise_on_all_ranks(error, self.shard.group, host_sync, self.weight)

@@ -17,6 +17,7 @@ from vp_xent.config import (
     ROW_ALIGNMENT,
     SCALE_BLOCK,
     STATS,
+    SWEEP_COPIES,
     TOKEN_LOSS,
     LossConfig,
     Shapes,
@@ -34,6 +35,7 @@ _BYTES_PER_TOKEN = 192  # for labels, positions, scales, losses, and the tempora
 _PER_WEIGHT, _PER_EXTRA_STATS, _PER_CANDIDATE, _PER_TOP_K, _PER_CLASS = 16, 56, 28, 16, 10
 _AMPLE = 8192  # From this many tokens or classes on, a larger block is not worth its memory.
 _AMPLE_BYTES = GIB  # The same holds for a chunk of dlogits, where there is no dW to add to.
+_STRIP_SIZES = [2**k for k in range(11, 2, -1)]  # The forward GEMM gains nothing beyond 2048.
 # Each chunk rounds the block-scaled sums to 11 bits. So many make a third of a bfloat16 rounding.
 MAX_BLOCK_SCALED_CHUNKS = 16
 
@@ -63,6 +65,9 @@ class Problem(NamedTuple):
     values_sent: int  # that each rank all-gathers for each token
     option_bytes: int  # that the options take, whatever the plan
     stores_logits: bool = False  # Forward stores a block's logits, to search them for the top k.
+    # These describe a distillation, which holds two heads' logits for a strip of tokens at a time.
+    teacher_size: int = 0  # the teacher's hidden size
+    strip_bytes: int = 0  # for each token of a strip
 
     @property
     def needs_grad(self) -> bool:
@@ -77,6 +82,7 @@ class Plan(NamedTuple):
     scratch: int  # the bytes that one of the backend's methods may take for temporaries
     block_scaled: bool = False  # dW is summed in float16, in the gradient's own memory.
     top_k_bytes: int = MIB  # the bytes for the search for a top k. Its logits get twice as many.
+    strip_size: int = _TOKEN_STEP  # the tokens whose logits a distillation holds at a time
 
     def top_k_cols(self, acc_bytes: int) -> int:
         """Return the classes whose logits are stored at a time."""
@@ -108,6 +114,20 @@ def problem_of(config: LossConfig, shapes: Shapes, tokens: int) -> Problem:
         local_tokens, copies = tokens // ranks, 1 + shapes.on_cpu  # gloo copies what it sends.
         each = hidden_size * (dtype.itemsize + acc_bytes * config.hidden_requires_grad)
         option_bytes += each * (copies * tokens + local_tokens)
+
+    strip_bytes = 0
+    if teacher_size := shapes.teacher_hidden_size:
+        teacher_row = round_up(teacher_size, ROW_ALIGNMENT) * config.teacher_dtype.itemsize
+        padded = round_up(classes, _COLUMN_STEP)
+        values = 2 * padded + 6 * padded // MIN_BLOCK_N  # both logits, and all tiles' sums
+        strip_bytes = teacher_row + hidden_size * dtype.itemsize
+        strip_bytes += acc_bytes * (values + 8 * ranks + 16)
+        option_bytes += acc_bytes * (tokens * _PER_EXTRA_STATS + (SWEEP_COPIES + 3) * classes)
+        option_bytes += (
+            teacher_row * classes * (shapes.teacher_weight_dtype != config.teacher_dtype)
+        )
+        if config.hidden_mode == "sequence":
+            option_bytes += teacher_row * ((1 + shapes.on_cpu) * tokens + local_tokens)
 
     # Smoothing gives weight to classes near the lower cap, where 16 bits do not tell tanh's slope.
     loses_slope = config.label_smoothing > 0 and config.softcap is not None and dtype.itemsize == 2
@@ -148,6 +168,8 @@ def problem_of(config: LossConfig, shapes: Shapes, tokens: int) -> Problem:
         values_sent=(7 + shapes.num_candidates if config.has_extra_stats else 3) + 2 * config.top_k,
         option_bytes=option_bytes,
         stores_logits=config.top_k > 0,
+        teacher_size=teacher_size,
+        strip_bytes=strip_bytes,
     )
 
 
@@ -165,13 +187,30 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
     """
     if budget is None:
         budget = default_budget(problem)
+    if not problem.teacher_size:
+        return _plan_for_strips(problem, budget, _TOKEN_STEP)
+    plans = [_plan_for_strips(problem, budget, size) for size in _STRIP_SIZES]
+    least = min(memory(problem, plan) for plan in plans)
+    limit = budget if least <= budget else least + least // 8
+
+    def order(plan: Plan) -> tuple[bool, bool, float]:
+        # To recompute nothing is worth short strips, unless their GEMMs would wait for the weights.
+        is_lean = plan.saved_cols == problem.classes and plan.strip_size > _TOKEN_STEP
+        return memory(problem, plan) > limit, not is_lean, cost(problem, plan)
+
+    return min(plans, key=order)
+
+
+def _plan_for_strips(problem: Problem, budget: int, strip_size: int) -> Plan:
+    """Do the work of `make_plan` for one `strip_size`, which only a distillation reads."""
     tokens, classes = max(problem.tokens, 1), problem.classes
     scratch = min(max(budget // 32, MIB), 64 * MIB)
     # A top k gets a share of the budget: two thirds of it for logits, and one third for the search.
     room = (
         min(budget // (15 if problem.needs_grad else 5), _AMPLE_BYTES // 2) * problem.stores_logits
     )
-    save_all = Plan(False, tokens, classes, _COLUMN_STEP, scratch, top_k_bytes=max(room, MIB))
+    save_all = Plan(False, tokens, classes, _COLUMN_STEP, scratch)
+    save_all = save_all._replace(top_k_bytes=max(room, MIB), strip_size=strip_size)
     if problem.needs_grad and problem.can_save and memory(problem, save_all) <= budget:
         return save_all
 
@@ -290,6 +329,9 @@ def memory(problem: Problem, plan: Plan) -> int:
     if p.stores_logits:
         cols = min(plan.top_k_cols(acc_bytes), max(plan.saved_cols, block))
         forward, search = forward + acc_bytes * round_up(cols, _COLUMN_STEP), plan.top_k_bytes
+    strip = p.strip_bytes * min(plan.strip_size, plan.chunk_size)
+    if p.teacher_size:
+        forward = 8 * acc_bytes * (p.ranks + 1)
     dx = p.hidden_size * acc_bytes * p.needs_dx
     may_recompute = block > 0 or (p.fixes_in_backward and not p.needs_dw)
     operands = x * p.needs_dw + x * (may_recompute and p.needs_grad)
@@ -299,7 +341,8 @@ def memory(problem: Problem, plan: Plan) -> int:
     )
     if p.fixes_in_backward and not plan.grad_in_forward:
         exp_logits += exp_logits * p.copies_saved + p.tokens * (1 + saved_tiles) * acc_bytes
-    cast_weight = max(plan.saved_cols, block) * p.hidden_size * p.operand_bytes * p.casts_weight
+    cast_rows = p.classes if p.teacher_size else max(plan.saved_cols, block)
+    cast_weight = cast_rows * p.hidden_size * p.operand_bytes * p.casts_weight
     grad_hidden = p.local_tokens * p.hidden_size * p.hidden_bytes * p.needs_dx
     grad_weight = p.classes * p.hidden_size * p.weight_bytes * (p.needs_dw - p.has_grad_buffer)
     side_storage = 0  # as in `accumulators.allocate_side_storage`
@@ -316,9 +359,9 @@ def memory(problem: Problem, plan: Plan) -> int:
         recomputed = plan.chunk_size * row_bytes(block)
         lent = grad_weight // p.classes * plan.saved_cols * (not is_chunked)
         backward += recomputed * (recomputed > lent)
-        backward = max(backward - grad_hidden * (not is_chunked), 0)
+        backward = max(backward - grad_hidden * (not is_chunked), 0) + strip
 
-    busiest = max(plan.chunk_size * forward + search, plan.chunk_size * dx + backward)
+    busiest = max(plan.chunk_size * forward + search + strip, plan.chunk_size * dx + backward)
     peak = exp_logits + cast_weight + busiest
     if plan.grad_in_forward:
         peak = max(peak, (grad_hidden + grad_weight) * p.copies_saved)
@@ -338,4 +381,9 @@ def cost(problem: Problem, plan: Plan) -> float:
     traffic = 512 if problem.operand_bytes == 2 else 64
     is_chunked, recomputed = plan.chunk_size < problem.tokens, 1 - plan.saved_cols / problem.classes
     revisits_dw = traffic / (1 + plan.block_scaled) / plan.chunk_size if is_chunked else 0
-    return gemms(problem, plan) + revisits_dw + recomputed * traffic / plan.block_cols
+    total = gemms(problem, plan) + revisits_dw + recomputed * traffic / plan.block_cols
+    if problem.teacher_size:  # Each strip reads both weights, and may not fill a tile.
+        teacher = problem.teacher_size / problem.hidden_size
+        reads = (0.75 * _TOKEN_STEP / min(plan.strip_size, plan.chunk_size)) ** 2
+        total += recomputed * teacher * problem.needs_grad + (1 + teacher) * reads
+    return total

@@ -19,6 +19,7 @@ from vp_xent.config import (
     LossConfig,
     Operands,
     Targets,
+    Teacher,
     acc_dtype_of,
 )
 from vp_xent.distributed import dtensor, tags
@@ -113,6 +114,88 @@ def check_linear_call(
         **others,
     )
     return LinearCall(Operands(hidden, weight, bias), buffer, targets, config, split)
+
+
+def check_teacher(
+    call: LinearCall,
+    teacher: Teacher,
+    shard: VocabShard | None,
+    *,
+    beta: float,
+    hard_weight: float,
+    vocab_size: int | None,
+    hidden_mode: str,
+) -> LinearCall:
+    """Check a distillation's own arguments, and add them to the student's checked `call`."""
+    if not isinstance(teacher, Teacher):
+        raise TypeError(f"teacher must be a vp_xent.Teacher, got {type(teacher).__name__}")
+    if call.targets.temperatures is not None:
+        raise TypeError("temperature must be a number for a distillation, got a tensor")
+    config, student, cap = call.config, call.operands, teacher.softcap
+    try:
+        weight = dtensor.own_rows("weight", teacher.weight, shard)
+        bias = dtensor.own_rows("bias", teacher.bias, shard)
+        hidden = dtensor.local_hidden(teacher.hidden, hidden_mode, shard).local
+        require_tensor("weight", weight, FLOATS)
+        if weight.dim() != 2 or weight.shape[0] or student.weight.shape[0]:
+            check_weight(weight, None)
+        require_same_device("weight", weight, "the student's weight", student.weight)
+        dtype = check_operands(hidden, weight, bias)
+        tokens = student.hidden.shape[:-1]
+        _require_shape("hidden", hidden, (*tokens, weight.shape[1]), "for the student's tokens")
+        config = config._replace(
+            teacher_logit_scale=options.factor("logit_scale", teacher.logit_scale),
+            teacher_softcap=None if cap is None else options.factor("softcap", cap),
+            teacher_temperature=options.factor(
+                "temperature",
+                config.temperature if teacher.temperature is None else teacher.temperature,
+            ),
+        )
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind("teacher." + error.args[0]) from None
+
+    # Both heads' logits are compared in one dtype.
+    is_mixed = (dtype == torch.float64) != (config.dtype == torch.float64)
+    config = config._replace(
+        beta=options.number("beta", beta, 0, 1),
+        hard_weight=options.number("hard_weight", hard_weight, 0, 1),
+        teacher_dtype=acc_dtype_of(config.dtype) if is_mixed else dtype,
+        vocab_size=_shared_classes(config, teacher.weight, weight.shape[0], vocab_size),
+    )
+    targets = call.targets._replace(
+        teacher_hidden=_constant(hidden),
+        teacher_weight=_constant(weight),
+        teacher_bias=None if bias is None else _constant(bias),
+    )
+    return call._replace(targets=targets, config=config)
+
+
+def _shared_classes(config: LossConfig, weight: Tensor, rows: int, vocab_size: int | None) -> int:
+    """Check that the teacher's `rows` hold the student's classes, and return the vocabulary."""
+    start, stop = config.bounds[config.rank : config.rank + 2]
+    own = tags.shard_of(weight) or (None if config.compiled else tags.source_shard(weight))
+    if own is not None and own._bounds[:-1] != config.bounds[:-1]:
+        raise ValueError(
+            f"teacher.weight is sharded at {list(own._bounds)}, but the student's at "
+            f"{list(config.bounds)}: give both modules the same vocab_size and group"
+        )
+    has_padding = vocab_size is not None or config.vocab_size < config.bounds[-1]
+    classes = config.vocab_size
+    if vocab_size is not None:
+        classes = options.integer("vocab_size", vocab_size, 1, classes)
+    if rows != stop - start and not (has_padding and classes <= min(stop, start + rows)):
+        raise ValueError(
+            f"teacher.weight has {rows} rows, but weight has {stop - start}. Both must hold the "
+            "same classes. If they only pad one vocabulary differently, pass its vocab_size"
+        )
+    return classes
+
+
+def _constant(value: Tensor) -> Tensor:
+    """Detach `value`. Autograd cannot save a tensor from inference mode, so that one is copied."""
+    needs_copy = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    return value.clone() if needs_copy and value.is_inference() else value.detach()
 
 
 def check_token_function(

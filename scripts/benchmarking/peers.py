@@ -1,5 +1,6 @@
 """Call each library's loss. All are imported late, since any may be missing."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -13,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import loss_parallel
 
-from benchmarking.problem import Loss, Problem, TrainerProblem
+from benchmarking.problem import DistillationProblem, Loss, Problem, TrainerProblem
 
 OURS = "vp_xent"
 PACKAGES: tuple[str, ...] = (
@@ -200,6 +201,50 @@ TRAINER_PEERS = {
     f"{OURS}-stats": Peer({"through_stats": True}, shards=True),
     "trl": Peer(_trl),
     "compile": Peer(_compiled_trainer),
+}
+
+
+def _compiled_distillation(problem: Problem, _: object) -> MeanLoss:
+    assert isinstance(problem, DistillationProblem)
+    beta = problem.settings.beta
+
+    def divergences(hidden: Tensor, weight: Tensor, _: Tensor) -> Tensor:
+        log_s = F.linear(hidden, weight).float().log_softmax(1)
+        log_t = F.linear(*problem.teacher).float().log_softmax(1)
+        if beta in (0, 1):
+            log_p, log_q = (log_s, log_t) if beta else (log_t, log_s)
+            return (log_p.exp() * (log_p - log_q)).sum(1)
+        log_m = torch.logaddexp(log_t + math.log(beta), log_s + math.log1p(-beta))
+        terms = beta * log_t.exp() * (log_t - log_m) + (1 - beta) * log_s.exp() * (log_s - log_m)
+        return terms.sum(1)
+
+    return torch.compile(_averaged(divergences, problem), fullgraph=True, dynamic=False)
+
+
+def _trl_distillation(problem: Problem, _: object) -> MeanLoss:
+    from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
+
+    assert isinstance(problem, DistillationProblem)
+    others = None, *problem.teacher, None, problem.settings.beta
+    return _averaged(lambda x, w, _: ChunkedDivergenceFunction.apply(x, w, *others)[0], problem)
+
+
+def _liger_distillation(problem: Problem, _: object, chunked: bool) -> MeanLoss:
+    from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
+    from liger_kernel.transformers import LigerFusedLinearJSD
+
+    assert isinstance(problem, DistillationProblem)
+    beta = problem.settings.beta
+    loss = LigerFusedLinearJSDLoss(0.0, 1.0, beta) if chunked else LigerFusedLinearJSD(beta)
+    return lambda hidden, weight, target: loss(hidden, weight, *problem.teacher, target)
+
+
+DISTILLATION_PEERS = {
+    OURS: Peer({}, shards=True),
+    "trl": Peer(_trl_distillation),
+    "liger": Peer(partial(_liger_distillation, chunked=False), needs_gpu=True),
+    "liger-chunked": Peer(partial(_liger_distillation, chunked=True), needs_gpu=True),
+    "compile": Peer(_compiled_distillation),
 }
 
 

@@ -63,6 +63,8 @@ class Settings:
     entropy: bool
     candidates: int
     call: str | None  # "sft" or "rl", for a `TrainerProblem`
+    teacher: int  # its hidden size, for a `DistillationProblem`; or 0
+    beta: float
     options: dict[str, Any]
 
     @property
@@ -273,6 +275,46 @@ class TrainerProblem(Problem):
         stats: Any = vp_xent.reference.linear_token_stats(*inputs, entropy=True, **options)
         tensors = (each[tokens] for each in self._tensors)
         return self._losses(stats.logprob, stats.entropy, *tensors) * self.valid[tokens]
+
+
+class DistillationProblem(Problem):
+    """Holds a student, and a wider teacher whose further features move each logit by about 1."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        hidden, weight = self._whole["dX"], self._whole["dW"]
+        more = self.settings.teacher - hidden.shape[1]
+        if more <= 0:
+            raise NotImplementedError("the teacher must be wider than the student")
+        self._whole_teacher = [
+            torch.cat([own, (size * torch.randn(len(own), more, device=own.device)).to(own)], 1)
+            for own, size in ((hidden, 1), (weight, more**-0.5))
+        ]
+        self.teacher = self._whole_teacher[0], self._whole_teacher[1][self._rows]
+
+    def ours(self, **others: Any) -> Tensor:
+        inputs = self.hidden, self.weight, self.target, vp_xent.Teacher(*self.teacher)
+        options: dict[str, Any] = {"shard": self.shard, "beta": self.settings.beta}
+        options |= self.settings.options
+        return self._weighed(vp_xent.linear_distillation_loss(*inputs, **options).loss)
+
+    def floor(self) -> Callable[[], None]:
+        student, (hidden, weight) = super().floor(), self.teacher
+        weight = F.pad(weight, (0, 0, 0, -len(weight) % 8))
+
+        def floor() -> None:
+            for block in hidden.split(_FLOOR_TOKENS):
+                torch.mm(block, weight.T)
+            student()
+
+        return floor
+
+    def _exact_losses(self, leaves: Results, tokens: slice, options: dict[str, Any]) -> Tensor:
+        hidden, weight = self._whole_teacher
+        teacher = vp_xent.Teacher(hidden[tokens].double(), weight.double())
+        inputs = leaves["dX"], leaves["dW"], self.target[tokens], teacher
+        beta = self.settings.beta
+        return vp_xent.reference.linear_distillation_loss(*inputs, beta=beta, **options).loss
 
 
 class LogitsProblem(Problem):

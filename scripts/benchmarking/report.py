@@ -131,7 +131,7 @@ def _panel(axes: Any, points: dict[str, Row]) -> dict[str, Any]:
         return {}
     handles = {"floor": axes.axhline(1, color="grey", linestyle="--", linewidth=1)}
     for peer, row in points.items():
-        marker, colour = _STYLES[peer]
+        marker, colour = _STYLES.get(peer, ("x", "k"))
         (handles[peer if row["exact"] else f"{peer} (approximate)"],) = axes.loglog(
             max(row["gib"], _LEAST_GIB),
             row["time"],

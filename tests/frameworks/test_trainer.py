@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import os
+import re
 import runpy
 import sys
 
@@ -13,6 +14,7 @@ import torch
 from tests.frameworks.models import RELEASE, assert_same_step, batch, build, step, transformers
 from tests.harness import DEVICE, each, error
 from tests.patching import fused, is_lazy, warns_once
+from tests.processes import torchrun
 from vp_xent.integrations.transformers import patch, unpatch
 
 accelerate = pytest.importorskip("accelerate")
@@ -158,3 +160,20 @@ def test_the_example_follows_the_stock_curve(pytestconfig, monkeypatch):
     print(got, want)
     assert got == pytest.approx(want, abs=1e-3)
     assert got[-1] < got[0] - 0.1
+
+
+def test_the_distillation_example_follows_the_dense_curve(pytestconfig, monkeypatch):
+    """This test downloads the real GPT-2."""
+    try:
+        transformers.AutoConfig.from_pretrained("openai-community/gpt2")
+    except OSError:
+        pytest.skip("GPT-2 cannot be downloaded")
+    train = runpy.run_path(str(pytestconfig.rootpath / "examples/distill.py"))["main"]
+    monkeypatch.setattr(sys, "argv", ["distill.py", "--steps=12", "--dense"])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # Each device has its own seeds.
+    want = train()
+    sys.argv.pop()
+    assert train() == pytest.approx(want, abs=1e-3)
+    printed = torchrun(2, "examples.distill", "--steps=12", CUDA_VISIBLE_DEVICES="").stdout
+    assert list(map(float, re.findall(r"KL (.*)", printed))) == pytest.approx(want, abs=1e-3)
+    assert want[-1] < want[0] - 2

@@ -3,7 +3,7 @@
 import torch.distributed as dist
 from hypothesis import given
 
-from tests.cases import cases, check_case, seeded
+from tests.cases import cases, check_case, draw_distillation, seeded
 from tests.harness import DEVICE
 from tests.logit_cases import check_loss, logit_cases
 
@@ -30,6 +30,12 @@ def drawn_once(world, strategy, examples):
 def test_random_calls(world, backend):
     examples = 60 if backend == "torch" and DEVICE == "cpu" else 20
     for case in drawn_once(world, cases(backend, world.size), examples):
+        check_case(case, world.group)
+
+
+def test_random_calls_with_a_teacher(world, backend):
+    examples = 40 if backend == "torch" and DEVICE == "cpu" else 10
+    for case in drawn_once(world, cases(backend, world.size, draw_distillation), examples):
         check_case(case, world.group)
 
 

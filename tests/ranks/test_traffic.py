@@ -19,7 +19,7 @@ from vp_xent.cli import forecast
 
 N, H = 300, 64  # 1 to 4 ranks divide N
 GATHER, REDUCE, SCATTER = "all-gather", "all-reduce", "reduce-scatter"
-HEADER = GATHER, 416
+HEADER = GATHER, 672
 MODES = "replicated", "sequence", "partial"
 
 # The group's own methods, under torch 2.11's names and 2.13's. Every function ends in these,

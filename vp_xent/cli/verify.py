@@ -274,6 +274,20 @@ def _token_loss(bench: Bench) -> Errors:
     )
 
 
+def _distillation(bench: Bench, **options: Any) -> Errors:
+    teacher = vp_xent.Teacher(bench.hidden.flip(1)[:, 8:], bench.weight[:, 8:].clone())
+    own = teacher._replace(weight=teacher.weight[bench.rows])
+    exact = vp_xent.Teacher(teacher.hidden.double(), teacher.weight.double())
+    how = options | bench.how
+    how["memory_budget"] = 2**20 + 3 * bench.logit_bytes
+    return bench.compare(
+        lambda x, w: [vp_xent.linear_distillation_loss(x, w, bench.target, own, **how).loss],
+        lambda x, w: [reference.linear_distillation_loss(x, w, bench.target, exact, **options)[0]],
+        (bench.hidden, ...),
+        (bench.weight, bench.rows),
+    )
+
+
 def _on_logits(bench: Bench) -> Errors:
     how: dict[str, Any] = bench.how | {"label_smoothing": 0.1}
     return bench.compare(
@@ -323,6 +337,8 @@ TRIALS: list[tuple[str, torch.dtype, Callable[[Bench], Errors]]] = [
     ("loss into a gradient buffer", BF16, _buffered),
     ("per-token statistics", BF16, _statistics),
     ("per-token loss of the caller's", BF16, _token_loss),
+    ("distillation", BF16, _distillation),
+    ("distillation with a mixture", BF16, partial(_distillation, beta=0.5, hard_weight=0.2)),
     ("loss on existing logits", BF16, _on_logits),
     ("softmax and log_softmax", FP32, _softmax),
     ("tied modules and clipping", FP32, _modules),

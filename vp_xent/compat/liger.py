@@ -1,4 +1,4 @@
-"""This module replaces the fused linear cross-entropy of `liger_kernel`, as of release 0.8.7."""
+"""This module replaces the fused linear cross-entropy and JSD of `liger_kernel` 0.8.7."""
 
 from dataclasses import dataclass
 from typing import Any, cast
@@ -6,12 +6,21 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from vp_xent import TokenStats, linear_cross_entropy, linear_token_loss, linear_token_stats, options
+from vp_xent import (
+    Teacher,
+    TokenStats,
+    linear_cross_entropy,
+    linear_distillation_loss,
+    linear_token_loss,
+    linear_token_stats,
+    options,
+)
 
 __all__ = [
     "CrossEntropyOutput",
     "LigerFusedLinearCrossEntropyFunction",
     "LigerFusedLinearCrossEntropyLoss",
+    "LigerFusedLinearJSD",
     "liger_fused_linear_cross_entropy",
 ]
 
@@ -153,6 +162,40 @@ def liger_fused_linear_cross_entropy(
     if return_predicted_tokens:
         out.predicted_tokens = cast(Tensor, stats.top_ids)[..., 0]
     return out
+
+
+class LigerFusedLinearJSD(nn.Module):
+    """Returns the mean of the generalised Jensen-Shannon divergence over the scored tokens."""
+
+    def __init__(
+        self,
+        jsd_beta: float = 0.5,
+        ignore_index: int = -100,
+        temperature: float = 1.0,
+        accum_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _check_supported(None, 0, "mean", accum_dtype)
+        self.jsd_beta, self.ignore_index = jsd_beta, ignore_index
+        self.temperature, self.accum_dtype = temperature, accum_dtype
+
+    def forward(
+        self,
+        student_input: Tensor,
+        student_weight: Tensor,
+        teacher_input: Tensor,
+        teacher_weight: Tensor,
+        shift_labels: Tensor | None = None,
+    ) -> Tensor:
+        """Take [N, H] and [V, H] for each head. The labels, [N], only say which tokens count."""
+        if shift_labels is None:
+            target = student_input.new_zeros(student_input.shape[:-1], dtype=torch.int64)
+        else:
+            target = torch.where(shift_labels == self.ignore_index, -100, 0)
+        inputs = student_input, student_weight, target, Teacher(teacher_input, teacher_weight)
+        return linear_distillation_loss(
+            *inputs, beta=self.jsd_beta, temperature=self.temperature
+        ).loss
 
 
 def _mean_divisor(target: Tensor, ignore_index: int, ce_weight: Tensor | None = None) -> Tensor:

@@ -70,6 +70,14 @@ class DenseAccumulator(WgradAccumulator):
                 else:
                     cublas.gemm_and_downcast(a, scaled_x, out, scratch, self.scale)
 
+    def raise_scale(self, scale: Tensor | None) -> None:
+        """Make `self.scale` at least `scale`, in place, and restate the sums so far against it."""
+        assert scale is not None and self.scale is not None
+        scale = torch.maximum(scale, self.scale)
+        for _, part in self._parts:
+            part *= self.scale / scale
+        self.scale.copy_(scale)
+
     def free_memory(self) -> Tensor | None:
         head = self._head
         return (
@@ -185,7 +193,7 @@ def wgrad_scale(head: Head, tokens: Tokens, row_scale: Tensor) -> Tensor | None:
         return None
     hidden = head.hidden if head.gathered_hidden is None else head.gathered_hidden
     peaks = row_absmax(hidden).flatten()[tokens.positions] * row_scale.abs()
-    return fp16_scale_for(torch.where(tokens.labels >= 0, peaks, 0).max())
+    return fp16_scale_for(torch.where(tokens.labels >= 0, peaks, 0).max().clamp(min=1e-37))
 
 
 def _rows_in_place(head: Head) -> int:

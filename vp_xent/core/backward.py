@@ -40,7 +40,7 @@ def backward_chunk(
     """
     backend, dx, dw = head.batch.backend, sinks.dx, sinks.dw
     x_scale = row_scale if dw is None or dw.scale is None else row_scale / dw.scale
-    if recompute is not None and head.recomputed_blocks:
+    if recompute is not None:
         _backward_in_blocks(head, tokens, dlogits, row_scale, x_scale, sinks, recompute)
         return
 

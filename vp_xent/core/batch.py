@@ -33,11 +33,11 @@ class Batch:
             softcap_scale=None if config.softcap is None else config.logit_scale / config.softcap,
             stores_shifted=config.label_smoothing > 0 or config.entropy_requires_grad,
             extra=config.has_extra_stats,
-            entropy_sum=config.entropy,
+            entropy_sum=config.entropy and config.has_extra_stats,
             logit_sum=config.mean_logit or config.label_smoothing > 0,
             square_sum=config.log_sum_sq_prob,
             max_logit=config.is_top1 or config.top_k > 0,
-            logits=config.top_k > 0,
+            logits=config.top_k > 0 or targets.teacher_weight is not None,
         )
         self.class_weight = targets.class_weight  # of the whole vocabulary
         if self.class_weight is not None:
@@ -54,6 +54,16 @@ class Batch:
             ids = torch.cat([labels, candidates], 1).masked_fill_(labels < 0, -1)
             tokens = tokens._replace(picked_ids=ids)
         self.tokens = tokens
+
+    def of_teacher(self) -> "Batch":
+        """Return the same tokens under the teacher's dtype, scale, cap and temperature."""
+        config = self.config._replace(
+            dtype=self.config.teacher_dtype,
+            logit_scale=self.config.teacher_logit_scale,
+            softcap=self.config.teacher_softcap,
+            temperature=self.config.teacher_temperature,
+        )
+        return Batch(self.targets, config, self.backend, self.tokens._replace(logit_scale=None))
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Return uninitialised memory on the call's device, in acc_dtype by default."""
@@ -100,6 +110,9 @@ def begin_batch(
         hidden = IndexedRows.of(operands.hidden, tokens.positions) if is_replicated else None
         weight = cut(operands.weight, slice(0, batch.local_vocab)) if config.module_weight else None
         header.add_sketch(backend.write_sketch, hidden, weight)
+        if is_replicated and targets.teacher_hidden is not None:
+            hidden = IndexedRows.of(targets.teacher_hidden, tokens.positions)
+            header.add_sketch(backend.write_sketch, hidden, name="teacher.hidden")
     if votes := selection.needs_vote(config.backend, group):
         header.add_vote(WORST_FIRST.index(backend.name))
     header.send()

@@ -16,12 +16,18 @@ class Head:
     """Holds the operands and the plan of one fused call. It never changes."""
 
     def __init__(
-        self, batch: Batch, operands: Operands, plan: Plan, gathered_hidden: Tensor | None = None
+        self,
+        batch: Batch,
+        operands: Operands,
+        plan: Plan,
+        gathered_hidden: Tensor | None = None,
+        gathered_teacher: Tensor | None = None,
     ) -> None:
-        """In sequence mode, `gathered_hidden` is all ranks' hidden states, [ranks, ..., H]."""
+        """In sequence mode, the last two are all ranks' hidden states, [ranks, ..., H]."""
         self.batch, self.plan, self.dtype = batch, plan, batch.config.dtype
         self.hidden, self.weight = operands.hidden, operands.weight
-        self.gathered_hidden, self.hidden_size = gathered_hidden, self.weight.shape[1]
+        self.gathered_hidden, self.gathered_teacher = gathered_hidden, gathered_teacher
+        self.hidden_size = self.weight.shape[1]
         self.local_tokens = math.prod(self.hidden.shape[:-1])
         first = batch.config.rank * self.local_tokens * (batch.config.hidden_mode == "sequence")
         self.local_positions = slice(first, first + self.local_tokens)  # of the tokens in `hidden`
@@ -70,6 +76,14 @@ class Head:
         else:
             padded = self.batch.empty(rows, width, dtype=self.dtype)
         return padded if width == cols else padded[:, :cols]
+
+    @cached_property
+    def teacher(self) -> "Head":
+        """Return the second head of a distillation, for the same tokens and classes."""
+        given = self.batch.targets
+        assert given.teacher_hidden is not None and given.teacher_weight is not None
+        operands = Operands(given.teacher_hidden, given.teacher_weight, given.teacher_bias)
+        return Head(self.batch.of_teacher(), operands, self.plan, self.gathered_teacher)
 
     @cached_property
     def _hidden_rows(self) -> IndexedRows:

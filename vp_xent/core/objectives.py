@@ -18,13 +18,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vp_xent.config import STATS, TOKEN_LOSS
-from vp_xent.core import token_function
+from vp_xent.config import TOKEN_LOSS
+from vp_xent.core import forward, token_function
 from vp_xent.core.batch import Batch
 from vp_xent.core.forward import SoftmaxStats
 from vp_xent.core.head import Head
+from vp_xent.distributed.rank_check import Header
 from vp_xent.kernels import api
-from vp_xent.kernels.api import MIN_LOGPROB, ROW_SCALE, DlogitsCoefs, Tokens, cut
+from vp_xent.kernels.api import (
+    MIN_LOGPROB,
+    ROW_SCALE,
+    DlogitsCoefs,
+    StoredLogits,
+    Tokens,
+    VocabBlock,
+    cut,
+)
 from vp_xent.kernels.logit_math import softcap_grad
 
 # Where a bound is needed before any log-sum-exp is known, none is taken to be larger than this.
@@ -37,7 +46,7 @@ _MAX_LOG_ERROR = 0.5
 
 
 class Results(NamedTuple):
-    """Holds a call's results, or their gradients: the loss, or the fields of `TokenStats`."""
+    """Holds a call's results, or their gradients: the loss, and the public tuples' fields."""
 
     loss: Tensor | None = None
     logprob: Tensor | None = None
@@ -49,6 +58,8 @@ class Results(NamedTuple):
     is_top1: Tensor | None = None
     mean_logit: Tensor | None = None
     log_sum_sq_prob: Tensor | None = None
+    divergence: Tensor | None = None
+    cross_entropy: Tensor | None = None
 
 
 class StatGrads(NamedTuple):
@@ -74,6 +85,29 @@ class Objective(ABC):
     def divisor(self) -> Tensor:
         """Return the 0-d tensor that divides all results and gradients. NaN there spoils them."""
 
+    def allocate_stats(self) -> SoftmaxStats:
+        return SoftmaxStats.allocate(self.batch)
+
+    def forward_chunk(
+        self, head: Head, tokens: Tokens, header: Header, out: Tensor, stats: SoftmaxStats
+    ) -> tuple[Tokens, StoredLogits | None]:
+        """Run `core.forward.forward_chunk`. Only distillation, with two heads, has another."""
+        return forward.forward_chunk(head, tokens, header, out, stats)
+
+    def recompute_dlogits(
+        self,
+        head: Head,
+        tokens: Tokens,
+        stats: SoftmaxStats,
+        coefs: DlogitsCoefs,
+        x: Tensor,
+        block: VocabBlock,
+        out: Tensor,
+    ) -> None:
+        """Write a chunk's `dlogits` for a block of classes that forward has not saved."""
+        self.batch.backend.recompute_dlogits(x, block, tokens, coefs, out)
+        self.batch.backend.fix_dlogits(out, block, tokens, coefs)
+
     def after_forward(self, tokens: Tokens, stats: SoftmaxStats, waited: bool) -> None:
         """See a chunk's `stats`. Unless the host has `waited`, it may hold ignored rows."""
         return
@@ -88,9 +122,9 @@ class Objective(ABC):
     ) -> StatGrads:
         """Return the gradients of a chunk's `stats`, given those of the whole call's results."""
 
-    def row_scale_bound(self, divisor: Tensor) -> Tensor:
-        """Bound each row's gradient, [N], before forward has run. Gradient in forward needs it."""
-        raise TypeError(f"{type(self).__name__} cannot compute its gradient in forward")
+    def row_scale_bound(self, divisor: Tensor) -> Tensor | None:
+        """Bound each row's gradient, [N], before forward has run, if that can be done."""
+        return None
 
     def dlogits(
         self,
@@ -193,7 +227,7 @@ class Loss(Objective):
             smoothing=self._on_all * grad if self._on_all else None,
         )
 
-    def row_scale_bound(self, divisor: Tensor) -> Tensor:
+    def row_scale_bound(self, divisor: Tensor) -> Tensor | None:
         grad = _times(1 / divisor, self._token_weight)
         others = 2 * (
             self._on_all * _total_class_weight(self.batch) + self.config.z_loss * _MAX_LSE
@@ -295,11 +329,6 @@ class TokenLoss(Stats):
             entropy=g.get("entropy"),
             candidates=g.get("candidate_logprobs"),
         )
-
-
-def objective_of(batch: Batch) -> Objective:
-    reduction = batch.config.reduction
-    return (Stats if reduction == STATS else TokenLoss if reduction == TOKEN_LOSS else Loss)(batch)
 
 
 def _general_dlogits(

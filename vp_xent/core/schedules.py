@@ -26,11 +26,11 @@ from vp_xent.core import accumulators
 from vp_xent.core.accumulators import WgradAccumulator, wgrad_scale
 from vp_xent.core.backward import DgradReducer, GradSinks, backward_chunk
 from vp_xent.core.batch import Batch
-from vp_xent.core.forward import SoftmaxStats, forward_chunk
+from vp_xent.core.forward import SoftmaxStats
 from vp_xent.core.head import Head
 from vp_xent.core.objectives import Objective, Results
 from vp_xent.distributed.rank_check import Header, call_number, may_wait, stamped_all_reduce
-from vp_xent.kernels.api import DlogitsCoefs, StoredLogits, Tokens, VocabBlock, cut
+from vp_xent.kernels.api import DlogitsCoefs, StoredLogits, Tokens, cut
 from vp_xent.planner import MIN_BLOCK_N
 
 _known_counts = WeakTensorKeyDictionary()  # the values of `Saved.num_rows` that are on a device
@@ -51,6 +51,7 @@ class Saved(NamedTuple):
     row_stats: Tensor | None = None
     extra_stats: Tensor | None = None
     gathered_hidden: Tensor | None = None
+    gathered_teacher: Tensor | None = None
     num_rows: Tensor | None = None  # 0-d: the compacted rows that forward worked on
     headers: Tensor | None = None  # all ranks', for the stamp on dX
     # Gradient in forward has these: the gradients for a `grad_output` of 1.
@@ -73,12 +74,12 @@ def forward_and_save(
     batch: Batch, head: Head, header: Header, objective: Objective
 ) -> tuple[Results, Saved]:
     """Run forward for save and recompute."""
-    stats, divisor = SoftmaxStats.allocate(batch), header.nan_if_invalid(objective.divisor())
+    stats, divisor = objective.allocate_stats(), header.nan_if_invalid(objective.divisor())
     saved, start = allocate_saved(batch, head, stats, header.all_fields, divisor), 0
     while start < header.num_valid:  # The wait, in the first chunk, may lower that count.
         tokens = batch.tokens.chunk(start, min(start + head.plan.chunk_size, header.num_valid))
         exp_logits, start = _saved_rows(head, saved, tokens), start + head.plan.chunk_size
-        tokens, stored = forward_chunk(head, tokens, header, exp_logits, stats)
+        tokens, stored = objective.forward_chunk(head, tokens, header, exp_logits, stats)
         if stored is not None and saved.maxima is not None:
             _save_maxima(stored, saved.maxima[:, tokens.rows])
         del stored
@@ -129,7 +130,10 @@ def backward_and_recompute(
             estimate = table[0] if head.uses_max_estimate else None
             stored = StoredLogits(head.fp16_shift, max_estimate=estimate, tile_maxima=table[1:])
             _fix_dlogits(head, tokens, dlogits, own, stored)
-        recompute = partial(_recompute_dlogits, batch, tokens, own)
+        recompute = None
+        if head.recomputed_blocks:
+            own_stats = stats.chunk(tokens.rows)
+            recompute = partial(objective.recompute_dlogits, head, tokens, own_stats, own)
         sinks = GradSinks(dx, dw, dbias)
         backward_chunk(head, tokens, dlogits, cut(row_scale, tokens.rows), sinks, recompute)
         if dx is not None:
@@ -147,28 +151,32 @@ def forward_with_grads(
     batch: Batch, head: Head, header: Header, objective: Objective
 ) -> tuple[Results, Saved]:
     """Run forward for gradient in forward, which does all the work."""
-    stats, divisor = SoftmaxStats.allocate(batch), header.nan_if_invalid(objective.divisor())
+    stats, divisor = objective.allocate_stats(), header.nan_if_invalid(objective.divisor())
     saved = allocate_saved(batch, head, stats, header.all_fields, divisor)
     everyone, one = batch.tokens, batch.empty().fill_(1)
     unit_grad = Results(logprob=one) if batch.config.reduction == STATS else Results(loss=one)
 
-    dx, scale = None, None
+    dx = None
     if saved.hidden_scales is not None:
         saved.hidden_scales[everyone.positions] = (everyone.labels >= 0).to(batch.acc_dtype)
         scales = saved.hidden_scales if head.hidden.dtype == torch.float16 else None
         dx = DgradReducer(
             head, header.num_valid, header.all_fields, None, saved.grad_hidden, scales
         )
-    if saved.weight_scale is not None:  # It must suit all chunks, so it comes from a bound.
-        scale = wgrad_scale(head, everyone, objective.row_scale_bound(divisor) / 2**head.fp16_shift)
+    # A float16 dW has one scale for all chunks. It comes from a bound, or else grows as they come.
+    bound = None if saved.weight_scale is None else objective.row_scale_bound(divisor)
+    if saved.weight_scale is not None and bound is not None:
+        scale = wgrad_scale(head, everyone, bound / 2**head.fp16_shift)
         saved.weight_scale.fill_(1 if scale is None else scale)
+    elif saved.weight_scale is not None:
+        saved.weight_scale.zero_()
     dw = _accumulator_in(head, saved)
     sinks = GradSinks(dx, dw, None if saved.grad_bias is None else saved.grad_bias.zero_())
 
     exp_logits, start = head.new_matrix(head.plan.chunk_size, batch.local_vocab), 0
     while start < header.num_valid:  # The wait, in the first chunk, may lower that count.
         tokens = everyone.chunk(start, min(start + head.plan.chunk_size, header.num_valid))
-        tokens, stored = forward_chunk(head, tokens, header, exp_logits, stats)
+        tokens, stored = objective.forward_chunk(head, tokens, header, exp_logits, stats)
         if not tokens.size:
             break
         dlogits, start = cut(exp_logits, slice(0, tokens.size)), start + head.plan.chunk_size
@@ -177,6 +185,8 @@ def forward_with_grads(
         if stored is not None:
             _fix_dlogits(head, tokens, dlogits, coefs, stored)
         del stored
+        if bound is None and isinstance(dw, accumulators.DenseAccumulator) and head.fp16_shift:
+            dw.raise_scale(wgrad_scale(head, tokens, row_scale))
         backward_chunk(head, tokens, dlogits, row_scale, sinks)
         if dx is not None:
             dx.wait_and_store()
@@ -259,13 +269,14 @@ def allocate_saved(
         width = round_up(head.saved_cols.stop * saves, ROW_ALIGNMENT)
         # The plan decides this, and not this rank's classes. A retained graph repeats the forward
         # if it has overwritten `exp_logits`, and all ranks must do that together.
-        if saves and stats.extra is not None and head.plan.saved_cols > 0:
+        if saves and batch.epilogue.extra and head.plan.saved_cols > 0:
             fields["exp_logits"] = batch.empty(n, width, dtype=head.dtype)
             fields["maxima"] = batch.empty(1 + ceil_div(head.saved_cols.stop, MIN_BLOCK_N), n)
         else:
             fields["dlogits"] = batch.empty(n, width, dtype=head.dtype)
         fields["row_stats"], fields["extra_stats"] = stats.row_stats, stats.extra
         fields["gathered_hidden"] = head.gathered_hidden
+        fields["gathered_teacher"] = head.gathered_teacher
         count_device = divisor.device if config.compiled else "cpu"
         fields["num_rows"] = torch.empty((), dtype=torch.int64, device=count_device)
         if config.hidden_requires_grad and config.hidden_mode != "partial":
@@ -301,16 +312,10 @@ def _fix_dlogits(
         # The entropy's gradient may need the logits again. If it does not, the GEMM gets 0 rows.
         head.batch.backend.gather_rows(x := head.gather(tokens))
         tokens = tokens._replace(num_valid=tokens.num_valid[:1] * coefs.needs_logits)
-        _recompute_dlogits(
-            head.batch, tokens, coefs, x.out, head.block(head.saved_cols), exp_logits
+        head.batch.backend.recompute_dlogits(
+            x.out, head.block(head.saved_cols), tokens, coefs, exp_logits
         )
-
-
-def _recompute_dlogits(
-    batch: Batch, tokens: Tokens, coefs: DlogitsCoefs, x: Tensor, block: VocabBlock, out: Tensor
-) -> None:
-    batch.backend.recompute_dlogits(x, block, tokens, coefs, out)
-    batch.backend.fix_dlogits(out, block, tokens, coefs)
+        head.batch.backend.fix_dlogits(exp_logits, block, tokens, coefs)
 
 
 def _save_maxima(stored: StoredLogits, table: Tensor) -> None:

@@ -29,7 +29,9 @@ from vp_xent.kernels.checksums import checksum
 # These are a header's int64 fields. `summarize_ids` gives the first four, and each checksum takes
 # two. _DIGEST packs the digest, whether the rank waits, and the call's number in its lowest bits.
 _COUNT, _LOWEST, _HIGHEST, _IDS_CHECKSUM, _CHECKSUMS = range(5)
-_VOTE, _DIGEST, _SKETCH = 14, 15, 16
+_VOTE, _DIGEST, _TEACHER_SKETCH = 14, 15, 16
+_SKETCH = _TEACHER_SKETCH + drift.SAMPLED_TOKENS
+_SKETCH_OF = {"hidden": _SKETCH, "teacher.hidden": _TEACHER_SKETCH}
 NUM_FIELDS = _SKETCH + drift.SKETCH_SIZE // 2
 HEADER_BYTES = 8 * NUM_FIELDS
 
@@ -70,7 +72,8 @@ class Header:
         self.num_valid = num_ids  # This counts all tokens, until `wait` has learnt better.
         self._ids_name, self._vocab_size = ids_name, vocab_size
         self._checksums: list[_Checksum] = []
-        self._has_hidden = self._has_weight = self._has_vote = False
+        self._sketched: list[str] = []  # the hidden states
+        self._has_weight = self._has_vote = False
         self._copy: _HostCopy | None = None
 
     def add_checksum(
@@ -89,17 +92,22 @@ class Header:
             out.copy_(torch.where(is_bad, torch.cat([is_bad, bits[first]]), out))
 
     def add_sketch(
-        self, write: Callable[..., None], hidden: IndexedRows | None, weight: Tensor | None
+        self,
+        write: Callable[..., None],
+        hidden: IndexedRows | None,
+        weight: Tensor | None = None,
+        name: str = "hidden",
     ) -> None:
         """Add the sketch of replicated `hidden` states, and of a module's `weight`, [V, H].
 
         `write` is a backend's `write_sketch`. The first field must count the valid tokens.
         """
-        self._has_hidden, self._has_weight = hidden is not None, weight is not None
+        self._sketched += [name] * (hidden is not None)
+        self._has_weight |= weight is not None
         if weight is not None and not weight.shape[0]:
             weight = weight.new_zeros(1, weight.shape[1])
-        if self._has_hidden or self._has_weight:
-            write(hidden, self.fields, weight, self.fields[_SKETCH:].view(torch.float32))
+        if hidden is not None or weight is not None:
+            write(hidden, self.fields, weight, self.fields[_SKETCH_OF[name] :].view(torch.float32))
 
     def add_vote(self, choice: int) -> None:
         """Add a number that may differ by rank. `wait` collects those of all in `votes`."""
@@ -128,8 +136,8 @@ class Header:
             self.num_valid = headers[0][_COUNT]
         for index, each in enumerate(self._checksums):
             _require_same_values(headers, _CHECKSUMS + 2 * index, each)
-        if self._has_hidden:
-            _require_same_hidden(headers)
+        for name in self._sketched:
+            _require_same_hidden(headers, name)
         if self._has_weight:
             _require_distinct_shards(headers)
 
@@ -152,8 +160,8 @@ class Header:
                 holds.append((headers[:, shared] == first[shared]).all())
         if self._has_vote:
             holds.append((headers[:, _VOTE] == first[_VOTE]).all())
-        if self._has_hidden:
-            distances = drift.hidden_drift(headers[:, _SKETCH:].view(torch.float32))
+        for name in self._sketched:
+            distances = drift.hidden_drift(headers[:, _SKETCH_OF[name] :].view(torch.float32))
             holds.append(distances.max() <= drift.HIDDEN_TOLERANCE)
         if self._has_weight:
             holds.append(~drift.duplicate_shards(headers[:, _SKETCH:].view(torch.float32)).any())
@@ -305,14 +313,14 @@ def _require_same_values(headers: list[list[int]], at: int, tensor: _Checksum) -
         )
 
 
-def _require_same_hidden(headers: list[list[int]]) -> None:
-    part = slice(_SKETCH, _SKETCH + drift.SAMPLED_TOKENS)
+def _require_same_hidden(headers: list[list[int]], name: str) -> None:
+    part = slice(_SKETCH_OF[name], _SKETCH_OF[name] + drift.SAMPLED_TOKENS)
     if all([header[part] == headers[0][part] for header in headers]):
         return
-    distance, rank = drift.hidden_drift(_sketches(headers)).max(0)
+    distance, rank = drift.hidden_drift(_sketches(headers, part.start)).max(0)
     if distance > drift.HIDDEN_TOLERANCE:
         raise ValueError(
-            f"ranks disagree on hidden: rank {rank}'s is about {distance:.0%} away from rank 0's, "
+            f"ranks disagree on {name}: rank {rank}'s is about {distance:.0%} away from rank 0's, "
             "which is more than rounding. Give all ranks the same seed and the same dropout masks, "
             f"and clip with vp_xent.clip_grad_norm_. {_SAME_TOKENS}"
         )
@@ -330,5 +338,5 @@ def _require_distinct_shards(headers: list[list[int]]) -> None:
         )
 
 
-def _sketches(headers: list[list[int]]) -> Tensor:
-    return torch.tensor([header[_SKETCH:] for header in headers], device="cpu").view(torch.float32)
+def _sketches(headers: list[list[int]], start: int = _SKETCH) -> Tensor:
+    return torch.tensor([header[start:] for header in headers], device="cpu").view(torch.float32)

@@ -38,6 +38,10 @@ _WORDING = {
     "hidden": "hidden's shape",
     "given": "which tensors are given",
     "on_cpu": "whether the tensors are on the CPU",
+    "teacher_dtype": "the teacher's dtype, after any autocast,",
+    "teacher_weight_dtype": "the dtype of teacher.weight",
+    "teacher_hidden_size": "the teacher's hidden size",
+    **{f"teacher_{x}": f"teacher.{x}" for x in ("logit_scale", "softcap", "temperature")},
     "num_candidates": "the number of candidates",
 }
 

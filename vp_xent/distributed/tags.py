@@ -72,7 +72,7 @@ def infer_shard(weight: object) -> VocabShard | None:
         return None
     if (shard := shard_of(weight)) is not None or is_dynamo_compiling():
         return shard
-    if (shard := _source_shard(weight)) is not None:
+    if (shard := source_shard(weight)) is not None:
         return shard
     # Nothing leads back from a deepcopy, or from a copy under `no_grad`. Only its shape tells.
     if _is_shaped_like_a_shard(weight):
@@ -112,7 +112,7 @@ def is_computed(weight: Tensor) -> bool:
     return tracing.ask(_is_computed, weight)
 
 
-def _source_shard(weight: Tensor) -> VocabShard | None:
+def source_shard(weight: Tensor) -> VocabShard | None:
     """Look at the storage, which `detach()` and `.data` share, and then up the autograd graph."""
     if weight.dim() != 2 or weight.layout != torch.strided:
         return None
@@ -137,7 +137,7 @@ def _may_communicate(node: Any) -> bool:
 
 
 def _has_sharded_input(weight: Tensor, inputs: list[Tensor]) -> bool:
-    found = any((shard_of(x) or _source_shard(x)) and x.shape == weight.shape for x in inputs)
+    found = any((shard_of(x) or source_shard(x)) and x.shape == weight.shape for x in inputs)
     if found and not weight.requires_grad and weight is not inputs[0]:
         # After a graph break, no autograd path would lead back to the parameter.
         raise ValueError("weight is made from a sharded parameter: pass its module's shard")

@@ -54,6 +54,16 @@ OFFSET, LOG2_SCALE, TARGET_GRAD, ROW_SCALE, LOSS, NUM_ROW_STATS = range(6)
 # MAX + LOG_SUM; kept apart, these two take no rounding from the size of the logits. From PICKED on
 # come the logits of `Tokens.ids`.
 LOGPROB, LSE, ENTROPY, LOG_SUM_SQ_PROB, IS_TOP1, TOTAL_LOGIT_SUM, MAX, LOG_SUM, PICKED = range(9)
+# The columns of distillation's `pair_stats`, [n, 12]. A sweep returns the first seven: the sums of
+# the divergence; of KL(s | m); of s * (z - row_max); of the exponentials at temperature 1 without
+# the target, and the target's own logit there; and of the gradient and its magnitude without the
+# pivot. Each head's (row_max, sum_exp) follow, and the scale that `dlogits` are divided by.
+DIVERGENCE, STUDENT_KL, MEAN_SHIFTED, HARD_SUM, HARD_TARGET, GRAD_SUM, GRAD_ABS_SUM = range(7)
+STUDENT_MAX, STUDENT_SUM, TEACHER_MAX, TEACHER_SUM, GRAD_SCALE, NUM_PAIR_STATS = range(7, 13)
+NUM_SWEEP_SUMS = STUDENT_MAX
+# A row has a pivot if its sum_exp is below PIVOT_SUM. All its other logits are then log(2) or more
+# below the maximum, so PIVOT_LOGIT finds the same class however a recomputation rounds.
+PIVOT_SUM, PIVOT_LOGIT = 1.5, -0.35
 
 _MaybeTensor = TypeVar("_MaybeTensor", Tensor, Tensor | None)
 
@@ -123,8 +133,8 @@ class Epilogue(NamedTuple):
 
     softcap_scale: float | None = None
     stores_shifted: bool = False
-    extra: bool = False  # There are `extra_stats`. Each flag below needs this one.
-    # Each of these fills a field of `TileStats`.
+    extra: bool = False  # There are `extra_stats`.
+    # Each of these fills a field of `TileStats`. All but the last need `extra`.
     entropy_sum: bool = False
     logit_sum: bool = False
     square_sum: bool = False
@@ -154,7 +164,7 @@ class TileStats(NamedTuple):
     logit_sum: Tensor | None  # of class_weight * z
     square_sum: Tensor | None  # of exp(s)**2
     max_logit: Tensor | None
-    logits: Tensor | None  # [n, tiles, BLOCK_N], for the top k; -inf beyond the last class
+    logits: Tensor | None  # [n, tiles, BLOCK_N]; -inf beyond the last class
 
     @classmethod
     def allocate(
@@ -255,6 +265,28 @@ class Logits(NamedTuple):
     start: int = 0  # the global id of the first class
     epilogue: Epilogue = Epilogue()
     class_weight: Tensor | None = None  # [width], contiguous, in acc_dtype
+
+
+class LogitPair(NamedTuple):
+    """Holds a student's and a teacher's logits for a block of classes, and how to compare them."""
+
+    student: Tensor  # [n, width or more], from `TileStats.logits`
+    teacher: Tensor
+    width: int
+    start: int  # the global id of the first class
+    epilogue: Epilogue  # the student's
+    beta: float
+    hard_weight: float
+    temperature: float  # the student's, by which its logits have been divided
+
+
+class Sweep(NamedTuple):
+    """Says what one pass over a `LogitPair` computes."""
+
+    values: bool = False  # the sums up to HARD_TARGET
+    grads: bool = False  # GRAD_SUM; and either `dlogits` or, without those, GRAD_ABS_SUM
+    dlogits: Tensor | None = None  # [n, width or less]. `fix_dlogits` must follow.
+    pivots: Tensor | None = None  # [n, 1] int64, all -1: gets the global id of each row's pivot
 
 
 class Backend(Protocol):
@@ -390,6 +422,13 @@ class Backend(Protocol):
 
     def bias_grad(self, dlogits: Tensor, row_scale: Tensor, labels: Tensor, out: Tensor) -> None:
         """Add `row_scale @ dlogits` to `out`, [V], which is contiguous and in acc_dtype."""
+
+    def sweep_logits(self, pair: LogitPair, tokens: Tokens, stats: Tensor, sweep: Sweep) -> Tensor:
+        """Return this rank's terms of the first `pair_stats`, [n, 7], given the others in `stats`.
+
+        A gradient needs STUDENT_KL if beta > 0, and the two HARD sums if hard_weight > 0.
+        `kernels/divergence.py` has the formulas.
+        """
 
     # These serve logits that already exist. They store no `exp_logits`, and copy nothing.
 

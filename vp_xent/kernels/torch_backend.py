@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vp_xent.config import FP16_SHIFT, SCALE_BLOCK, acc_dtype_of, ceil_div, spans
-from vp_xent.kernels import api, cublas, drift
+from vp_xent.config import FP16_SHIFT, SCALE_BLOCK, SWEEP_COPIES, acc_dtype_of, ceil_div, spans
+from vp_xent.kernels import api, cublas, divergence, drift
 from vp_xent.kernels.api import (
     ENTROPY_SUM,
     LOGIT_SUM,
@@ -19,9 +19,11 @@ from vp_xent.kernels.api import (
     DlogitsCoefs,
     Epilogue,
     IndexedRows,
+    LogitPair,
     Logits,
     RowGather,
     StoredLogits,
+    Sweep,
     TileStats,
     Tokens,
     VocabBlock,
@@ -262,6 +264,15 @@ class TorchBackend(api.Backend):
         for strip in spans(0, len(dlogits), self._block_m(dlogits.dtype)):
             for cols in spans(0, dlogits.shape[1], _BLOCK_N):
                 out[cols] += (dlogits[strip, cols] * row_scale[strip]).sum(0)
+
+    def sweep_logits(self, pair: LogitPair, tokens: Tokens, stats: Tensor, sweep: Sweep) -> Tensor:
+        sums, row_bytes = [], SWEEP_COPIES * pair.width * stats.itemsize
+        for rows in spans(0, tokens.size, self._scratch // row_bytes):
+            part = pair._replace(student=pair.student[rows], teacher=pair.teacher[rows])
+            own = sweep._replace(dlogits=cut(sweep.dlogits, rows), pivots=cut(sweep.pivots, rows))
+            strip = tokens.chunk(rows.start, rows.stop)
+            sums.append(divergence.sweep_strip(part, strip, stats[rows], own))
+        return torch.cat(sums)
 
     def logits_stats(self, logits: Logits, tokens: Tokens) -> Tensor:
         stats = _empty_sums(logits.values.matrix, tokens, logits.epilogue)

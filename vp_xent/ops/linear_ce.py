@@ -14,18 +14,28 @@ START HERE. On each rank, with X = `hidden` [N, H] and W = this rank's `weight` 
 the tokens into *chunks* or the classes into *blocks*, for one of the orders in `core/schedules.py`.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vp_xent import planner
-from vp_xent.config import DIFFERENTIABLE_STATS, STATS, LossConfig, Operands, Shapes, Targets
+from vp_xent.config import (
+    DIFFERENTIABLE_STATS,
+    STATS,
+    TOKEN_LOSS,
+    LossConfig,
+    Operands,
+    Shapes,
+    Targets,
+)
 from vp_xent.core import schedules, token_function
-from vp_xent.core.batch import begin_batch, fake_batch, resume_batch
-from vp_xent.core.forward import SoftmaxStats
+from vp_xent.core.batch import Batch, begin_batch, fake_batch, resume_batch
+from vp_xent.core.distillation import Distillation
 from vp_xent.core.head import Head
-from vp_xent.core.objectives import Results, objective_of
+from vp_xent.core.objectives import Loss, Objective, Results, Stats, TokenLoss
 from vp_xent.core.schedules import Grads, Saved
 from vp_xent.distributed import collectives
 from vp_xent.distributed.rank_check import may_wait
@@ -52,39 +62,62 @@ def _plan(config: LossConfig, shapes: Shapes, num_tokens: int) -> Plan:
     return planner.make_plan(planner.problem_of(config, shapes, num_tokens), config.memory_budget)
 
 
+def objective_of(batch: Batch) -> Objective:
+    if batch.targets.teacher_weight is not None:
+        return Distillation(batch)
+    reduction = batch.config.reduction
+    return (Stats if reduction == STATS else TokenLoss if reduction == TOKEN_LOSS else Loss)(batch)
+
+
+def _gather_hidden(
+    operands: Operands, targets: Targets, config: LossConfig, gather: Callable[[Tensor], Tensor]
+) -> list[Tensor]:
+    """Return all ranks' slices of the hidden states, and of any teacher's."""
+    pairs = (operands.hidden, config.dtype), (targets.teacher_hidden, config.teacher_dtype)
+    return [gather(hidden.to(dtype)) for hidden, dtype in pairs if hidden is not None]
+
+
 def _fake_forward(operands: Operands, targets: Targets, config: LossConfig) -> ForwardOutputs:
-    batch, hidden, gathered = fake_batch(targets, config), operands.hidden, None
+    batch, hidden, gathered = fake_batch(targets, config), operands.hidden, []
     if config.hidden_mode == "sequence":
-        gathered = batch.empty(batch.num_ranks, *hidden.shape, dtype=config.dtype)
+        ranks = batch.num_ranks
+        gathered = _gather_hidden(operands, targets, config, lambda x: x.new_empty(ranks, *x.shape))
     # The planner caches by these shapes, so all but a dynamic N are specialised here.
     shapes = Shapes.of(targets, operands)._replace(target=(), hidden=(int(hidden.shape[-1]),))
     plan = _plan(config, shapes, batch.num_tokens if config.dynamic else int(batch.num_tokens))
-    head, stats = Head(batch, operands, plan, gathered), SoftmaxStats.allocate(batch)
+    head, objective = Head(batch, operands, plan, *gathered), objective_of(batch)
+    stats = objective.allocate_stats()
     headers = batch.empty(batch.num_ranks, len(batch.tokens.num_valid), dtype=torch.int64)
     saved = schedules.allocate_saved(batch, head, stats, headers, divisor=batch.empty())
-    return ForwardOutputs(objective_of(batch).results(stats, saved.divisor), saved)
+    return ForwardOutputs(objective.results(stats, saved.divisor), saved)
 
 
-def _gemm_flops(operands: Operands, targets: Targets, *_: object) -> int:
+def _gemm_flops(operands: Operands, targets: Targets) -> int:
     """Count one GEMM of a dense head, as an MFU needs, whatever is recomputed or ignored."""
     return 2 * targets.target.numel() * operands.weight.numel()
 
 
-@operator(_fake_forward, flops=_gemm_flops)
+def _forward_flops(operands: Operands, targets: Targets, *_: object) -> int:
+    teacher = 0 if targets.teacher_weight is None else targets.teacher_weight.numel()
+    return _gemm_flops(operands, targets) + 2 * targets.target.numel() * teacher
+
+
+@operator(_fake_forward, flops=_forward_flops)
 def linear_ce_forward(operands: Operands, targets: Targets, config: LossConfig) -> ForwardOutputs:
     """Return the call's results, and what backward needs. Their shapes follow from the plan."""
     shapes = Shapes.of(targets, operands)
     plan = _plan(config, shapes, targets.target.numel())
     batch, header = begin_batch(targets, config, shapes, plan.scratch, operands)
 
-    gathered = None
+    gathered = []
     if config.hidden_mode == "sequence":
         header.wait()  # The ranks must agree before any collective whose size could differ.
-        gathered = collectives.all_gather(operands.hidden.to(config.dtype), batch.group)
+        gather = partial(collectives.all_gather, group=batch.group)
+        gathered = _gather_hidden(operands, targets, config, gather)
     elif not (batch.backend.skips_ignored_rows and batch.num_tokens):
         header.wait()  # Otherwise `forward_chunk` waits, once the GEMM is queued.
 
-    head = Head(batch, operands, plan, gathered)
+    head = Head(batch, operands, plan, *gathered)
     schedule = schedules.forward_with_grads if plan.grad_in_forward else schedules.forward_and_save
     results, saved = schedule(batch, head, header, objective_of(batch))
     return ForwardOutputs(results, saved)
@@ -137,7 +170,7 @@ def linear_ce_backward(
             bias_requires_grad=wanted.bias,
         )
     batch = resume_batch(targets, config, saved, plan.scratch)
-    head = Head(batch, operands, plan, saved.gathered_hidden)
+    head = Head(batch, operands, plan, saved.gathered_hidden, saved.gathered_teacher)
     if plan.grad_in_forward and config.reduction == STATS:
         return schedules.backward_of_frozen_stats(
             batch, head, objective_of(batch), saved, grad_outputs
@@ -170,8 +203,8 @@ class LinearCrossEntropy(torch.autograd.Function):
         # The buffer is no saved tensor, since other micro-batches may add to it in the meantime.
         ctx.buffer, ctx.config = buffer, config
         ctx.overwritten, ctx.first_half = set(), None  # See `_saved_for_this_pass`.
-        if config.returns_stats:
-            with_grad = ("loss",) if config.token_function else DIFFERENTIABLE_STATS
+        if config.returns_stats or results.divergence is not None:
+            with_grad = DIFFERENTIABLE_STATS if results.loss is None else ("loss",)
             logged = [each for name, each in results._asdict().items() if name not in with_grad]
             ctx.mark_non_differentiable(*[each for each in logged if each is not None])
         if config.token_function:  # The table of functions does not keep this one alive.

@@ -5,7 +5,7 @@ No kernel is specialised on a number of tokens, so a new batch recompiles nothin
 """
 
 from vp_xent.kernels.api import Backend
-from vp_xent.kernels.triton import drift, gemm, logits, lse, prologue, rows, wgrad
+from vp_xent.kernels.triton import divergence, drift, gemm, logits, lse, prologue, rows, wgrad
 
 
 class TritonBackend(Backend):
@@ -25,6 +25,7 @@ class TritonBackend(Backend):
     scale_rows = staticmethod(rows.scale_rows)
     wgrad_block_scaled = staticmethod(wgrad.wgrad_block_scaled)
     bias_grad = staticmethod(wgrad.bias_grad)
+    sweep_logits = staticmethod(divergence.sweep_logits)
     logits_stats = staticmethod(logits.logits_stats)
     logits_grad = staticmethod(logits.logits_grad)
     softmax_grad_sum = staticmethod(logits.softmax_grad_sum)

@@ -43,6 +43,17 @@ def downcast(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def fast_log2(values: tl.tensor) -> tl.tensor:
+    """Take one instruction, good to 22 bits. With `tl.log2` a pass is bound by arithmetic."""
+    if INTERPRETED:
+        result = tl.log2(values)
+    else:
+        code: tl.constexpr = "lg2.approx.ftz.f32 $0, $1;"
+        result = tl.inline_asm_elementwise(code, "=f,f", [values], tl.float32, True, 1)
+    return result
+
+
+@triton.jit
 def program_rows(BLOCK_M: tl.constexpr) -> tl.tensor:
     """Return this program's rows, in 64 bits because they go on to be multiplied by strides."""
     return tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)

@@ -9,7 +9,6 @@ from vp_xent.config import FP16_SHIFT, ROW_ALIGNMENT, SCALE_BLOCK, ceil_div, rou
 from vp_xent.kernels import cublas
 from vp_xent.kernels.api import DlogitsCoefs, RowGather, StoredLogits, Tokens, VocabBlock
 from vp_xent.kernels.triton.common import (
-    INTERPRETED,
     LOG2_SCALE,
     LOG2E,
     LOWEST,
@@ -17,6 +16,7 @@ from vp_xent.kernels.triton.common import (
     OFFSET,
     TARGET_GRAD,
     downcast,
+    fast_log2,
     load_or,
     program_rows,
     rows_per_program,
@@ -104,7 +104,7 @@ def _fix_dlogits_kernel(
                     if center_ptr is None:
                         grad *= a
                     else:
-                        z = (_fast_log2(exps) - FP16_SHIFT) * (1 / LOG2E) + (tile_max - above)
+                        z = (fast_log2(exps) - FP16_SHIFT) * (1 / LOG2E) + (tile_max - above)
                         grad *= entropy_factor(z, abc_ptr, center_ptr, rows, n)
                 grad = tl.where(mask, grad, 0.0)
             grad = downcast(grad, dlogits_ptr.dtype.element_ty)
@@ -118,17 +118,6 @@ def _fix_dlogits_kernel(
         id_grad = tl.load(id_grads_ptr + rows * stride_id_grads + k, in_rows)
         id_grad = downcast(id_grad, dlogits_ptr.dtype.element_ty)
         tl.store(row_ptr + col, id_grad, (col >= 0) & (col < V))
-
-
-@triton.jit
-def _fast_log2(values: tl.tensor) -> tl.tensor:
-    """Take one instruction, good to 22 bits. With `tl.log2` the pass is bound by arithmetic."""
-    if INTERPRETED:
-        result = tl.log2(values)
-    else:
-        code: tl.constexpr = "lg2.approx.ftz.f32 $0, $1;"
-        result = tl.inline_asm_elementwise(code, "=f,f", [values], tl.float32, True, 1)
-    return result
 
 
 def fix_dlogits(
