@@ -28,6 +28,7 @@ MODELS = {  # all tied
     "llama-3.2-1b": ("llama", 128256, 2048, 8192, 16, 32, 8, 64),
     "gemma-2-2b": ("gemma2", 256000, 2304, 9216, 26, 8, 4, 256),
     "qwen2.5-0.5b": ("qwen2", 151936, 896, 4864, 24, 14, 2, 64),
+    "qwen3-0.6b": ("qwen3", 151936, 1024, 3072, 28, 16, 8, 128),
     "tiny": ("gemma2", 1024, 64, 128, 1, 4, 2, 16),
 }
 
@@ -45,7 +46,7 @@ def ligers_loss(model: Any, ids: Tensor) -> Any:
     return liger_fused_linear_cross_entropy(hidden, model.lm_head.weight, labels, softcap=softcap)
 
 
-def measure(name: str, flags: argparse.Namespace, device: torch.device) -> None:
+def random_model(name: str, length: int, device: torch.device) -> Any:
     kind, *numbers = MODELS[name]
     sizes = dict(zip(_SIZES + _HEADS, numbers, strict=True))
     config = transformers.AutoConfig.for_model(
@@ -53,12 +54,16 @@ def measure(name: str, flags: argparse.Namespace, device: torch.device) -> None:
         **sizes,
         tie_word_embeddings=True,
         use_cache=False,
-        max_position_embeddings=flags.length,
+        max_position_embeddings=length,
     )
-    torch.manual_seed(0)
     with device:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
-        ids = torch.randint(config.vocab_size, (flags.rows, flags.length))
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+
+
+def measure(name: str, flags: argparse.Namespace, device: torch.device) -> None:
+    torch.manual_seed(0)
+    model = random_model(name, flags.length, device)
+    ids = torch.randint(model.config.vocab_size, (flags.rows, flags.length), device=device)
     optimizer = torch.optim.AdamW(model.parameters(), 0.0, fused=True)  # so all see the same model
 
     def step(way: str) -> tuple[float, float, float]:

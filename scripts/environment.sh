@@ -33,7 +33,8 @@ modules = {
     "transformers": "transformers",
     "test-transformers": "accelerate peft",
     "megatron": "megatron.core" * (sys.version_info >= (3, 12)),
-    "test-frameworks": "torchtitan",
+    "trl": "trl",
+    "test-frameworks": "bitsandbytes deepspeed lightning torchtitan",
     "benchmark": "matplotlib",
     "lint": "ruff mypy",
 }

@@ -5,7 +5,7 @@
 #
 #   --quick           only the GPU gate, which launches every kernel and two ranks
 #   --slow            on a CPU, also more ranks, GPUs, draws, options, and large or compiled cases
-#   --frameworks      also Transformers, PEFT, torchtitan and Megatron-core, which it installs
+#   --frameworks      also Transformers, trl, DeepSpeed, torchtitan and Megatron, which it installs
 #   --random-calls N  also N numbered draws against float64
 #   --with SPECS      as the first option: put these releases, such as 'triton==3.9.*', in front of
 #                     the installed ones
@@ -17,7 +17,7 @@ if [[ ${1-} == --with ]]; then
 fi
 extras=(test)
 if [[ " $* " == *" --frameworks "* ]]; then
-    extras+=(transformers test-transformers)
+    extras+=(transformers trl test-transformers)
     [[ " $* " == *" -m short "* ]] || extras+=(megatron test-frameworks)
 fi
 use_environment "${extras[@]}"

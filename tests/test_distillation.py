@@ -28,7 +28,7 @@ from tests.harness import (
     slow,
 )
 from tests.test_memory import VARIANTS, measure
-from vp_xent import Teacher, VocabShard, linear_distillation_loss, planner, reference
+from vp_xent import Teacher, VocabShard, linear_distillation_loss, planner, reference, validation
 from vp_xent.compat.liger import LigerFusedLinearJSD
 from vp_xent.planner import GIB, MIB
 
@@ -164,6 +164,14 @@ def test_float16_chunks_whose_gradients_grow(backend):
     assert max(map(error, got[1:], want[1:])) < GRADIENT_ERROR[FP16]
 
 
+def test_a_float16_token_without_a_gradient_does_not_set_the_scale(backend):
+    hidden, weight, target, teacher = with_exact_logits(FP16, gap=1, lead=32)
+    teacher.hidden.data[0, -1] = 0
+    options = {"teacher": teacher, "reduction": "sum", "backend": backend}
+    got, want = both(hidden, weight, target, 2.0**26, **options)
+    assert error(got[2], want[2]) < GRADIENT_ERROR[FP16]
+
+
 @every_divergence
 @each("masks", "student", "teacher", "both")
 def test_a_masked_class(backend, masks, beta):
@@ -213,6 +221,7 @@ def test_the_teacher_gets_no_gradient_and_may_come_from_inference_mode():
     with torch.inference_mode():
         teacher = Teacher(teacher.hidden.clone(), teacher.weight.clone())
     assert_same_bits(run(loss_of(vp_xent), hidden, weight, target, teacher=teacher), want)
+    assert validation._detached(teacher.weight).data_ptr() == teacher.weight.data_ptr()
 
 
 def test_autocast_rounds_both_heads(backend):
@@ -226,12 +235,17 @@ def test_autocast_rounds_both_heads(backend):
     assert max(map(error, got[1:], want[1:])) < GRADIENT_ERROR[BF16]
 
 
-def test_a_teacher_that_was_freed_before_a_recomputation_raises():
+@each("part", "weight", "bias")
+@each("name", "recomputed", "in_forward")
+def test_a_teacher_that_was_freed_before_a_recomputation_raises(name, part):
     (hidden, weight, target), teacher = draw(9, 16, 50), a_teacher(9, 50)
-    with scheduled("recomputed"):
+    teacher = teacher._replace(bias=teacher.weight[:, 0].clone())
+    with scheduled(name):
         loss = linear_distillation_loss(hidden, weight, target, teacher).loss
-        teacher.weight.untyped_storage().resize_(0)  # as FSDP does
-        with pytest.raises(RuntimeError, match="freed before backward"):
+        getattr(teacher, part).untyped_storage().resize_(0)  # as FSDP does
+        if name == "in_forward":  # Only a second pass has to run the forward again.
+            loss.backward(retain_graph=True)
+        with pytest.raises(RuntimeError, match="teacher's memory was freed"):
             loss.backward()
 
 

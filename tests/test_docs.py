@@ -16,7 +16,7 @@ from vp_xent import VocabParallelHead, compat
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
 # These pages' examples need another framework, so `tests/frameworks` is the place to run them.
-FRAMEWORKS = "docs/megatron.md", "docs/torchtitan.md", "docs/transformers.md"
+FRAMEWORKS = "docs/megatron.md", "docs/torchtitan.md", "docs/transformers.md", "docs/trl.md"
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 

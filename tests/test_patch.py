@@ -271,22 +271,120 @@ class Louder(nn.Linear):
         return 2 * super().forward(hidden)
 
 
-HEADS = {
-    "has hooks": lambda head: head.register_forward_hook(lambda _, __, logits: 2 * logits),
-    "has hooks,": lambda head: head.register_forward_pre_hook(lambda _, x: x[0].flip(1)),
-    "not an nn.Linear": lambda head: setattr(head, "__class__", Louder),
-    "has been replaced": lambda head: setattr(
+def passed_through(function):
+    return lambda head: head.register_forward_hook(lambda _, __, logits: function(logits))
+
+
+class Marks(torch.autograd.Function):
+    """Acts as ZeRO-3's function on a module's output."""
+
+    @staticmethod
+    def forward(ctx, z):
+        return z.detach()
+
+    @staticmethod
+    def backward(ctx, grad_output):
+        return grad_output
+
+
+class Stops(Marks):
+    @staticmethod
+    def backward(ctx, grad_output):
+        return torch.zeros(grad_output.shape, dtype=grad_output.dtype, device=grad_output.device)
+
+
+HEADS_THAT_READ_NOTHING = {
+    "observer": lambda head: head.register_forward_hook(lambda _, __, z: z.shape and None),
+    "pre-hook": lambda head: head.register_forward_pre_hook(lambda _, x: x[0].flip(1)),
+    "scale": passed_through(lambda z: 2 * z),
+    "marker": passed_through(Marks.apply),
+    "marker and cap": passed_through(lambda z: Marks.apply(3 * z).tanh()),
+    "backward hook": lambda head: head.register_full_backward_hook(lambda *_: None),
+    "subclass": lambda head: setattr(head, "__class__", Louder),
+    "replaced": lambda head: setattr(
         head, "forward", (lambda self, x: 2 * nn.Linear.forward(self, x)).__get__(head)
     ),
 }
 
 
-@each("reason", *HEADS)
-def test_a_head_that_is_not_understood_takes_the_stock_path(reason):
-    model = Model()
-    HEADS[reason](model.lm_head)
-    with warns_once(reason):
+@each("frozen", False, True)
+@each("head", *HEADS_THAT_READ_NOTHING)
+def test_a_head_whose_hooks_read_no_logit_is_fused(head, frozen):
+    model = Model(FUSED["shifted"])
+    HEADS_THAT_READ_NOTHING[head](model.lm_head)
+    want, count = step(copy.deepcopy(model).double()), 3 if frozen else 5
+    model.lm_head.requires_grad_(not frozen)
+    with fused():
+        for _ in range(2):
+            assert max(map(error, step(patch(model))[:count], want)) < 2e-5
+        for evaluating in torch.no_grad, torch.inference_mode:
+            with evaluating():
+                assert error(model(*draw((3, 5), 16, V)[::2])["loss"], want[0]) < 2e-5
+
+
+HEADS_THAT_READ = {
+    "the logits": passed_through(lambda z: z + ramp(z)),
+    "the logits after a marker": passed_through(lambda z: Marks.apply(z).sin()),
+    "the logits before a marker": passed_through(lambda z: Reversed.apply(z + 0 * z.max(), 1)),
+    "the gradient in a function": passed_through(lambda z: Reversed.apply(z, 1)),
+    "the gradient before a scale": passed_through(lambda z: Reversed.apply(z / 3, 1) * 2),
+    "the gradient in a hook": passed_through(lambda z: z.register_hook(torch.neg) and None),
+    "the gradient in a module's hook": lambda head: head.register_full_backward_pre_hook(
+        lambda _, grads: (grads[0].flip(-1),)
+    ),
+}
+
+
+@each("ending", "plain", "twice")
+@each("head", *HEADS_THAT_READ)
+def test_a_hook_that_reads_gets_the_stock_values(head, ending):
+    model = Model(FUSED[ending])
+    HEADS_THAT_READ[head](model.lm_head)
+    with pytest.warns(match="computes whole logits"):
         assert_like_stock(model)
+
+
+def test_a_hook_that_replaces_the_gradient_without_reading_it():
+    model = Model()
+    passed_through(Stops.apply)(model.lm_head)
+    assert not any(gradient.any() for gradient in step(patch(model))[1:])
+
+
+def test_a_hook_on_the_outputs_logits_that_reads_no_gradient():
+    def call(states, labels):
+        output = model(states, labels)
+        output["logits"].register_hook(lambda gradient: seen.append(gradient.shape))
+        return output
+
+    model, seen = Model(FUSED["capped"]), []
+    with fused():
+        assert_like_stock(model, call)
+    assert seen == [(3, 5, V)] * 2
+
+
+def test_a_hook_may_keep_the_logits():
+    model, kept = Model(), []
+    model.lm_head.register_forward_hook(lambda _, __, logits: kept.append(logits))
+    step(model)
+    with fused():
+        step(patch(model))
+    with warns_once("logits are read"):
+        assert torch.equal(*kept)
+
+
+def test_a_weight_that_is_whole_only_during_the_heads_call():
+    """ZeRO-3 gathers it in a pre-hook, and empties the parameter in a hook."""
+    model, want = Model(), step(Model().double())
+    weight, values = model.lm_head.weight, model.lm_head.weight.data
+
+    def hold(data):
+        weight.data = data
+
+    model.lm_head.register_forward_pre_hook(lambda *_: hold(values.clone()))
+    model.lm_head.register_forward_hook(lambda *_: hold(values.new_empty(0)))
+    with fused():
+        loss = patch(model)(*draw((3, 5), 16, V)[::2])["loss"]
+        assert error(torch.autograd.grad(loss, weight)[0], want[3]) < 2e-5
 
 
 def test_a_parametrized_head_is_computed_once():
@@ -386,7 +484,7 @@ def test_a_wrapper_that_reads_the_logits_has_them_computed(share):
 def test_a_metric_may_read_the_logits_of_a_loss_with_options():
     with warns_once("its output's logits are read"):
         output = output_of(patch(Naming(), z_loss=0.1))
-        assert torch.equal(output.logits.argmax(-1), output_of(Naming()).logits.argmax(-1))
+        assert torch.equal(output.logits.amax(-1), output_of(Naming()).logits.amax(-1))
         output.loss.backward()
 
 
@@ -432,6 +530,8 @@ USES = {
     "compiled": lambda z: torch.compile(lambda x: x.sin(), backend="aot_eager")(z),
     "inference mode": under_inference_mode,
     "in place": written_in_place,
+    "in a slice": lambda z: z + 0 * z[1:, 2].mul_(3).sum(),
+    "sliced": lambda z: z[:, 1:].reshape(-1, V)[::2],
     "second derivative": lambda z: torch.autograd.grad(z.sin().sum(), z, create_graph=True)[0],
 }
 
@@ -550,7 +650,7 @@ def test_logits_that_can_no_longer_be_those_of_the_forward_raise(write, compiled
     call = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
     logits = call(*inputs)["logits"]
     WRITES[write](model)
-    with pytest.raises(RuntimeError, match=r"vp_xent .* changed in place.* logits\.detach\(\)"):
+    with pytest.raises(RuntimeError, match=r"vp_xent .* changed in place.* logits\.clone\(\)"):
         logits.sum()
 
 
@@ -584,19 +684,88 @@ def test_the_loss_and_the_logits_that_it_read_may_be_written_in_place():
     assert max(map(error, got, want)) < 2e-5
 
 
-def test_evaluation_mode_is_stock_unless_an_option_needs_the_fused_loss():
-    def second_derivative(model):
-        weight = model.body.weight
-        (first,) = torch.autograd.grad(output_of(model).loss, weight, create_graph=True)
-        return torch.autograd.grad(first.square().sum(), weight)[0]
+@each("options", {}, {"z_loss": 1e-9})
+def test_evaluation_mode_with_gradients_is_fused(options):
+    with fused():
+        assert_like_stock(Model().eval(), **options)
 
-    model = patch(Naming(), memory_budget=2**20).eval()
-    with warns_once("evaluation mode"):
-        assert torch.equal(second_derivative(model), second_derivative(Naming()))
-        assert type(output_of(model).logits) is torch.Tensor
-    for options in {"strict": True}, {"z_loss": 1e-9}:
-        with fused():
-            assert_like_stock(Model().eval(), **options)
+
+@each("compiled", False, True)
+@each("evaluating", torch.no_grad, torch.inference_mode)
+def test_an_evaluation_is_fused_and_plain_and_its_logits_are_read_in_silence(evaluating, compiled):
+    torch.compiler.reset()
+    inputs, options = (
+        draw((3, 5), 16, V)[::2],
+        {"z_loss": 1, "label_smoothing": 0.5, "strict": True},
+    )
+    want, model = Model(FUSED["capped"])(*inputs), patch(Model(FUSED["capped"]), **options).eval()
+    call = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
+    with evaluating():
+        got = call(*inputs)
+        assert is_lazy(kept := got["logits"].float().detach())
+        assert error(got["loss"], want["loss"]) < 1e-6
+        assert torch.equal(kept, want["logits"])
+
+
+def test_an_evaluation_that_cannot_be_fused_warns_though_training_would_raise():
+    inputs, model = draw((3, 5), 16, V)[::2], patch(Model(NOT_FUSED["`add`"]), z_loss=1).eval()
+    with torch.no_grad(), warns_once("`add`"):
+        assert model(*inputs)["loss"] == Model(NOT_FUSED["`add`"])(*inputs)["loss"]
+
+
+@pytest.mark.filterwarnings("ignore:vp_xent")
+def test_an_evaluations_logits_and_a_slice_outlive_a_step():
+    want, model = output_of(Naming()).logits, patch(Naming())
+    with torch.no_grad():
+        evaluated = output_of(model).logits.double().detach()
+    sliced = output_of(model).logits[:, 1:]
+    for _ in range(2):
+        fused_optimizer_step(model)
+    assert torch.equal(evaluated, want.double()) and torch.equal(sliced, want[:, 1:])
+
+
+PREDICTIONS = {
+    "plain": lambda z, y: z.argmax(-1),
+    "function": lambda z, y: torch.argmax(z, dim=2, keepdim=True),
+    "shifted": lambda z, y: z[..., :-1, :].argmax(dim=-1),
+    "flattened": lambda z, y: z[:, :-1].contiguous().view(-1, V).float().argmax(1),
+    "reshaped": lambda z, y: z[:, 1::2].reshape(-1, z.size(-1)).argmax(-1),
+    "last token": lambda z, y: z[1, -1].argmax(-1),
+    "masked": lambda z, y: z[y > 9].argmax(-1),
+    "rounded": lambda z, y: z.to(BF16).argmax(-1),
+}
+
+
+@each("mode", torch.enable_grad, torch.no_grad, torch.inference_mode)
+@each("prediction", *PREDICTIONS)
+def test_an_argmax_makes_no_whole_logits(prediction, mode):
+    class Capped(Model):
+        def forward(self, states, labels):
+            logits = (self.lm_head(self.body(states)) * 3).tanh()  # It ties many classes at 1.
+            return Output(loss=plain(logits, labels), logits=logits)
+
+    labels, model = draw((3, 5), 16, V)[2], patch(Capped(), strict=True, memory_budget=32 * V)
+    want = PREDICTIONS[prediction](output_of(Capped()).logits, labels)
+    with mode(), fused():
+        assert torch.equal(PREDICTIONS[prediction](output_of(model).logits, labels), want)
+
+
+@each(
+    "read",
+    lambda z: z[..., 5:].argmax(-1),
+    lambda z: z.argmax(1),
+    lambda z: z.view(3, -1).argmax(1),
+)
+def test_any_other_argmax_reads_the_logits(read):
+    with warns_once("logits are read"):
+        assert torch.equal(
+            read(output_of(patch(Naming())).logits), read(output_of(Naming()).logits)
+        )
+
+
+def test_a_model_may_take_its_own_accuracy():
+    with fused():
+        assert_like_stock(Model(lambda z, y: plain(z, y) * (2 + (z.argmax(-1) % 3).sum())))
 
 
 def test_a_copy_of_the_backbone_is_free_of_the_patch():
@@ -629,7 +798,7 @@ def test_a_hook_on_all_modules_reaches_the_head():
     def doubled(module, _, result):
         return 2 * result if getattr(module, "out_features", 0) == V else None
 
-    with nn.modules.module.register_module_forward_hook(doubled), warns_once("all modules have"):
+    with nn.modules.module.register_module_forward_hook(doubled), fused():
         assert_like_stock(Model())
 
 

@@ -9,6 +9,7 @@ import pytest
 from vp_xent import VocabParallelEmbedding, VocabParallelHead, compat
 
 MODULES = "vp_xent", "vp_xent.reference", "vp_xent.integrations.transformers"
+MODULES += "vp_xent.integrations.trl", "vp_xent.integrations.verl"
 MODULES += tuple(f"vp_xent.compat.{name}" for name in compat.__all__)
 MEGATRON = "vp_xent.integrations.megatron"
 ON_RECORD = Path(__file__).with_name("public.txt").read_text().splitlines()

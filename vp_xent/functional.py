@@ -320,7 +320,7 @@ def linear_distillation_loss(
         hidden,
         weight,
         target,
-        teaching={
+        of_teacher={
             "teacher": teacher,
             "beta": beta,
             "hard_weight": hard_weight,
@@ -353,7 +353,7 @@ def _linear(
     weight: Tensor,
     target: Tensor,
     per_token: tuple[Callable[..., Tensor], tuple[Tensor, ...]] | None = None,
-    teaching: dict[str, Any] | None = None,
+    of_teacher: dict[str, Any] | None = None,
     **options: Any,
 ) -> Results:
     """Find the shard, check the arguments, run the operator, and restore the tokens' order."""
@@ -364,16 +364,18 @@ def _linear(
         elif tags.needs_eager(weight):
             from vp_xent.distributed.tracing import run_eagerly  # imports Dynamo, which is slow
 
-            return Results(*run_eagerly(_linear, hidden, weight, target, None, teaching, **options))
+            return Results(
+                *run_eagerly(_linear, hidden, weight, target, None, of_teacher, **options)
+            )
     elif group is not None:
         tags.note_own_rows(options["shard"], weight, options["bias"])
     try:
         call = validation.check_linear_call(hidden, weight, target, **options)
         if per_token is not None:
             tensors = validation.check_token_function(*per_token, target, call.split)
-        if teaching is not None:
+        if of_teacher is not None:
             shard, mode = options["shard"], options["hidden_mode"]
-            call = validation.check_teacher(call, shard=shard, hidden_mode=mode, **teaching)
+            call = validation.check_teacher(call, shard=shard, hidden_mode=mode, **of_teacher)
     except (TypeError, ValueError) as error:
         rank_check.raise_on_all_ranks(error, group, options["host_sync"], weight, hidden, target)
 

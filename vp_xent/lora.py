@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules import module as base
 
 from vp_xent.config import ROW_ALIGNMENT
 from vp_xent.distributed.dtensor import is_dtensor
@@ -85,6 +86,13 @@ def count_hooks(module: nn.Module) -> int:
     """Return the number of forward and backward hooks on `module` itself."""
     before = len(module._forward_pre_hooks) + len(module._backward_pre_hooks)
     return before + len(module._forward_hooks) + len(module._backward_hooks)
+
+
+def has_global_hooks() -> bool:
+    """Return whether all modules have hooks, other than PyTorch's own, which only observe."""
+    found = [*base._global_forward_pre_hooks.values(), *base._global_forward_hooks.values()]
+    found += [*base._global_backward_pre_hooks.values(), *base._global_backward_hooks.values()]
+    return not all([str(getattr(each, "__module__", "")).startswith("torch.") for each in found])
 
 
 def _active_adapters(layer: Any) -> list[str]:

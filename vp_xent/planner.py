@@ -66,7 +66,7 @@ class Problem(NamedTuple):
     option_bytes: int  # that the options take, whatever the plan
     stores_logits: bool = False  # Forward stores a block's logits, to search them for the top k.
     # These describe a distillation, which holds two heads' logits for a strip of tokens at a time.
-    teacher_size: int = 0  # the teacher's hidden size
+    teacher_hidden_size: int = 0
     strip_bytes: int = 0  # for each token of a strip
 
     @property
@@ -94,13 +94,17 @@ class Plan(NamedTuple):
         return self._replace(grad_in_forward=False, saved_cols=0)
 
 
+def widest_shard(config: LossConfig) -> int:
+    """Return the most real classes that any rank holds."""
+    return max(min(stop, config.vocab_size) - start for start, stop in pairwise(config.bounds))
+
+
 @lru_cache(maxsize=1024)
 def problem_of(config: LossConfig, shapes: Shapes, tokens: int) -> Problem:
     """Describe a fused call, as it would be on that many `tokens`."""
     assert shapes.hidden and shapes.hidden_dtype and shapes.weight_dtype
     hidden_size, ranks, dtype = shapes.hidden[-1], len(config.bounds) - 1, config.dtype
-    classes = max(min(stop, config.vocab_size) - start for start, stop in pairwise(config.bounds))
-    acc_bytes = acc_dtype_of(dtype).itemsize
+    classes, acc_bytes = widest_shard(config), acc_dtype_of(dtype).itemsize
 
     per_token = _PER_WEIGHT * any(
         x in shapes.given for x in ("temperatures", "token_weight", "class_weight")
@@ -116,8 +120,8 @@ def problem_of(config: LossConfig, shapes: Shapes, tokens: int) -> Problem:
         option_bytes += each * (copies * tokens + local_tokens)
 
     strip_bytes = 0
-    if teacher_size := shapes.teacher_hidden_size:
-        teacher_row = round_up(teacher_size, ROW_ALIGNMENT) * config.teacher_dtype.itemsize
+    if teacher_hidden_size := shapes.teacher_hidden_size:
+        teacher_row = round_up(teacher_hidden_size, ROW_ALIGNMENT) * config.teacher_dtype.itemsize
         padded = round_up(classes, _COLUMN_STEP)
         values = 2 * padded + 6 * padded // MIN_BLOCK_N  # both logits, and all tiles' sums
         strip_bytes = teacher_row + hidden_size * dtype.itemsize
@@ -168,7 +172,7 @@ def problem_of(config: LossConfig, shapes: Shapes, tokens: int) -> Problem:
         values_sent=(7 + shapes.num_candidates if config.has_extra_stats else 3) + 2 * config.top_k,
         option_bytes=option_bytes,
         stores_logits=config.top_k > 0,
-        teacher_size=teacher_size,
+        teacher_hidden_size=teacher_hidden_size,
         strip_bytes=strip_bytes,
     )
 
@@ -187,21 +191,21 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
     """
     if budget is None:
         budget = default_budget(problem)
-    if not problem.teacher_size:
-        return _plan_for_strips(problem, budget, _TOKEN_STEP)
-    plans = [_plan_for_strips(problem, budget, size) for size in _STRIP_SIZES]
+    if not problem.teacher_hidden_size:
+        return _best_plan(problem, budget, _TOKEN_STEP)
+    plans = [_best_plan(problem, budget, size) for size in _STRIP_SIZES]
     least = min(memory(problem, plan) for plan in plans)
     limit = budget if least <= budget else least + least // 8
 
     def order(plan: Plan) -> tuple[bool, bool, float]:
-        # To recompute nothing is worth short strips, unless their GEMMs would wait for the weights.
-        is_lean = plan.saved_cols == problem.classes and plan.strip_size > _TOKEN_STEP
-        return memory(problem, plan) > limit, not is_lean, cost(problem, plan)
+        # Prefer four GEMMs to tall strips, unless a strip is so short that memory bounds its GEMMs.
+        saves_all = plan.saved_cols == problem.classes and plan.strip_size > _TOKEN_STEP
+        return memory(problem, plan) > limit, not saves_all, cost(problem, plan)
 
     return min(plans, key=order)
 
 
-def _plan_for_strips(problem: Problem, budget: int, strip_size: int) -> Plan:
+def _best_plan(problem: Problem, budget: int, strip_size: int) -> Plan:
     """Do the work of `make_plan` for one `strip_size`, which only a distillation reads."""
     tokens, classes = max(problem.tokens, 1), problem.classes
     scratch = min(max(budget // 32, MIB), 64 * MIB)
@@ -330,7 +334,7 @@ def memory(problem: Problem, plan: Plan) -> int:
         cols = min(plan.top_k_cols(acc_bytes), max(plan.saved_cols, block))
         forward, search = forward + acc_bytes * round_up(cols, _COLUMN_STEP), plan.top_k_bytes
     strip = p.strip_bytes * min(plan.strip_size, plan.chunk_size)
-    if p.teacher_size:
+    if p.teacher_hidden_size:
         forward = 8 * acc_bytes * (p.ranks + 1)
     dx = p.hidden_size * acc_bytes * p.needs_dx
     may_recompute = block > 0 or (p.fixes_in_backward and not p.needs_dw)
@@ -341,7 +345,7 @@ def memory(problem: Problem, plan: Plan) -> int:
     )
     if p.fixes_in_backward and not plan.grad_in_forward:
         exp_logits += exp_logits * p.copies_saved + p.tokens * (1 + saved_tiles) * acc_bytes
-    cast_rows = p.classes if p.teacher_size else max(plan.saved_cols, block)
+    cast_rows = p.classes if p.teacher_hidden_size else max(plan.saved_cols, block)
     cast_weight = cast_rows * p.hidden_size * p.operand_bytes * p.casts_weight
     grad_hidden = p.local_tokens * p.hidden_size * p.hidden_bytes * p.needs_dx
     grad_weight = p.classes * p.hidden_size * p.weight_bytes * (p.needs_dw - p.has_grad_buffer)
@@ -382,8 +386,8 @@ def cost(problem: Problem, plan: Plan) -> float:
     is_chunked, recomputed = plan.chunk_size < problem.tokens, 1 - plan.saved_cols / problem.classes
     revisits_dw = traffic / (1 + plan.block_scaled) / plan.chunk_size if is_chunked else 0
     total = gemms(problem, plan) + revisits_dw + recomputed * traffic / plan.block_cols
-    if problem.teacher_size:  # Each strip reads both weights, and may not fill a tile.
-        teacher = problem.teacher_size / problem.hidden_size
+    if problem.teacher_hidden_size:  # Each strip reads both weights, and may not fill a tile.
+        teacher = problem.teacher_hidden_size / problem.hidden_size
         reads = (0.75 * _TOKEN_STEP / min(plan.strip_size, plan.chunk_size)) ** 2
         total += recomputed * teacher * problem.needs_grad + (1 + teacher) * reads
     return total

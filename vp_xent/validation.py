@@ -137,12 +137,14 @@ def check_teacher(
         bias = dtensor.own_rows("bias", teacher.bias, shard)
         hidden = dtensor.local_hidden(teacher.hidden, hidden_mode, shard).local
         require_tensor("weight", weight, FLOATS)
-        if weight.dim() != 2 or weight.shape[0] or student.weight.shape[0]:
+        if weight.dim() != 2 or weight.shape[0]:  # A rank may hold none of its rows.
             check_weight(weight, None)
         require_same_device("weight", weight, "the student's weight", student.weight)
         dtype = check_operands(hidden, weight, bias)
         tokens = student.hidden.shape[:-1]
-        _require_shape("hidden", hidden, (*tokens, weight.shape[1]), "for the student's tokens")
+        _require_shape(
+            "hidden", hidden, (*tokens, weight.shape[1]), "the student's tokens on this rank"
+        )
         config = config._replace(
             teacher_logit_scale=options.factor("logit_scale", teacher.logit_scale),
             teacher_softcap=None if cap is None else options.factor("softcap", cap),
@@ -153,7 +155,7 @@ def check_teacher(
         )
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind("teacher." + error.args[0]) from None
+        raise kind("teacher." + error.args[0].replace("but weight", "but its weight")) from None
 
     # Both heads' logits are compared in one dtype.
     is_mixed = (dtype == torch.float64) != (config.dtype == torch.float64)
@@ -161,24 +163,27 @@ def check_teacher(
         beta=options.number("beta", beta, 0, 1),
         hard_weight=options.number("hard_weight", hard_weight, 0, 1),
         teacher_dtype=acc_dtype_of(config.dtype) if is_mixed else dtype,
-        vocab_size=_shared_classes(config, teacher.weight, weight.shape[0], vocab_size),
+        vocab_size=_shared_vocab_size(config, teacher.weight, weight.shape[0], vocab_size),
     )
     targets = call.targets._replace(
-        teacher_hidden=_constant(hidden),
-        teacher_weight=_constant(weight),
-        teacher_bias=None if bias is None else _constant(bias),
+        teacher_hidden=_detached(hidden),
+        teacher_weight=_detached(weight),
+        teacher_bias=None if bias is None else _detached(bias),
     )
     return call._replace(targets=targets, config=config)
 
 
-def _shared_classes(config: LossConfig, weight: Tensor, rows: int, vocab_size: int | None) -> int:
+def _shared_vocab_size(
+    config: LossConfig, weight: Tensor, rows: int, vocab_size: int | None
+) -> int:
     """Check that the teacher's `rows` hold the student's classes, and return the vocabulary."""
     start, stop = config.bounds[config.rank : config.rank + 2]
     own = tags.shard_of(weight) or (None if config.compiled else tags.source_shard(weight))
     if own is not None and own._bounds[:-1] != config.bounds[:-1]:
         raise ValueError(
             f"teacher.weight is sharded at {list(own._bounds)}, but the student's at "
-            f"{list(config.bounds)}: give both modules the same vocab_size and group"
+            f"{list(config.bounds)}: give both modules the same vocab_size and group, and load the "
+            "teacher's real rows into its module"
         )
     has_padding = vocab_size is not None or config.vocab_size < config.bounds[-1]
     classes = config.vocab_size
@@ -187,15 +192,18 @@ def _shared_classes(config: LossConfig, weight: Tensor, rows: int, vocab_size: i
     if rows != stop - start and not (has_padding and classes <= min(stop, start + rows)):
         raise ValueError(
             f"teacher.weight has {rows} rows, but weight has {stop - start}. Both must hold the "
-            "same classes. If they only pad one vocabulary differently, pass its vocab_size"
+            "same classes. If they only pad one vocabulary differently, pass its vocab_size, which "
+            "the rows of both must reach"
         )
     return classes
 
 
-def _constant(value: Tensor) -> Tensor:
-    """Detach `value`. Autograd cannot save a tensor from inference mode, so that one is copied."""
-    needs_copy = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    return value.clone() if needs_copy and value.is_inference() else value.detach()
+def _detached(value: Tensor) -> Tensor:
+    """Detach `value`. Autograd cannot save a tensor from inference mode, but can a new alias."""
+    if torch.compiler.is_compiling() or not (value.is_inference() and torch.is_grad_enabled()):
+        return value.detach()
+    alias = torch.empty(0, dtype=value.dtype, device=value.device)
+    return alias.set_(value.untyped_storage(), value.storage_offset(), value.shape, value.stride())
 
 
 def check_token_function(

@@ -209,7 +209,7 @@ def test_options_apply_in_evaluation_mode_where_there_are_gradients():
     with fused():
         assert_same_step(step(model, batch()), z_loss_step(0.01))
     with torch.no_grad():
-        assert torch.equal(model(**batch()).loss, build().eval()(**batch()).loss)
+        assert error(model(**batch()).loss, build().eval()(**batch()).loss) < 1e-6
 
 
 def test_smoothing_that_conflicts_with_the_models_own_raises():

@@ -145,6 +145,71 @@ def test_the_trainers_own_smoothing_warns_and_ours_equals_it(tmp_path):
     assert_same_weights(ours.model, stock.model)
 
 
+@pytest.mark.short
+@each("bf16", False, True)
+def test_an_evaluation_of_the_loss_or_of_the_accuracy_makes_no_logits(tmp_path, bf16):
+    def accuracy(result):
+        return {"accuracy": (result.predictions[:, :-1] == result.label_ids[:, 1:]).mean()}
+
+    def evaluated(model):
+        run = trainer(model, tmp_path, bf16=bf16)
+        run.compute_metrics = None
+        of_the_loss = run.evaluate()["eval_loss"]
+        run.compute_metrics = lambda result: accuracy(result) | {"ids": result.predictions.sum()}
+        run.preprocess_logits_for_metrics = lambda logits, _: logits.argmax(-1)
+        return of_the_loss, run.evaluate()
+
+    want = evaluated(build("gemma2"))
+    with fused():
+        got = evaluated(patch(build("gemma2"), z_loss=0.1))
+    assert got[0] == pytest.approx(want[0], rel=2e-3 if bf16 else 1e-6)
+    assert all(got[1][key] == want[1][key] for key in ("eval_accuracy", "eval_ids"))
+
+
+def test_lightning(tmp_path):
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def training_step(self, inputs):
+            return self.model(inputs["input_ids"], labels=inputs["labels"]).loss
+
+        validation_step = training_step
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.05)
+
+    def trained(model):
+        settings = {"max_epochs": 1, "devices": 1, "logger": False, "enable_checkpointing": False}
+        loader = torch.utils.data.DataLoader(examples(), batch_size=2)
+        lightning.Trainer(default_root_dir=tmp_path, **settings).fit(Module(model), loader, loader)
+        return model
+
+    stock = trained(build())
+    with fused():
+        assert_same_weights(trained(patch(build())), stock)
+
+
+def test_qlora(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    peft = pytest.importorskip("peft")
+    build(hidden_size=64, intermediate_size=64).save_pretrained(tmp_path)
+
+    def loaded():
+        four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        model = peft.prepare_model_for_kbit_training(load(tmp_path, quantization_config=four_bits))
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False)).train()
+
+    want = step(loaded(), batch())
+    with fused():
+        assert_same_step(step(patch(loaded()), batch()), want)
+
+
 def test_the_example_follows_the_stock_curve(pytestconfig, monkeypatch):
     """This test downloads the real distilgpt2."""
     try:

@@ -72,6 +72,14 @@ def test_modules_and_a_teacher_with_more_padding(world):
     assert max(map(error, got[:2], want[:2])) < 2e-5
 
 
+def test_a_rank_that_holds_only_the_students_padding(several):
+    shard = VocabShard.gather(50 if several.rank == 0 else 8, several.group, 50)
+    (hidden, weight, target), teacher = draw(9, 16, 50), a_teacher(9, 50)
+    own = teacher._replace(weight=teacher.weight[shard.start : shard.stop])
+    got = run(loss_of(vp_xent), hidden, own_rows(weight, shard), target, teacher=own, shard=shard)
+    assert max(map(error, got[:2], both(hidden, weight, target, teacher=teacher)[1])) < 2e-5
+
+
 CHANGES = {
     "ranks disagree: beta is": lambda t: {"beta": 0.5},
     "ranks disagree: teacher.softcap is": lambda t: {"teacher": t._replace(softcap=9.0)},

@@ -1,19 +1,20 @@
-"""Distillation's way to a chunk's `dlogits`. From there on, its step is that of the loss.
+"""Make a chunk's `dlogits` from two heads. From there on, a distillation's step is the loss's.
 
     two GEMMs    both heads' logits in acc_dtype, for a *strip* of the chunk's tokens
     all-gather   each head's (row_max, sum_exp)
     sweep        read both logits, and write `dlogits` and the terms of the divergence
     all-gather   the sums of those terms; then fix up each row's pivot
 
-The gradient of the forward KL needs no sum but the first two. Any other needs a sum from the sweep,
-which therefore runs twice, with an all-gather in between. `kernels/divergence.py` has the formulas.
+The gradient of the forward KL needs only the two log-sum-exps. Any other gradient also needs a sum
+from the sweep, which therefore runs twice, with an all-gather in between. `kernels/divergence.py`
+has the formulas.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vp_xent.config import spans
+from vp_xent.config import Targets, spans
 from vp_xent.core.accumulators import fp16_scale_for
 from vp_xent.core.batch import Batch
 from vp_xent.core.forward import SoftmaxStats
@@ -26,6 +27,7 @@ from vp_xent.kernels.api import DlogitsCoefs, LogitPair, Sweep, Tokens, VocabBlo
 from vp_xent.kernels.logit_math import merge_sum_exp, softcap_grad
 
 _VALUE_SUMS, _GRAD_SUMS = slice(0, api.GRAD_SUM), slice(api.GRAD_SUM, api.NUM_SWEEP_SUMS)
+_ALL_COLUMNS = slice(0, api.NUM_PAIR_STATS)
 _ALL_SUMS, _LSE_PARTS = slice(0, api.NUM_SWEEP_SUMS), slice(api.STUDENT_MAX, api.TEACHER_SUM + 1)
 
 
@@ -45,7 +47,7 @@ class Distillation(Loss):
         """Fill the chunk's rows of `stats`, and `out`, [n, saved classes], with its `dlogits`."""
         batch, config, all_classes = self.batch, self.config, slice(0, self.batch.local_vocab)
         blocks = head.block(all_classes), head.teacher.block(all_classes)
-        pair_stats = stats.column(slice(None))[tokens.rows].zero_()
+        pair_stats = stats.chunk(tokens.rows).column(_ALL_COLUMNS).zero_()
         pair_stats[:, api.GRAD_SCALE] = 1
         pivots = batch.empty(tokens.size, 1, dtype=torch.int64).fill_(-1)
         sweeps_once = not (config.requires_grad and (config.beta or config.hard_weight))
@@ -71,9 +73,8 @@ class Distillation(Loss):
                 own[:, _VALUE_SUMS] = _sum_over_ranks(batch, sums[:, _VALUE_SUMS])
             if head.fp16_shift and config.requires_grad:  # Each row must fill float16's range.
                 sums = _sweep(batch, pair, strip, own, Sweep(grads=True))
-                own[:, api.GRAD_SCALE] = fp16_scale_for(
-                    _sum_over_ranks(batch, sums[:, api.GRAD_ABS_SUM])
-                )
+                size = _sum_over_ranks(batch, sums[:, api.GRAD_ABS_SUM]).clamp(min=1e-37)
+                own[:, api.GRAD_SCALE] = fp16_scale_for(size)
             sweep = Sweep(values=sweeps_once, grads=config.requires_grad)
             if head.saved_cols.stop:
                 sweep = sweep._replace(dlogits=out[rows], pivots=pivots[rows])
@@ -103,21 +104,16 @@ class Distillation(Loss):
     ) -> None:
         """Repeat both GEMMs and the last sweep for a block of classes. Forward has all the sums."""
         batch, first, width = self.batch, block.start - self.batch.vocab_start, len(block.weight)
-        if not head.teacher.weight.untyped_storage().size():
-            raise RuntimeError(
-                "the teacher's weight was freed before backward, which has to recompute logits: "
-                "pass a clone of it, a larger memory_budget, or a reduction other than 'none'"
-            )
         blocks = block, head.teacher.block(slice(first, first + width))
         pivots = batch.empty(tokens.size, 1, dtype=torch.int64).fill_(-1)
-        # A narrower block leaves room for the logits and the hidden states of more tokens.
-        per_token = head.plan.block_cols + (head.hidden_size + head.teacher.hidden_size) // 2
-        taller = max(batch.local_vocab // per_token, 1)
-        for rows in spans(0, tokens.size, head.plan.strip_size * taller):
+        # A block has fewer classes than forward's strips had, so the same memory holds more tokens.
+        # A class takes two float32 logits, and a hidden feature at most half as many bytes.
+        cols = head.plan.block_cols + (head.hidden_size + head.teacher.hidden_size) // 2
+        for rows in spans(0, tokens.size, head.plan.strip_size * max(batch.local_vocab // cols, 1)):
             strip = tokens.chunk(rows.start, rows.stop)
             sweep = Sweep(grads=True, dlogits=out[rows], pivots=pivots[rows])
             pair = _both_logits(head, blocks, strip, None)
-            _sweep(batch, pair, strip, stats.column(slice(None))[rows], sweep)
+            _sweep(batch, pair, strip, stats.column(_ALL_COLUMNS)[rows], sweep)
             del pair
         _fix_pivots(batch, tokens, block, stats, pivots, out)
 
@@ -144,6 +140,16 @@ class Distillation(Loss):
         if weight in (0, 1):
             return _cross_entropy(stats) if weight else divergence
         return (1 - weight) * divergence + weight * _cross_entropy(stats)
+
+
+def require_teacher(targets: Targets) -> None:
+    """Raise before a kernel could read a teacher whose memory FSDP has released."""
+    for tensor in targets.teacher_hidden, targets.teacher_weight, targets.teacher_bias:
+        if tensor is not None and tensor.numel() and not tensor.untyped_storage().size():
+            raise RuntimeError(
+                "the teacher's memory was freed, but its logits have to be computed or recomputed: "
+                "keep the teacher unsharded until after backward, or pass a clone of its head"
+            )
 
 
 def _both_logits(
@@ -189,7 +195,7 @@ def _all_gather_lse(batch: Batch, partial_stats: Tensor) -> Tensor:
 
 
 def _sum_over_ranks(batch: Batch, sums: Tensor) -> Tensor:
-    """Add in rank order, so that every rank gets the same bits."""
+    """All-gather and add, so that every rank adds in the same order and gets the same bits."""
     return sums if batch.group is None else collectives.all_gather(sums, batch.group).sum(0)
 
 

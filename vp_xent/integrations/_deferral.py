@@ -7,12 +7,15 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as base
 
 from vp_xent import cross_entropy
+from vp_xent.config import spans
 from vp_xent.integrations import _logits
+from vp_xent.integrations._gate import Gate, LazyGradient, Route, is_unread, real
 from vp_xent.integrations._logits import LazyState, RecordedOp, TracedLogits
 from vp_xent.integrations._patching import Function, Patch, redirected
+
+_STRIP_BYTES = 2**28  # for an argmax, without a memory budget
 
 
 class Head(NamedTuple):
@@ -30,35 +33,39 @@ class Head(NamedTuple):
 
 def run(find: Function, patch: Patch, model: nn.Module, stock: Any, args: Any, kwargs: Any) -> Any:
     """Run the forward `stock`. `find(model)` returns the `Head`, or why it cannot be fused."""
-    head = patch.restart_reason or _why_global_hooks_matter() or find(model)
+    head, has_grad = patch.restart_reason or find(model), torch.is_grad_enabled()
+    report = patch.report_unfused if has_grad else patch.report_logits
     if isinstance(head, str):
-        patch.report_unfused(head)
+        report(head)
         return stock(*args, **kwargs)
     calls: list[HeadCall] = []
     called, hooks = [], _logits.saved_tensor_hooks()
 
-    def defer(hidden: Tensor, shape: Sequence[int], *others: Any) -> Tensor:
-        calls.append(call := HeadCall(patch, hidden, *others))
-        state = LazyState(call, 0, hidden, shape, call.autocast or hidden.dtype)
-        return TracedLogits.of(state) if call.traced else state.lazy(state.recompute, *call.inputs)
+    def defer(hidden: Tensor, shape: Sequence[int], *others: Any, **named: Any) -> Tensor:
+        calls.append(call := HeadCall(patch, hidden, *others, **named))
+        return call.logits(LazyState(call, 0, hidden, shape, call.autocast or hidden.dtype))
 
     def deferred_head(*args: Any, **kwargs: Any) -> Any:
         called.append(True)
-        if _logits.in_autograd_function() or _logits.saved_tensor_hooks() != hooks:
-            patch.report_unfused(f"it calls {head.name} under checkpointing or a custom backward")
-        elif not torch.is_grad_enabled():
-            patch.report_logits(f"it calls {head.name} with gradients off")
-        elif (result := head.call(defer, *args, **kwargs)) is not None:
-            return result
+        if has_grad and (_logits.in_autograd_function() or _logits.saved_tensor_hooks() != hooks):
+            report(f"it calls {head.name} under checkpointing or a custom backward")
+        elif torch.is_grad_enabled() != has_grad:
+            patch.report_logits(
+                f"it calls {head.name} with gradients {'off' if has_grad else 'on'}"
+            )
         else:
-            patch.report_unfused(f"it calls {head.name} in a way that is not understood")
+            before, result = len(calls), head.call(defer, *args, **kwargs)
+            if len(calls) == before:
+                report(f"the GEMM of {head.name} is not one that can be fused")
+            if result is not None:
+                return result
         return head.module(*args, **kwargs)
 
     try:
         with redirected(head.owner._modules, head.name, head.module, deferred_head):
             output = stock(*args, **kwargs)
         if not called:
-            patch.report_unfused(f"its loss does not come from a call of {head.name}")
+            report(f"its loss does not come from a call of {head.name}")
         # Under torch.compile, nn.CrossEntropyLoss reads its input unseen.
         if not all([each.num_losses + len(each.attached) > 0 for each in calls]):
             patch.restart_reason = "its logits are not seen to go into a cross-entropy"
@@ -83,18 +90,28 @@ def run(find: Function, patch: Patch, model: nn.Module, stock: Any, args: Any, k
 class HeadCall:
     """Holds one deferred call of a head, and the operations recorded on its result.
 
-    `fused(hidden, target, **options)` returns the loss. `head` is the weight and any bias if they
-    stay usable after the forward, and otherwise a function from `hidden` to the stock logits.
-    `by_token` says whether the tokens of the logits are laid out as those of `hidden`.
+    `fused(call, hidden, target, **options)` returns the loss. `head` is the weight and any bias if
+    they stay usable after the forward, and otherwise a function from `hidden` to the stock logits.
+    `by_token` says whether the tokens of the logits are laid out as those of `hidden`. The logits
+    of a head `with_hooks` may pass through an autograd function: see `_gate`.
     """
 
     def __init__(
-        self, patch: Patch, hidden: Tensor, fused: Function, head: Any, by_token: bool = True
+        self,
+        patch: Patch,
+        hidden: Tensor,
+        fused: Function,
+        head: Any,
+        by_token: bool = True,
+        with_hooks: bool = False,
     ) -> None:
         self.patch, self.fused, self.by_token = patch, fused, by_token
+        self.with_hooks, self.sends_gradient, self.route = with_hooks, with_hooks, Route()
+        self.has_grad, self.passed_a_function = torch.is_grad_enabled(), False
         self.repeatable = isinstance(head, list)
         self.head = F.linear if self.repeatable else head
         self.inputs: list[Tensor] = [hidden, *head] if self.repeatable else [hidden]
+        self.parameters = self.inputs[1:]  # as the fused loss is to take them
         self.running, self.traced = True, torch.compiler.is_compiling()
         kind, self.hooks = hidden.device.type, _logits.saved_tensor_hooks()
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
@@ -102,21 +119,45 @@ class HeadCall:
         self.fingerprint = _logits.Fingerprint()
         self.fingerprint.take(self.inputs)
         self.ops: list[RecordedOp] = []
-        self.num_losses, self.loss_has_gradient, self.gradient_is_watched = 0, False, False
+        self.num_losses, self.loss_has_gradient, self.gradient_is_wanted = 0, False, False
         # Once computed, these hold the head's result and then that of each operation.
         self.attached: list[Tensor] = []  # These are in the autograd graph, in place of lazy ones.
         self.detached: list[Tensor] = []  # These are only the values of lazy ones.
 
+    def logits(self, state: LazyState) -> Tensor:
+        """Return what the head would have returned."""
+        if self.traced:
+            return TracedLogits.of(state)
+        state.outlives_step = not self.has_grad
+        if not (self.repeatable and self.has_grad):
+            return state.lazy(state.recompute, *self.inputs)  # type: ignore[no-any-return]
+        pairs = [Gate.apply(x, self.route) if x.requires_grad else (x, x) for x in self.inputs]
+        state.hidden, *self.parameters = [for_loss for for_loss, _ in pairs]
+        logits = _logits.LazyLogits.wrap(state, state.shape, state.dtype, state.hidden.device)
+        backward = partial(self._backward_of_head, state)
+        return _logits.with_backward(logits, backward, *[other for _, other in pairs])  # type: ignore[no-any-return]
+
+    def _backward_of_head(self, state: LazyState, ctx: Any, gradient: Tensor) -> list[Any]:
+        if is_unread(gradient):
+            self.route.is_diverted = False
+            return [None] * len(self.inputs)
+        return _logits.vjp(state.recompute, ctx.saved_tensors, real(gradient))
+
+    def keep(self, inputs: list[Tensor]) -> None:
+        """Compute the logits from these operands from now on. Nothing else may write to them."""
+        self.inputs, self.head, self.repeatable = inputs, F.linear, True
+        self.fingerprint = _logits.Fingerprint()
+
     def can_fuse(self) -> bool:
-        return self.running and len(self.attached) == 0 and torch.is_grad_enabled()
+        return self.running and len(self.attached) == 0 and torch.is_grad_enabled() == self.has_grad
 
     def loss(self, logits: TracedLogits, target: Tensor, **options: Any) -> Tensor:
         """Compute the fused loss, with the model's own `options` and those of the patch."""
         state, options = logits.state, self.patch.merge(options)
         self._check()
         with self.with_autocast():
-            loss: Tensor = self.fused(state.hidden, target, **state.options(), **options)
-        if self.repeatable and not self.traced:
+            loss: Tensor = self.fused(self, state.hidden, target, **state.options(), **options)
+        if self.repeatable and self.has_grad and not self.traced:
             options.pop("memory_budget", None)
             unfused = partial(cross_entropy, target=target.to(loss.device), **options)
             # The caller may divide the loss in place, and `data` has a version of its own.
@@ -128,18 +169,27 @@ class HeadCall:
     def _backward(self, unfused: Function, ctx: Any, grad_output: Tensor) -> list[Tensor | None]:
         """Pass the gradient on to the fused loss, or to the logits if theirs is being watched."""
         self.loss_has_gradient, self.patch.bypass_hook.allows_one = True, False
-        if self.gradient_is_watched:
-            return [None, *_logits.vjp(unfused, ctx.saved_tensors[1:], grad_output)]
-        return [grad_output, None]
+        if not self.sends_gradient:
+            return [grad_output, None]
+        of_logits = partial(_logits.vjp, unfused, logits := ctx.saved_tensors[1:], grad_output)
+        if self.gradient_is_wanted or self.num_losses > 1:  # The gates can judge only one loss.
+            return [None, *of_logits()]
+        self.route.is_diverted = True
+        return [grad_output, LazyGradient.like(logits[0], lambda: of_logits()[0])]
 
     def compute_attached(self, use: str) -> list[Tensor]:
         """Call the head with autograd on, for an operation that the fused loss cannot absorb."""
-        if len(self.attached) == 0 or (self.running and _logits.in_autograd_function()):
+        if len(self.attached) == 0 or (
+            self.running and self.has_grad and _logits.in_autograd_function()
+        ):
             self._check()
+            if self.passed_a_function:  # A replay would leave out that function's backward.
+                self._fail(f"its logits go through an autograd function, and then into {use}")
             keeps_options = self.num_losses > 0 and (self.running or not torch.is_grad_enabled())
+            keeps_options |= not self.has_grad
             report = self.patch.report_logits if keeps_options else self.patch.report_unfused
             report(f"its logits go into {use}")
-            with torch.enable_grad():
+            with torch.set_grad_enabled(self.has_grad):
                 self.attached = self._replay(self.inputs)
         return self.attached
 
@@ -149,18 +199,40 @@ class HeadCall:
             self._fail("its logits go into a custom autograd function, vmap or TorchScript")
         if not (self.attached or self.detached):
             self._check_inputs()
-            self.patch.report_logits("its output's logits are read")
+            if self.has_grad:  # An evaluation's logits are there to be read.
+                self.patch.report_logits("its output's logits are read")
             with torch.inference_mode(False), torch.no_grad():
                 self.detached = self._replay(self.inputs)
         return self.detached or [each.detach() for each in self.attached]
 
-    def watch_gradient(self) -> None:
+    def argmax(self, state: LazyState) -> Tensor:
+        """Return each token's likeliest class, from the stock logits of a few tokens at a time."""
+        self._check_inputs()
+        ops, index = [], state.index
+        while index:
+            index = (op := self.ops[index - 1]).parent
+            ops += [op] * op.changes_values
+        hidden, weight = state.hidden.detach().reshape(-1, state.hidden.shape[-1]), self.inputs[1]
+        budget = min(self.patch.options.get("memory_budget") or _STRIP_BYTES, _STRIP_BYTES)
+        ids = hidden.new_empty(len(hidden), dtype=torch.int64)
+        with torch.no_grad(), self.with_autocast():
+            hidden = hidden if self.autocast else hidden.to(weight.dtype)
+            for rows in spans(0, len(hidden), int(budget) // (8 * max(len(weight), 1))):
+                logits = F.linear(hidden[rows].to(weight.device), *self.inputs[1:])
+                for op in reversed(ops):
+                    logits = op(logits)
+                ids[rows] = logits.argmax(1)
+        return ids.view(state.shape[:-1])
+
+    def watch_gradient(self, lazily: bool) -> None:
         """Make the fused loss's gradient pass through the logits, where a hook can see it."""
         if self.num_losses > 0:
             if self.running or self.traced or self.attached:
                 self._fail("the gradient of its fused loss does not pass through its logits")
-            self.compute_detached()
-            self.gradient_is_watched = True
+            if not (lazily and self.repeatable):
+                self.compute_detached()
+            self.sends_gradient = True
+            self.gradient_is_wanted |= not lazily
 
     def recompute(self, index: int, *inputs: Tensor) -> Tensor:
         self._check_inputs(is_stale=any(each._version for each in self.attached))
@@ -177,7 +249,9 @@ class HeadCall:
 
     def _check(self) -> None:
         """Fail unless the head can enter the autograd graph here as it would have when called."""
-        if _logits.in_autograd_function() or _logits.saved_tensor_hooks() != self.hooks:
+        if self.has_grad and (
+            _logits.in_autograd_function() or _logits.saved_tensor_hooks() != self.hooks
+        ):
             self._fail("its logits go into a custom autograd function, or under checkpointing")
         self._check_inputs()
 
@@ -185,7 +259,7 @@ class HeadCall:
         if not (self.running or self.repeatable):
             self._fail("its head is sharded or offloaded, and so runs only inside the forward")
         if is_stale or not self.fingerprint.matches(self.inputs, may_wait=not self.running):
-            self._fail("its head or input has changed in place", "Take logits.detach() earlier, ")
+            self._fail("its head or input has changed in place", "Take logits.clone() earlier, ")
 
     def _fail(self, reason: str, remedy: str = "To get them, ") -> NoReturn:
         """Raise an error. During the forward, `run` catches it and restarts on the stock path."""
@@ -193,7 +267,7 @@ class HeadCall:
             self.patch.restart_reason = reason
         raise RuntimeError(
             f"vp_xent cannot provide the logits of {self.patch.name}: {reason}. {remedy}"
-            "call unpatch(model), or run another forward under no_grad"
+            "call unpatch(model), or run a forward without labels"
         )
 
 
@@ -209,11 +283,3 @@ def _for_caller(output: Any) -> Any:
     if type(output) in (tuple, list):
         return type(output)([_for_caller(each) for each in output])
     return output
-
-
-def _why_global_hooks_matter() -> str:
-    """Return why global hooks, which a deferred head skips, prevent fusing. PyTorch's never do."""
-    found = [*base._global_forward_pre_hooks.values(), *base._global_forward_hooks.values()]
-    found += [*base._global_backward_pre_hooks.values(), *base._global_backward_hooks.values()]
-    observe = all([str(getattr(each, "__module__", "")).startswith("torch.") for each in found])
-    return "" if observe else "all modules have hooks, which may want the logits"

@@ -8,12 +8,16 @@ their values, and their backward recomputes the head, as activation checkpointin
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from vp_xent.integrations._gate import pass_on
 from vp_xent.options import FACTORS
 
 # This requires a gradient, or torch.compile would inline a custom autograd function of the logits.
@@ -27,6 +31,7 @@ _METADATA = {
 }
 # These reach the memory without going through the dispatcher.
 _EXPORTS = "tolist", "numpy", "__array__", "data_ptr", "__dlpack__", "__deepcopy__", "__reduce_ex__"
+_must_outlive_step: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 @dataclass  # torch 2.11 cannot trace a named tuple that is a tensor's attribute.
@@ -40,6 +45,7 @@ class LazyState:
     dtype: torch.dtype
     scale: float = 1.0
     cap: float | None = None
+    outlives_step: bool = False  # They are an evaluation's or a slice, which a caller may keep.
 
     def options(self) -> dict[str, Any]:
         if self.cap is None:
@@ -60,7 +66,10 @@ class LazyState:
         """Return `LazyLogits` that autograd takes for the result of `function(*inputs)`."""
         shape, dtype = (self.shape, self.dtype) if like is None else (like.shape, like.dtype)
         logits = LazyLogits.wrap(self, shape, dtype, inputs[0].device)
-        return with_backward(logits, lambda ctx, dy: vjp(function, ctx.saved_tensors, dy), *inputs)
+        differentiate = partial(vjp, function)
+        return with_backward(
+            logits, lambda ctx, dy: pass_on(differentiate, ctx.saved_tensors, dy), *inputs
+        )
 
 
 class Fingerprint:
@@ -70,15 +79,19 @@ class Fingerprint:
 
     def take(self, inputs: list[Tensor]) -> None:
         if not torch.compiler.is_compiling() and self.versions is None:
-            self.versions = [(each.data_ptr(), each._version) for each in inputs]
+            self.versions = [_version(each) for each in inputs]
             self.samples = [_sample(each) for each in inputs]
 
     def matches(self, inputs: list[Tensor], may_wait: bool) -> bool:
         if torch.compiler.is_compiling() or self.versions is None:
             return True
-        if self.versions != [(each.data_ptr(), each._version) for each in inputs]:
+        if self.versions != [_version(each) for each in inputs]:
             return False
         return not may_wait or all(map(torch.equal, self.samples, map(_sample, inputs)))
+
+
+def _version(tensor: Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
 
 
 def _sample(tensor: Tensor) -> Tensor:
@@ -113,6 +126,8 @@ class TracedLogits(Tensor):
         """This reads no field of `state`, since Dynamo may not have filled them in yet."""
         fingerprint.take(inputs)
         torch.utils.swap_tensors(self, state.lazy(state.recompute, *inputs, like=self))
+        if not torch.is_grad_enabled():
+            _keep_through_step(self)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyLogits(shape={tuple(self.state.shape)}, computed on first use)"
@@ -136,7 +151,7 @@ class TracedLogits(Tensor):
                 after = _RULES[name](state, *others, **kwargs)
                 if after is state:
                     return logits
-                if after is not None and torch.is_grad_enabled():
+                if after is not None and torch.is_grad_enabled() == call.has_grad:
                     after = after.then(op := RecordedOp(state.index, func, others, kwargs))
                     return TracedLogits.of(after) if call.traced else after.lazy(op, logits)
         use = f"`{name.strip('_')}`"
@@ -148,9 +163,14 @@ class LazyLogits(TracedLogits):
     """Has no storage, so that every way of reading the logits reaches one of these methods."""
 
     @staticmethod
-    def wrap(state: LazyState, shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-        logits = Tensor._make_wrapper_subclass(LazyLogits, shape, dtype=dtype, device=device)
+    def wrap(state: LazyState, shape: Any, dtype: torch.dtype, device: Any, *layout: Any) -> Tensor:
+        """`layout` may be the strides and the storage offset, which autograd needs of a view."""
+        with torch.inference_mode(False):  # Autograd could not make a view of an inference tensor.
+            new: Any = Tensor._make_wrapper_subclass
+            logits: LazyLogits = new(LazyLogits, shape, *layout, dtype=dtype, device=device)
         logits.state = state
+        if state.outlives_step:
+            _keep_through_step(logits)
         return logits
 
     @classmethod
@@ -163,34 +183,129 @@ class LazyLogits(TracedLogits):
             calls = [
                 each.state.call for each in (args[:1] if is_running else _find((args, kwargs)))
             ]
+            if is_running and not calls[0].attached and _stays_lazy_in_forward(name, calls[0]):
+                return Tensor.__torch_function__(func, (Tensor,), args, kwargs)
             if any(call.running or call.attached for call in calls):
                 return super().__torch_function__(func, types, args, kwargs)
             _watch_gradients(name, args, kwargs)
             if name in _EXPORTS:
-                return func(args[0].detach(), *args[1:], **kwargs)
+                return func(_values(args[0]).detach(), *args[1:], **kwargs)
         return Tensor.__torch_function__(func, (Tensor,), args, kwargs)
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Keep a cast or a wrapper's copy lazy, and run anything else on the values."""
+        """Keep casts, slices and a wrapper's copies lazy, and run anything else on the values."""
         logits, kwargs = args[0], kwargs or {}
-        if isinstance(logits, LazyLogits):
-            state, call = logits.state, logits.state.call
-            dtype, device = kwargs.get("dtype", state.dtype), kwargs.get("device", logits.device)
-            cast = op is torch.ops.aten._to_copy.default and device.type == logits.device.type
-            # DDP and DeepSpeed pass every output through an autograd function of their own.
-            copy = op.__name__ in ("clone.default", "detach.default") or (
-                op.__name__ == "view.default" and tuple(args[1]) == tuple(state.shape)
-            )
-            stays_lazy = (cast and dtype.is_floating_point) or (copy and in_autograd_function())
-            if stays_lazy and not (call.running or call.attached or call.detached):
-                after = _cast(state, dtype).then(RecordedOp(state.index, op, args[1:], kwargs))
-                return LazyLogits.wrap(after, state.shape, dtype, device)
-        args, kwargs = tree_map_only(
-            LazyLogits, lambda x: x.state.call.compute_detached()[x.state.index], (args, kwargs)
-        )
+        call = logits.state.call if isinstance(logits, LazyLogits) else None
+        if call is not None and not (call.attached or call.detached):
+            # Inference mode does not decompose an operator such as `reshape` by itself.
+            if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+            name, state = op.__name__.partition(".")[0], logits.state
+            if name == "argmax" and _is_over_classes(state, *args[1:], **kwargs):
+                ids = call.argmax(state)
+                return ids[..., None] if kwargs.get("keepdim") or any(args[2:]) else ids
+            if (result := _lazy_result(name, op, logits, args[1:], kwargs)) is not None:
+                return result
+        args, kwargs = tree_map_only(LazyLogits, _values, (args, kwargs))
         return op(*args, **kwargs)
+
+
+def _keep_through_step(logits: Tensor) -> None:
+    _watch_optimizers()
+    _must_outlive_step[id(logits)] = logits
+
+
+@cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_copy_heads)
+
+
+def _copy_heads(*_: object) -> None:
+    """Before an optimizer writes to the heads, give the unread logits that need one a copy."""
+    if torch.compiler.is_compiling() or not _must_outlive_step:
+        return
+    copies: dict[int, Tensor] = {}
+    for call in {each.state.call for each in _must_outlive_step.values()}:
+        (hidden, *own), is_unread = call.inputs, not (call.attached or call.detached)
+        if is_unread and call.repeatable and call.fingerprint.matches(call.inputs, may_wait=True):
+            copies |= {x.data_ptr(): x.detach().clone() for x in own if x.data_ptr() not in copies}
+            call.keep([hidden, *[copies[x.data_ptr()] for x in own]])
+    _must_outlive_step.clear()
+
+
+def _values(logits: LazyLogits) -> Any:
+    return logits.state.call.compute_detached()[logits.state.index]
+
+
+def _stays_lazy_in_forward(name: str, call: Any) -> bool:
+    if name == "argmax":
+        return bool(call.repeatable)
+    return _may_pass_on(call) and name in ("detach", "clone", "view_as")
+
+
+def _may_pass_on(call: Any) -> bool:
+    """Say whether a plain copy is a wrapper's, as in the autograd functions of DDP and ZeRO."""
+    if not call.running:
+        return in_autograd_function()
+    return bool(call.with_hooks) and (in_autograd_function() or not call.has_grad)
+
+
+def _is_over_classes(state: LazyState, dim: int | None = None, keepdim: bool = False) -> bool:
+    call = state.call
+    has_operands = call.repeatable and state.hidden.shape[-1] == call.inputs[0].shape[-1]
+    return has_operands and dim in (-1, len(state.shape) - 1)
+
+
+def _lazy_result(name: str, op: Any, logits: Any, others: Any, kwargs: dict[str, Any]) -> Any:
+    """Return the result of an operator as `LazyLogits`, or None if it must read the values."""
+    state, call, hidden = logits.state, logits.state.call, logits.state.hidden
+    is_same = name in ("clone", "detach") or (name == "view" and tuple(others[0]) == logits.shape)
+    if is_same and _may_pass_on(call):
+        call.passed_a_function |= call.running and call.has_grad
+    elif call.running:
+        return None
+    elif name == "_to_copy":
+        stays = kwargs.get("device", logits.device).type == logits.device.type
+        if not (stays and kwargs.get("dtype", state.dtype).is_floating_point):
+            return None
+    elif name in ("clone", "detach"):  # These two are how a caller asks to keep the values.
+        if not (kwargs.get("memory_format") if name == "clone" else not call.has_grad):
+            return None
+    elif name != "alias" and (hidden := _tokens_after(name, op, state, others)) is None:
+        return None
+
+    like = torch.empty(*hidden.shape[:-1], state.shape[-1], dtype=state.dtype, device="meta")
+    if name != "index":
+        layout = logits.shape, logits.stride(), logits.storage_offset()
+        like = torch.empty(2**60 // 8, dtype=state.dtype, device="meta").as_strided(*layout)
+        like = op(like, *others, **kwargs | ({"device": like.device} if name == "_to_copy" else {}))
+    after = replace(state, hidden=hidden, shape=like.shape, dtype=like.dtype)
+    after.outlives_step |= name != "_to_copy" and not in_autograd_function()
+    others = [[others[0][0].clone()]] if name == "index" else others  # The caller may reuse it.
+    after = after.then(RecordedOp(state.index, op, others, kwargs))
+    device = kwargs.get("device", logits.device)
+    return LazyLogits.wrap(
+        after, like.shape, like.dtype, device, like.stride(), like.storage_offset()
+    )
+
+
+def _tokens_after(name: str, op: Any, state: LazyState, others: Any) -> Tensor | None:
+    """Apply an operator that only selects or regroups tokens to their hidden states."""
+    dims, hidden = len(state.shape), state.hidden.detach()
+    if not (state.call.by_token and state.call.repeatable):
+        return None
+    if name in ("view", "_unsafe_view") and isinstance(others[0], (list, tuple)):
+        sizes = torch.empty(state.shape, device="meta").view(others[0]).shape
+        is_whole = sizes[-1:] == (state.shape[-1],)
+        return hidden.reshape(*sizes[:-1], hidden.shape[-1]) if is_whole else None
+    if name == "index" and len(others[0]) == 1:  # one mask or list of tokens
+        taken = others[0][0].dim() if others[0][0].dtype in (torch.bool, torch.uint8) else 1
+        return op(hidden, others[0]) if taken < dims else None
+    if name in ("slice", "select") and (others[0] if others else 0) % dims < dims - 1:
+        return op(hidden, *others)  # type: ignore[no-any-return]
+    return None
 
 
 @dataclass
@@ -204,6 +319,11 @@ class RecordedOp:
 
     def __call__(self, logits: Tensor) -> Any:
         return self.function(logits, *self.args, **self.kwargs)
+
+    @property
+    def changes_values(self) -> bool:
+        name = _name(self.function).partition(".")[0]
+        return name == "_to_copy" or _RULES.get(name) not in (None, _reshape, _index)
 
 
 def with_backward(result: Tensor, backward: Any, *inputs: Tensor) -> Any:
@@ -252,7 +372,9 @@ def saved_tensor_hooks() -> object:
 
 def in_autograd_function() -> bool:
     """Unlike `no_grad`, an autograd function turns off forward-mode gradients too."""
-    return not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled()
+    if torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled():
+        return False
+    return not torch.is_inference_mode_enabled()
 
 
 def _name(function: Any) -> str:
@@ -266,13 +388,21 @@ def _find(value: Any) -> list[TracedLogits]:
 
 
 def _watch_gradients(name: str, args: Any, kwargs: dict[str, Any]) -> None:
-    """Tell logits that an operation asks for their gradient. FSDP's hook only marks a moment."""
-    if name == "register_hook" and "torch.distributed." in str(getattr(args[1], "__module__", "")):
-        return
+    """Tell logits that an operation asks for their gradient.
+
+    The hooks of FSDP and DeepSpeed only mark a moment. They are passed over by name, since sharded
+    or compiled logits cannot send a gradient to find that out.
+    """
+    if name == "register_hook":
+        owner = str(getattr(args[1], "__module__", ""))
+        if "torch.distributed." in owner or (
+            owner.startswith("deepspeed.") and args[0].state.call.traced
+        ):
+            return
     if name in ("register_hook", "retain_grad", "autograd.grad", "backward"):
         asked = kwargs.get("inputs") if name == "backward" else args[int(name == "autograd.grad")]
         for logits in _find(asked):
-            logits.state.call.watch_gradient()
+            logits.state.call.watch_gradient(lazily=name == "register_hook")
 
 
 # Each rule takes an operation's arguments, and returns None for those that it does not cover.

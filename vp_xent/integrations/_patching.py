@@ -31,7 +31,8 @@ _CHECKS: dict[str, Function] = {
     "strict": checked.flag,
     "backend": lambda name, value: checked.one_of(name, value, BACKENDS),
 }
-_CHANGE_THE_LOSS = "z_loss", "label_smoothing", "vocab_size"
+_REGULARISERS = "z_loss", "label_smoothing"
+_CHANGE_THE_LOSS = *_REGULARISERS, "vocab_size"
 OPTIONS = "z_loss", "label_smoothing", "memory_budget", "host_sync", "backend", "strict"
 
 
@@ -63,19 +64,23 @@ class Patch:
         if labels is None:
             if model.training and torch.is_grad_enabled():
                 self.report_unfused("it trains without labels, so it computes no loss", False)
-        elif torch.is_grad_enabled():
-            if model.training or must_fuse:
-                return self.run(self, model, stock, args, kwargs)
-            self.report_logits("it is in evaluation mode. To train, call train()")
+            return stock(*args, **kwargs)
         # This check breaks a compiled graph, so a graph makes it only where it could raise.
-        elif model.training and (must_fuse or not is_compiling()) and _in_reentrant_checkpoint():
+        checks = (
+            model.training and not torch.is_grad_enabled() and (must_fuse or not is_compiling())
+        )
+        if checks and _in_reentrant_checkpoint():
             self.report_unfused("its whole forward runs under reentrant checkpointing")
-        elif "vocab_size" in self.options:  # The padding must leave a validation loss too.
-            return self.run(self, model, stock, args, kwargs)
-        return stock(*args, **kwargs)
+            return stock(*args, **kwargs)
+        return self.run(self, model, stock, args, kwargs)
 
     def merge(self, own: dict[str, Any]) -> dict[str, Any]:
-        """Add the patch's options to those that the model passes to its own loss."""
+        """Add the patch's options to those that the model passes to its own loss.
+
+        A loss without gradients is a measurement, which the regularisers stay out of.
+        """
+        if not torch.is_grad_enabled():
+            return own | {name: x for name, x in self.options.items() if name not in _REGULARISERS}
         for name in self.loss_options:
             if own.get(name) and own[name] != self.options[name]:
                 raise ValueError(
@@ -120,18 +125,23 @@ class _BypassHook:
             is_auxiliary, self.allows_one = self.allows_one, False
             if not is_auxiliary:
                 self.patch.report_unfused(
-                    "a part of it trains while its patched forward is bypassed, as under trl. Call "
-                    "the model with labels, or unpatch it. For an auxiliary loss, call the model "
-                    "with labels and output_hidden_states=True"
+                    "a part of it trains while its patched forward is bypassed. Under trl, call "
+                    "vp_xent.integrations.trl.patch() instead of patching the model. Otherwise "
+                    "call the model with labels, and for an auxiliary loss also with "
+                    "output_hidden_states=True"
                 )
 
 
-def install(model: nn.Module, run: Function, options: Any, known: Any, watched: Any) -> None:
-    """Patch `model`, and keep its earlier options. A bypass must call a module in `watched`."""
+def check_options(options: dict[str, Any], known: tuple[str, ...]) -> None:
     for name, value in options.items():
         if name not in known:
             raise TypeError(f"{name} is not an option of patch, which takes {', '.join(known)}")
         _CHECKS[name](name, value)
+
+
+def install(model: nn.Module, run: Function, options: Any, known: Any, watched: Any) -> None:
+    """Patch `model`, and keep its earlier options. A bypass must call a module in `watched`."""
+    check_options(options, known)
     own = vars(model)
     patch = own.get(_STATE) or Patch(model, run)
     options = patch.options | {"strict": patch.strict} | options
@@ -235,7 +245,7 @@ def _forward(depth: int, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     reason="vp_xent must tell no_grad from reentrant checkpointing. To evaluate, call eval()"
 )
 def _in_reentrant_checkpoint() -> bool:
-    return in_autograd_function() and not torch.is_inference_mode_enabled()
+    return in_autograd_function()
 
 
 class _Method:

@@ -13,6 +13,7 @@ from vp_xent.distributed import collectives
 from vp_xent.integrations import _deferral, _patching
 from vp_xent.integrations._logits import TracedLogits
 from vp_xent.integrations._patching import Model, redirected, undirected
+from vp_xent.lora import has_global_hooks
 
 __all__ = ["patch", "unpatch"]
 
@@ -55,29 +56,28 @@ def _language_module(model: object) -> Any:
 
 
 def _run(patch: _patching.Patch, model: Any, stock: Any, args: Any, kwargs: Any) -> Any:
-    """Fuse a forward with gradients. Without them, only mask the padding of Megatron's logits."""
-    own, fuses = model.compute_language_model_loss, torch.is_grad_enabled()
-    loss = getattr(own, "_original", own)
-
-    def unpadded(labels: Tensor, logits: Tensor, *others: Any, **named: Any) -> Any:
-        layer, width = model.output_layer, logits.shape[-1]
-        first = 0 if width == layer.output_size else layer.tp_group.rank() * width
-        logits[..., max(patch.options["vocab_size"] - first, 0) :] = torch.finfo(logits.dtype).min
-        return loss(labels, logits, *others, **named)
-
-    with redirected(model.__dict__, _LOSS, own, partial(_loss, loss) if fuses else unpadded):
-        if fuses:
-            return _deferral.run(_find_head, patch, model, stock, args, kwargs)
-        return stock(*args, **kwargs)
+    own = model.compute_language_model_loss
+    loss = partial(_loss, patch, model.output_layer, getattr(own, "_original", own))
+    with redirected(model.__dict__, _LOSS, own, loss):
+        return _deferral.run(_find_head, patch, model, stock, args, kwargs)
 
 
-def _loss(stock: Any, labels: Tensor, logits: Tensor, *others: Any, **named: Any) -> Any:
+def _loss(
+    patch: Any, layer: Any, stock: Any, labels: Tensor, logits: Tensor, *others: Any, **named: Any
+) -> Any:
     """Return the losses, `[b, s]`, for `labels`, `[b, s]`, and `logits`, `[s, b, v]`."""
     if isinstance(logits, TracedLogits):
         call = logits.state.call
         if call.can_fuse() and _are_unset(*others, *named.values()):
             return call.loss(logits, labels.T, reduction="none", sequence_dim=0).T.contiguous()
         logits = logits.state.attached("its loss")
+    if (
+        "vocab_size" in patch.options and not torch.is_grad_enabled()
+    ):  # Mask the stock path's padding.
+        first = (
+            0 if logits.shape[-1] == layer.output_size else layer.tp_group.rank() * logits.shape[-1]
+        )
+        logits[..., max(patch.options["vocab_size"] - first, 0) :] = torch.finfo(logits.dtype).min
     return stock(labels, logits, *others, **named)
 
 
@@ -99,7 +99,12 @@ def _find_head(model: Any) -> _deferral.Head | str:
         inherited = getattr(kind, method, None) is getattr(ColumnParallelLinear, method)
         if undirected(layer.__dict__.get(method)) is not None or not inherited:
             return f"its output layer, a {kind.__name__}, is not a plain ColumnParallelLinear"
-    if layer._forward_hooks or layer._backward_hooks or layer._backward_pre_hooks:
+    if (
+        layer._forward_hooks
+        or layer._backward_hooks
+        or layer._backward_pre_hooks
+        or has_global_hooks()
+    ):
         return "its output layer has hooks, which may want the logits"
     if layer.explicit_expert_comm or layer.disable_grad_reduce:
         return "its output layer leaves its collectives to others"
@@ -134,7 +139,7 @@ def _call(layer: Any, defer: Any, input_: Tensor, weight: Any = None, *rest: Any
     def logits(hidden: Tensor) -> Any:
         return layer(hidden, weight=weight, runtime_gather_output=asked)[0]
 
-    def loss(hidden: Tensor, target: Tensor, **options: Any) -> Any:
+    def loss(_: object, hidden: Tensor, target: Tensor, **options: Any) -> Any:
         """Run inside the layer's hooks, one of which waits for the parameters' all-gather."""
         fused = partial(_fused, layer, target, **options)
         with redirected(layer.__dict__, "forward", layer.forward, fused):
@@ -148,7 +153,7 @@ def _call(layer: Any, defer: Any, input_: Tensor, weight: Any = None, *rest: Any
 def _fused(layer: Any, target: Tensor, hidden: Tensor, weight: Any, **options: Any) -> Tensor:
     """Return the losses, `[s, b]`. `hidden` is `[s, b, h]`, or this rank's slice along s."""
     weight = layer.weight if weight is None else weight
-    if layer.gradient_accumulation_fusion and weight.requires_grad:
+    if layer.gradient_accumulation_fusion and weight.requires_grad and torch.is_grad_enabled():
         if weight.main_grad.dtype == torch.float32:
             options["weight_grad_buffer"] = weight.main_grad
         weight = _IntoMainGrad.apply(weight)

@@ -5,13 +5,22 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from vp_xent import VocabShard, linear_cross_entropy
 from vp_xent.distributed.dtensor import is_dtensor
 from vp_xent.integrations import _deferral, _patching
 from vp_xent.integrations._patching import Model, redirected, undirected
-from vp_xent.lora import count_hooks, is_lora, operands, why_not_linear, why_unfusable
+from vp_xent.lora import (
+    count_hooks,
+    has_global_hooks,
+    is_lora,
+    operands,
+    why_not_linear,
+    why_unfusable,
+)
 
 __all__ = ["patch", "unpatch"]
 
@@ -19,16 +28,17 @@ __all__ = ["patch", "unpatch"]
 def patch(model: Model, **options: Any) -> Model:
     """Make this one model compute its loss without logits, and return the model.
 
-    That applies to a forward with `labels` and gradients, in training mode or with an option that
-    needs it. The output's `logits` are then computed only if they are used, and raise where that is
-    impossible. Where the head or what follows it is not understood, the stock path runs, and a
-    warning says why. A second call keeps the options that it does not name.
+    That applies to every forward with `labels`. The output's `logits` are then computed only if
+    they are used, and raise where that is impossible. Where the head or what follows it is not
+    understood, the stock path runs, and a warning says why. A second call keeps the options that it
+    does not name.
 
     Args:
         model: a `PreTrainedModel`, or a wrapper of one, such as PEFT's or DDP.
         options: `z_loss`, `label_smoothing`, `memory_budget`, `host_sync` and `backend`, as in
-            `linear_cross_entropy`. The stock path cannot apply the first two, and so then raises.
-            With `strict=True`, a forward with labels raises wherever it would warn.
+            `linear_cross_entropy`. The first two apply only with gradients on. The stock path
+            cannot apply them, and so then raises. With `strict=True`, a forward with labels raises
+            wherever it would warn.
     """
     inner, run = _pretrained(model), partial(_deferral.run, _find_head)
     _patching.install(inner, run, options, _patching.OPTIONS, _backbone(inner))
@@ -54,22 +64,33 @@ def _find_head(model: Any) -> _deferral.Head | str:
     module = undirected(model.get_output_embeddings())
     if not (path := _path(model, module)):
         return "get_output_embeddings() names no module of it"
-    for owner, _ in path[1:]:
-        if count_hooks(owner) > 0:
-            return f"its head is inside a {type(owner).__name__} that has hooks"
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    units = () if fsdp is None else fsdp.FSDPModule
+    if any([isinstance(owner, units) for owner, _ in path[1:]]):
+        return "its head is inside a part that FSDP frees before the loss"
     inner, peft = module, sys.modules.get("peft.utils.other")
     if peft is not None and type(module) is peft.ModulesToSaveWrapper:
         saved, active = module.modules_to_save, module.active_adapters
         off = module.disable_adapters or not active or any([name not in saved for name in active])
         inner = module.original_module if off else saved[active[0]]
-    fsdp = sys.modules.get("torch.distributed.fsdp")  # It gives each of its units two hooks.
+    if is_lora(inner) and (reason := why_unfusable(inner)):
+        return reason
+
+    # A plain layer need not run at all. Nor need one whose wrappers only provide its weight, which
+    # are FSDP with its two hooks, Transformers' tensor parallelism, and `device_map`.
+    is_known = (is_lora(inner) or not why_not_linear(inner)) and not has_global_hooks()
     for each in module, inner:
-        if count_hooks(each) > 2 * (fsdp is not None and isinstance(each, fsdp.FSDPModule)):
-            return "its head has hooks, which may want the logits"
-        if _is_replaced(each) and not (isinstance(each, nn.Linear) and _is_split_by_classes(each)):
-            return "the forward of its head has been replaced, and not to split it by classes"
-    reason = why_unfusable(inner) if is_lora(inner) else why_not_linear(inner)
-    return reason or _deferral.Head(*path[-1], module, partial(_call, module, inner))
+        is_known &= count_hooks(each) <= 2 * isinstance(each, units)
+        is_known &= not _is_replaced(each) or (
+            type(each) is nn.Linear and _is_split_by_classes(each)
+        )
+    if is_known and not any([count_hooks(owner) > 0 for owner, _ in path[1:]]):
+        return _deferral.Head(*path[-1], module, partial(_call, module, inner))
+    if torch.compiler.is_compiling():
+        return "its head has hooks or is not a plain nn.Linear, and torch.compile is tracing it"
+    if isinstance(module, units) or isinstance(inner, units):
+        return "its head is an FSDP unit of its own, and has other hooks too"
+    return _deferral.Head(*path[-1], module, partial(_call_through, module, inner))
 
 
 def _backbone(model: Any) -> list[nn.Module]:
@@ -95,17 +116,65 @@ def _call(module: nn.Module, inner: Any, defer: Any, *args: Any, **kwargs: Any) 
     hidden, weight, bias = _operands(inner, hidden)
     hidden, shape = hidden.to(weight.device), (*hidden.shape[:-1], weight.shape[0])
     parameters = [weight] if bias is None else [weight, bias]
-    return defer(hidden, shape, partial(_loss, weight, bias), parameters)
+    return defer(hidden, shape, _loss_of_call, parameters)
+
+
+def _call_through(module: nn.Module, inner: Any, defer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call any other head, with its hooks, and defer only the `F.linear` that makes the logits."""
+    widths = [each.out_features for each in module.modules() if isinstance(each, nn.Linear)]
+    is_freed = any(["_is_fsdp_managed_module" in vars(each) for each in module.modules()])
+
+    def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+        given = [weight] if bias is None else [weight, bias]
+        is_dense = all([type(x) in (Tensor, nn.Parameter) for x in (input, *given)])
+        if not is_dense or weight.dim() != 2 or len(weight) != max(widths, default=None):
+            return F.linear(input, weight, bias)
+        # A view keeps the gathered values, though ZeRO-3 then empties the parameter itself.
+        copies = is_freed and not torch.is_grad_enabled()
+        given = [x.clone() if copies else x.view_as(x) for x in given]
+        return defer(input, (*input.shape[:-1], len(weight)), _loss_of_call, given, with_hooks=True)
+
+    def forward(input: Tensor) -> Any:
+        return linear(*_operands(inner, input))
+
+    # ZeRO-3 replaces `F.linear` itself, so a layer whose GEMM is known is taken at its `forward`.
+    if undirected(vars(inner).get("forward")) is None and (
+        is_lora(inner) or not why_not_linear(inner)
+    ):
+        with redirected(vars(inner), "forward", inner.forward, forward):
+            return module(*args, **kwargs)
+    if is_lora(inner):
+        return None
+    with _Intercept(linear):
+        return module(*args, **kwargs)
+
+
+class _Intercept(TorchFunctionMode):
+    def __init__(self, linear: Any) -> None:
+        self.linear = linear
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self.linear if func is torch._C._nn.linear else func)(*args, **kwargs or {})
+
+
+def _loss_of_call(call: Any, hidden: Tensor, target: Tensor, **options: Any) -> Tensor:
+    weight, *bias = call.parameters
+    return _loss(weight, bias[0] if bias else None, hidden, target, **options)
 
 
 def _loss(weight: Tensor, bias: Any, hidden: Tensor, target: Tensor, **options: Any) -> Tensor:
     return linear_cross_entropy(hidden, weight, target.to(hidden.device), bias=bias, **options)
 
 
-def _loss_in_hooks(module: Any, inner: Any, hidden: Tensor, target: Tensor, **options: Any) -> Any:
+def _loss_in_hooks(
+    module: Any, inner: Any, call: Any, hidden: Tensor, target: Tensor, **options: Any
+) -> Any:
     """Call the head with its forward replaced, so that its wrappers provide the weight."""
 
     def forward(hidden: Tensor) -> Tensor:
+        if not (call.has_grad or call.repeatable):  # An evaluation's logits must stay readable.
+            states, *parameters = _operands(inner, call.inputs[0].to(hidden))
+            call.keep([states, *[_whole_copy(each) for each in parameters if each is not None]])
         hidden, weight, bias = _operands(inner, hidden)
         if is_dtensor(weight) and getattr(inner, "_is_hooked", False):
             mesh = weight.device_mesh
@@ -122,6 +191,10 @@ def _loss_in_hooks(module: Any, inner: Any, hidden: Tensor, target: Tensor, **op
     name = "_old_forward" if _is_aligned(inner) else "forward"
     with redirected(inner.__dict__, name, getattr(inner, name), as_complex):
         return module(hidden).real.clone()
+
+
+def _whole_copy(parameter: Any) -> Any:
+    return parameter.full_tensor() if is_dtensor(parameter) else parameter.clone()
 
 
 def _operands(layer: Any, hidden: Tensor) -> tuple[Tensor, Any, Tensor | None]:

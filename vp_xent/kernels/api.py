@@ -284,8 +284,8 @@ class Sweep(NamedTuple):
     """Says what one pass over a `LogitPair` computes."""
 
     values: bool = False  # the sums up to HARD_TARGET
-    grads: bool = False  # GRAD_SUM; and either `dlogits` or, without those, GRAD_ABS_SUM
-    dlogits: Tensor | None = None  # [n, width or less]. `fix_dlogits` must follow.
+    grads: bool = False  # GRAD_SUM, and also GRAD_ABS_SUM where there are no `dlogits` to write
+    dlogits: Tensor | None = None  # [n, width or less], for `grads`. `fix_dlogits` must follow.
     pivots: Tensor | None = None  # [n, 1] int64, all -1: gets the global id of each row's pivot
 
 

@@ -27,11 +27,12 @@ from vp_xent.kernels.api import MIN_LOGPROB, LogitPair, Sweep, Tokens
 from vp_xent.kernels.logit_math import softcap_grad
 
 
-def sweep_strip(pair: LogitPair, tokens: Tokens, stats: Tensor, sweep: Sweep) -> Tensor:
+def sweep_rows(pair: LogitPair, tokens: Tokens, stats: Tensor, sweep: Sweep) -> Tensor:
     """Implement `Backend.sweep_logits` for a few rows, with temporaries of their size."""
     column = stats[:, :, None].unbind(1)
     sums = stats.new_zeros(len(stats), api.NUM_SWEEP_SUMS)
     z, beta = pair.student[:, : pair.width], pair.beta
+    # a and b are the two heads' logits, less their maxima.
     a, b = z - column[api.STUDENT_MAX], pair.teacher[:, : pair.width] - column[api.TEACHER_MAX]
     s_sum, t_sum = column[api.STUDENT_SUM], column[api.TEACHER_SUM]
     s, t = a.exp().div_(s_sum), b.exp().div_(t_sum)
@@ -39,21 +40,21 @@ def sweep_strip(pair: LogitPair, tokens: Tokens, stats: Tensor, sweep: Sweep) ->
     log_ratio = (a - b).masked_fill_(a == b, 0).sub_((s_sum / t_sum).log())
     del b
     if 0 < beta < 1:
-        m_over_s, m_over_t = _log_mixture_ratios(log_ratio, beta)
+        log_m_s, log_m_t = _log_mixture_ratios(log_ratio, beta)
     else:
-        m_over_s = -log_ratio
+        log_m_s = -log_ratio
 
     is_target = tokens.labels[:, None] == pair.start + torch.arange(pair.width, device=z.device)
     hard = a * pair.temperature if pair.hard_weight else None  # the logits at temperature 1
     if sweep.values:
         if 0 < beta < 1:
             m = beta * t + (1 - beta) * s
-            from_t = _kl_terms(t, m, m_over_t).sum(1)
-            sums[:, api.STUDENT_KL] = from_s = _kl_terms(s, m, m_over_s).sum(1)
+            from_t = _kl_terms(t, m, log_m_t).sum(1)
+            sums[:, api.STUDENT_KL] = from_s = _kl_terms(s, m, log_m_s).sum(1)
             sums[:, api.DIVERGENCE] = beta * from_t + (1 - beta) * from_s
             del m
         elif beta:
-            sums[:, api.DIVERGENCE] = sums[:, api.STUDENT_KL] = _kl_terms(s, t, m_over_s).sum(1)
+            sums[:, api.DIVERGENCE] = sums[:, api.STUDENT_KL] = _kl_terms(s, t, log_m_s).sum(1)
         else:
             sums[:, api.DIVERGENCE] = _kl_terms(t, s, log_ratio).sum(1)
         sums[:, api.MEAN_SHIFTED] = a.clamp(min=MIN_LOGPROB).mul_(s).sum(1)
@@ -64,19 +65,19 @@ def sweep_strip(pair: LogitPair, tokens: Tokens, stats: Tensor, sweep: Sweep) ->
         return sums
 
     if beta:
-        grad = m_over_s.clamp_(max=-MIN_LOGPROB).add_(column[api.STUDENT_KL]).mul_(s)
+        grad = log_m_s.clamp_(max=-MIN_LOGPROB).add_(column[api.STUDENT_KL]).mul_(s)
         grad *= beta - 1 if beta < 1 else -1
     else:
         grad = torch.where(log_ratio.abs() < 1, log_ratio.expm1().mul_(t), s - t)
-    sharpest, sharpest_sum = a, s_sum
+    pivot_logits, pivot_sum = a, s_sum
     if hard is not None:
         hard_sum = column[api.HARD_SUM] + column[api.HARD_TARGET].exp()
-        of_label = hard.exp().div_(hard_sum).sub_(is_target.to(z.dtype))
-        of_label *= pair.hard_weight * pair.temperature
-        grad = of_label.add_(grad, alpha=1 - pair.hard_weight) if pair.hard_weight < 1 else of_label
+        ce_grad = hard.exp().div_(hard_sum).sub_(is_target.to(z.dtype))
+        ce_grad *= pair.hard_weight * pair.temperature
+        grad = ce_grad.add_(grad, alpha=1 - pair.hard_weight) if pair.hard_weight < 1 else ce_grad
         if pair.temperature > 1:
-            sharpest, sharpest_sum = hard, hard_sum
-    is_pivot = (sharpest > api.PIVOT_LOGIT) & (sharpest_sum < api.PIVOT_SUM)
+            pivot_logits, pivot_sum = hard, hard_sum
+    is_pivot = (pivot_logits > api.PIVOT_LOGIT) & (pivot_sum < api.PIVOT_SUM)
     grad.masked_fill_(is_pivot, 0)
     sums[:, api.GRAD_SUM], sums[:, api.GRAD_ABS_SUM] = grad.sum(1), grad.abs().sum(1)
     if sweep.dlogits is not None and sweep.pivots is not None:
@@ -88,19 +89,25 @@ def sweep_strip(pair: LogitPair, tokens: Tokens, stats: Tensor, sweep: Sweep) ->
     return sums
 
 
-def _kl_terms(p: Tensor, q: Tensor, q_over_p: Tensor) -> Tensor:
-    """Return `p * log(p / q) - p + q`, given `q_over_p = log(q / p)`, which may be infinite."""
-    near = q_over_p.expm1().sub_(q_over_p).mul_(p)
-    terms = torch.where(q_over_p < 1, near, q - p - p * q_over_p.clamp(max=-MIN_LOGPROB))
-    return terms.masked_fill_(q_over_p == -torch.inf, torch.inf)  # even if p has underflowed
+def _kl_terms(p: Tensor, q: Tensor, log_q_p: Tensor) -> Tensor:
+    """Return `p * log(p / q) - p + q`, given `log_q_p = log(q / p)`, which may be infinite."""
+    near = log_q_p.expm1().sub_(log_q_p).mul_(p)
+    terms = torch.where(log_q_p < 1, near, q - p - p * log_q_p.clamp(max=-MIN_LOGPROB))
+    return terms.masked_fill_(log_q_p == -torch.inf, torch.inf)  # even if p has underflowed
 
 
 def _log_mixture_ratios(log_ratio: Tensor, beta: float) -> tuple[Tensor, Tensor]:
-    """Return `log(m / s)` and `log(m / t)`. The one of m's larger part may be tiny, so it leads."""
-    is_t = log_ratio < math.log(beta / (1 - beta))
-    other = torch.full_like(log_ratio, beta).masked_fill_(is_t, 1 - beta)  # the smaller's weight
-    own = torch.full_like(log_ratio, 1 - beta).masked_fill_(is_t, beta)
-    x = torch.where(is_t, log_ratio, -log_ratio)
+    """Return `log(m / s)` and `log(m / t)`.
+
+    The head that gives m most of its mass is the leader. Its ratio may be close to 1, so it is
+    computed first, with log1p. The other ratio follows from it without cancellation.
+    """
+    t_leads = log_ratio < math.log(beta / (1 - beta))
+    other = torch.full_like(log_ratio, beta).masked_fill_(t_leads, 1 - beta)
+    own = torch.full_like(log_ratio, 1 - beta).masked_fill_(t_leads, beta)
+    x = torch.where(t_leads, log_ratio, -log_ratio)
     change = x.expm1().mul_(other)
-    lead = torch.where(change > -0.5, change.log1p(), own.addcmul_(other, x.exp()).log_())
-    return torch.where(is_t, lead - x, lead), torch.where(is_t, lead, lead - x)
+    log_m_leader = torch.where(change > -0.5, change.log1p(), own.addcmul_(other, x.exp()).log_())
+    return torch.where(t_leads, log_m_leader - x, log_m_leader), torch.where(
+        t_leads, log_m_leader, log_m_leader - x
+    )

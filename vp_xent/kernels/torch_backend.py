@@ -271,7 +271,7 @@ class TorchBackend(api.Backend):
             part = pair._replace(student=pair.student[rows], teacher=pair.teacher[rows])
             own = sweep._replace(dlogits=cut(sweep.dlogits, rows), pivots=cut(sweep.pivots, rows))
             strip = tokens.chunk(rows.start, rows.stop)
-            sums.append(divergence.sweep_strip(part, strip, stats[rows], own))
+            sums.append(divergence.sweep_rows(part, strip, stats[rows], own))
         return torch.cat(sums)
 
     def logits_stats(self, logits: Logits, tokens: Tokens) -> Tensor:

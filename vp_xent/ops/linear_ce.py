@@ -33,7 +33,7 @@ from vp_xent.config import (
 )
 from vp_xent.core import schedules, token_function
 from vp_xent.core.batch import Batch, begin_batch, fake_batch, resume_batch
-from vp_xent.core.distillation import Distillation
+from vp_xent.core.distillation import Distillation, require_teacher
 from vp_xent.core.head import Head
 from vp_xent.core.objectives import Loss, Objective, Results, Stats, TokenLoss
 from vp_xent.core.schedules import Grads, Saved
@@ -106,6 +106,8 @@ def _forward_flops(operands: Operands, targets: Targets, *_: object) -> int:
 def linear_ce_forward(operands: Operands, targets: Targets, config: LossConfig) -> ForwardOutputs:
     """Return the call's results, and what backward needs. Their shapes follow from the plan."""
     shapes = Shapes.of(targets, operands)
+    if shapes.teacher_hidden_size:  # A retained graph may run this again, long after the call.
+        require_teacher(targets)
     plan = _plan(config, shapes, targets.target.numel())
     batch, header = begin_batch(targets, config, shapes, plan.scratch, operands)
 
@@ -177,6 +179,8 @@ def linear_ce_backward(
         )
     if plan.grad_in_forward:
         return schedules.backward_by_scaling(batch, head, saved, grad_outputs, buffer)
+    if targets.teacher_weight is not None and plan.saved_cols < planner.widest_shard(config):
+        require_teacher(targets)  # All ranks check, even one that has nothing to recompute.
     objective = objective_of(batch)
     return schedules.backward_and_recompute(batch, head, objective, saved, grad_outputs, buffer)
 

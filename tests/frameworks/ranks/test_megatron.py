@@ -170,10 +170,10 @@ def test_main_grad_of_a_bfloat16_model(in_fp32):
     assert error(got[1][name], want[1][name]) < 3e-2
 
 
-def test_evaluation_and_other_stages_are_unchanged():
+def test_an_evaluation_is_fused_and_plain_and_other_stages_are_unchanged():
     stock, model, inputs = build().eval(), patch(build(), z_loss=0.1).eval(), batch()
-    with torch.no_grad():
-        assert torch.equal(model(**inputs), stock(**inputs))
+    with torch.no_grad(), fused():
+        assert error(model(**inputs), stock(**inputs)) < 2e-6
     del inputs["labels"]
     assert torch.equal(model(**inputs), stock(**inputs))
     first = patch(build(post_process=False), z_loss=0.1)

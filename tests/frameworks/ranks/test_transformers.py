@@ -155,6 +155,26 @@ def test_tensor_parallelism_and_on_four_ranks_fsdp_too(several, name):
         assert_same_step(own_step(patch(model), replicas, several.rank // 2), want)
 
 
+@each("how", "in the root", "alone", "hooked", "tensor parallel")
+def test_an_evaluation_makes_no_logits_until_one_rank_reads_them(several, how):
+    model, inputs = build("phi", vocab_size=ROWS).eval(), batch()
+    want = model(**inputs)
+    if how == "tensor parallel":
+        model = loaded(model, several, tp_size=2, fsdp_size=several.size // 2).eval()
+    else:
+        model = in_units(model, "alone" if how == "alone" else "in the root")
+    if how == "hooked":
+        model.lm_head.register_forward_hook(lambda *_: None)
+    with torch.no_grad(), fused():
+        output = patch(model, z_loss=0.1)(**inputs)
+        assert torch.equal(output.logits[:, :-1].argmax(-1), want.logits[:, :-1].argmax(-1))
+    assert error(output.loss, want.loss) < 2e-6
+    for module in model.modules():
+        getattr(module, "reshard", lambda: None)()
+    if several.rank == 0:
+        assert error(output.logits, want.logits) < 2e-6
+
+
 def test_tensor_parallelism_compiled(several, uncached):
     if several.size != 2:
         pytest.skip("needs two ranks")
@@ -170,7 +190,7 @@ def test_a_head_that_is_split_by_features_takes_the_stock_path(several):
     plan = {"lm_head": "rowwise_split_input"}
     want, replicas = stock_step(build(), batch()), several.size // 2
     model = loaded(build(), several, tp_size=2, fsdp_size=replicas, tp_plan=plan)
-    with warns_once("not to split it by classes"):
+    with pytest.warns(match="computes whole logits"):
         assert_same_step(own_step(patch(model), replicas, several.rank // 2), want)
 
 
@@ -181,5 +201,5 @@ def test_a_decorator_around_a_split_head_is_kept(several):
     model = loaded(build(vocab_size=ROWS), several, tp_size=2, fsdp_size=replicas)
     forward = model.lm_head.forward
     model.lm_head.forward = wraps(forward)(lambda hidden: 2 * forward(hidden))
-    with warns_once("the forward of its head has been replaced"):
+    with warns_once("not one that can be fused"):
         assert_same_step(own_step(patch(model), replicas, several.rank // 2), want)

@@ -83,6 +83,7 @@ def _sweep_logits_kernel(
     stats_ptr += rows * _NUM_STATS
     sums_ptr += (rows * num_pid_n + pid_n) * _NUM_SUMS
 
+    # a and b become the two heads' logits, less their maxima.
     a = z - tl.load(stats_ptr + _STUDENT_MAX, valid, 0.0)
     b -= tl.load(stats_ptr + _TEACHER_MAX, valid, 0.0)
     s_sum = tl.load(stats_ptr + _STUDENT_SUM, valid, 1.0)
@@ -92,9 +93,9 @@ def _sweep_logits_kernel(
     log_ratio = tl.where(a == b, 0.0, a - b) - _log1p(
         (s_sum - t_sum) / t_sum, tl.log(s_sum / t_sum)
     )
-    m_over_s = -log_ratio
+    log_m_s = -log_ratio
     if KIND == "mixture":
-        m_over_s, m_over_t = _log_mixture_ratios(log_ratio, beta, one_minus_beta, log_odds)
+        log_m_s, log_m_t = _log_mixture_ratios(log_ratio, beta, one_minus_beta, log_odds)
     if HARD:  # These are the student's logits at temperature 1.
         target_col = (label - vocab_start).to(tl.int32)
         hard, is_target = a * temperature, cols == tl.where(target_col < V, target_col, -1)
@@ -103,11 +104,11 @@ def _sweep_logits_kernel(
         if KIND == "forward":
             divergence = _kl(t, s, log_ratio, True)
         elif KIND == "reverse":
-            divergence = _kl(s, t, m_over_s, True)
+            divergence = _kl(s, t, log_m_s, True)
             tl.store(sums_ptr + _STUDENT_KL, divergence, valid)
         else:
             m = beta * t + one_minus_beta * s
-            from_s, from_t = _kl(s, m, m_over_s, False), _kl(t, m, m_over_t, False)
+            from_s, from_t = _kl(s, m, log_m_s, False), _kl(t, m, log_m_t, False)
             divergence = beta * from_t + one_minus_beta * from_s
             tl.store(sums_ptr + _STUDENT_KL, from_s, valid)
         tl.store(sums_ptr + _DIVERGENCE, divergence, valid)
@@ -123,18 +124,21 @@ def _sweep_logits_kernel(
             grad = tl.where(tl.abs(log_ratio) < _NEAR, near, s - t)
         else:
             kl = tl.load(stats_ptr + _STUDENT_KL, valid, 0.0)
-            grad = -s * (tl.minimum(m_over_s, -MIN_LOGPROB) + kl)
+            grad = -s * (tl.minimum(log_m_s, -MIN_LOGPROB) + kl)
             if KIND == "mixture":
                 grad *= one_minus_beta
-        sharpest, sharpest_sum = a, s_sum
+        pivot_logits, pivot_sum = a, s_sum
         if HARD:
             hard_sum = tl.load(stats_ptr + _HARD_SUM, valid, 1.0)
             hard_sum += tl.exp(tl.load(stats_ptr + _HARD_TARGET, valid, 0.0))
-            of_label = _exp_over(hard, hard_sum) - is_target.to(tl.float32)
+            ce_grad = _exp_over(hard, hard_sum) - is_target.to(tl.float32)
             grad = tl.where(soft_weight > 0, soft_weight * grad, 0.0)
-            grad += hard_weight * temperature * of_label
-            sharpest, sharpest_sum = tl.minimum(a, hard), tl.where(temperature > 1, hard_sum, s_sum)
-        is_pivot = (sharpest > _PIVOT_LOGIT) & (sharpest_sum < _PIVOT_SUM)
+            grad += hard_weight * temperature * ce_grad
+            pivot_logits, pivot_sum = (
+                tl.minimum(a, hard),
+                tl.where(temperature > 1, hard_sum, s_sum),
+            )
+        is_pivot = (pivot_logits > _PIVOT_LOGIT) & (pivot_sum < _PIVOT_SUM)
         grad = tl.where(is_pivot, 0.0, grad)
         tl.store(sums_ptr + _GRAD_SUM, _row_sum(grad), valid)
         if dlogits_ptr is None:
@@ -155,31 +159,37 @@ def _row_sum(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _exp_over(x: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """Return `exp(x) / total` in two instructions, given one `total` for each row."""
+    """Return `exp(x) / total` for one `total` in each row, in two instructions for each x."""
     return tl.exp2(tl.fma(x, LOG2E, -fast_log2(total)))
 
 
 @triton.jit
-def _kl(p: tl.tensor, q: tl.tensor, q_over_p: tl.tensor, Q_MAY_BE_0: tl.constexpr) -> tl.tensor:
-    """Sum `p * log(p / q) - p + q`, given `q_over_p = log(q / p)`, which may be infinite."""
-    far = q - p - p * tl.minimum(q_over_p, -MIN_LOGPROB)
+def _kl(p: tl.tensor, q: tl.tensor, log_q_p: tl.tensor, Q_MAY_BE_0: tl.constexpr) -> tl.tensor:
+    """Sum `p * log(p / q) - p + q`, given `log_q_p = log(q / p)`, which may be infinite."""
+    far = q - p - p * tl.minimum(log_q_p, -MIN_LOGPROB)
     if Q_MAY_BE_0:  # The term is infinite even if p has underflowed.
-        far = tl.where(q_over_p == -INF, INF, far)
-    return _row_sum(tl.where(tl.abs(q_over_p) < _NEAR, p * _exp_beyond_linear(q_over_p), far))
+        far = tl.where(log_q_p == -INF, INF, far)
+    return _row_sum(tl.where(tl.abs(log_q_p) < _NEAR, p * _exp_beyond_linear(log_q_p), far))
 
 
 @triton.jit
 def _log_mixture_ratios(
     log_ratio: tl.tensor, beta: tl.tensor, one_minus_beta: tl.tensor, log_odds: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return `log(m / s)` and `log(m / t)`. The one of m's larger part may be tiny, so it leads."""
-    is_t = log_ratio < log_odds
-    other, own = tl.where(is_t, one_minus_beta, beta), tl.where(is_t, beta, one_minus_beta)
-    x = tl.where(is_t, log_ratio, -log_ratio)
+    """Return `log(m / s)` and `log(m / t)`.
+
+    The head that gives m most of its mass is the leader. Its ratio may be close to 1, so it is
+    computed first, with log1p. The other ratio follows from it without cancellation.
+    """
+    t_leads = log_ratio < log_odds
+    other, own = tl.where(t_leads, one_minus_beta, beta), tl.where(t_leads, beta, one_minus_beta)
+    x = tl.where(t_leads, log_ratio, -log_ratio)
     exp = tl.exp2(x * LOG2E)
     expm1 = tl.where(tl.abs(x) < _NEAR, x + _exp_beyond_linear(x), exp - 1.0)
-    lead = _log1p(other * expm1, fast_log2(own + other * exp) * (1 / LOG2E))
-    return tl.where(is_t, lead - x, lead), tl.where(is_t, lead, lead - x)
+    log_m_leader = _log1p(other * expm1, fast_log2(own + other * exp) * (1 / LOG2E))
+    return tl.where(t_leads, log_m_leader - x, log_m_leader), tl.where(
+        t_leads, log_m_leader, log_m_leader - x
+    )
 
 
 @triton.jit
