@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import pickle
 import subprocess
 import sys
@@ -322,7 +323,59 @@ def test_a_head_whose_hooks_read_no_logit_is_fused(head, frozen):
                 assert error(model(*draw((3, 5), 16, V)[::2])["loss"], want[0]) < 2e-5
 
 
+def doubled(gradients, _):
+    return tuple(None if each is None else 2 * each for each in gradients)
+
+
+class ThroughList(Marks):
+    @staticmethod
+    def backward(ctx, grad_output):
+        return torch.tensor(grad_output.tolist()).to(grad_output).neg()
+
+
+class ThroughData(Marks):
+    @staticmethod
+    def backward(ctx, grad_output):
+        grad_output.data = -grad_output.data
+        return grad_output
+
+
+class OwnLinear(torch.autograd.Function):
+    """Acts as a quantized layer's function, which calls `F.linear` with gradients off."""
+
+    @staticmethod
+    def forward(ctx, hidden, weight, bias):
+        ctx.save_for_backward(hidden, weight)
+        return F.linear(hidden, weight, bias)
+
+    @staticmethod
+    def backward(ctx, dz):
+        hidden, weight = ctx.saved_tensors
+        return -dz @ weight, dz.flatten(0, 1).T @ hidden.flatten(0, 1), dz.sum((0, 1))
+
+
+def computed_by(linear):
+    def forward(head, hidden):
+        return linear(hidden, head.weight, head.bias)
+
+    return lambda head: setattr(head, "forward", forward.__get__(head))
+
+
+def perturbed_during_the_call(head):
+    head.register_forward_pre_hook(lambda self, _: (self.weight.data.mul_(2), None)[1])
+    head.register_forward_hook(lambda self, *_: (self.weight.data.div_(2), None)[1])
+
+
 HEADS_THAT_READ = {
+    "the gradient as a list": passed_through(ThroughList.apply),
+    "the gradient's data": passed_through(ThroughData.apply),
+    "the operands' gradients": passed_through(lambda z: z.grad_fn.register_hook(doubled) and None),
+    "an autograd function's GEMM": computed_by(OwnLinear.apply),
+    "a reentrant GEMM": computed_by(functools.partial(checkpoint, F.linear, use_reentrant=True)),
+    "a checkpointed GEMM": computed_by(
+        functools.partial(checkpoint, F.linear, use_reentrant=False)
+    ),
+    "a weight that changes back": perturbed_during_the_call,
     "the logits": passed_through(lambda z: z + ramp(z)),
     "the logits after a marker": passed_through(lambda z: Marks.apply(z).sin()),
     "the logits before a marker": passed_through(lambda z: Reversed.apply(z + 0 * z.max(), 1)),
@@ -360,6 +413,15 @@ def test_a_hook_on_the_outputs_logits_that_reads_no_gradient():
     with fused():
         assert_like_stock(model, call)
     assert seen == [(3, 5, V)] * 2
+
+
+def test_a_hook_may_keep_the_gradient_for_after_backward():
+    model, kept = Model(), []
+    model.lm_head.register_full_backward_hook(lambda _, __, grads: kept.append(grads[0]))
+    step(model)
+    step(patch(model))
+    with warns_once("logits are read"):
+        assert error(kept[1] + 0, kept[0]) < 2e-5
 
 
 def test_a_hook_may_keep_the_logits():
@@ -724,12 +786,61 @@ def test_an_evaluations_logits_and_a_slice_outlive_a_step():
     assert torch.equal(evaluated, want.double()) and torch.equal(sliced, want[:, 1:])
 
 
+@pytest.mark.filterwarnings("ignore:vp_xent")
+@each("length", 1, 4, 20)
+def test_a_copy_of_some_tokens_logits_holds_no_more_than_the_stock_copy(length):
+    """These are computed at once, computed before the step, and given a copy of the head."""
+    states, _, labels = draw((2, 21), 16, V)
+    model, stock = patch(Model(FUSED["capped"])), Model(FUSED["capped"])
+    model.body.register_forward_hook(
+        lambda _, __, x: alive.append(weakref.ref(x.untyped_storage()))
+    )
+    alive, want = [], stock(states, labels)["logits"][:, -length:]
+    with torch.no_grad():
+        kept = model(states, labels)["logits"][:, -length:].contiguous()
+    fused_optimizer_step(model)
+    gc.collect()
+    assert alive[0]() is None
+    assert is_lazy(kept) == (length == 20)
+    assert error(kept, want) < 1e-6
+    assert (kept + 0).untyped_storage().size() == want.nbytes
+
+
+def test_logits_that_outlive_a_step_still_notice_a_write_to_their_hidden_states():
+    (states, _, labels), model, seen = draw((3, 9), 16, V), patch(Model()), []
+    model.body.register_forward_hook(lambda _, __, x: seen.append(x))
+    with torch.no_grad():
+        logits = model(states, labels)["logits"]
+    fused_optimizer_step(model)
+    seen[0].zero_()
+    with pytest.raises(RuntimeError, match="changed in place"):
+        logits.sum()
+
+
+REWRITES = {
+    "data": lambda z: setattr(z, "data", z.data[1:].double() / 2),
+    "transpose_": lambda z: z.transpose_(0, 1),
+    "unsqueeze_": lambda z: z.unsqueeze_(0),
+    "share_memory_": lambda z: z.share_memory_(),
+}
+
+
+@each("rewrite", *REWRITES)
+@torch.no_grad()
+def test_an_evaluations_logits_may_get_another_shape_or_storage(rewrite):
+    got, want = output_of(patch(Naming())).logits, output_of(Naming()).logits
+    for logits in got, want:
+        REWRITES[rewrite](logits)
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    assert torch.equal(got + 0, want)
+
+
 PREDICTIONS = {
     "plain": lambda z, y: z.argmax(-1),
     "function": lambda z, y: torch.argmax(z, dim=2, keepdim=True),
     "shifted": lambda z, y: z[..., :-1, :].argmax(dim=-1),
     "flattened": lambda z, y: z[:, :-1].contiguous().view(-1, V).float().argmax(1),
-    "reshaped": lambda z, y: z[:, 1::2].reshape(-1, z.size(-1)).argmax(-1),
+    "reshaped": lambda z, y: z[:, ::2].reshape(-1, z.size(-1)).argmax(-1),
     "last token": lambda z, y: z[1, -1].argmax(-1),
     "masked": lambda z, y: z[y > 9].argmax(-1),
     "rounded": lambda z, y: z.to(BF16).argmax(-1),
@@ -750,13 +861,16 @@ def test_an_argmax_makes_no_whole_logits(prediction, mode):
         assert torch.equal(PREDICTIONS[prediction](output_of(model).logits, labels), want)
 
 
-@each(
-    "read",
-    lambda z: z[..., 5:].argmax(-1),
-    lambda z: z.argmax(1),
-    lambda z: z.view(3, -1).argmax(1),
-)
-def test_any_other_argmax_reads_the_logits(read):
+OTHER_ARGMAXES = {
+    "some classes": lambda z: z[..., 5:].argmax(-1),
+    "tokens": lambda z: z.argmax(1),
+    "both": lambda z: z.view(3, -1).argmax(1),
+}
+
+
+@each("name", *OTHER_ARGMAXES)
+def test_any_other_argmax_reads_the_logits(name):
+    read = OTHER_ARGMAXES[name]
     with warns_once("logits are read"):
         assert torch.equal(
             read(output_of(patch(Naming())).logits), read(output_of(Naming()).logits)

@@ -1,6 +1,8 @@
 """Run one forward in which the call of the head is deferred, or fall back to the stock path."""
 
+import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from vp_xent import cross_entropy
 from vp_xent.config import spans
 from vp_xent.integrations import _logits
-from vp_xent.integrations._gate import Gate, LazyGradient, Route, is_unread, real
+from vp_xent.integrations._gate import Gate, LazyGradient, Route
 from vp_xent.integrations._logits import LazyState, RecordedOp, TracedLogits
 from vp_xent.integrations._patching import Function, Patch, redirected
 
@@ -133,20 +135,22 @@ class HeadCall:
             return state.lazy(state.recompute, *self.inputs)  # type: ignore[no-any-return]
         pairs = [Gate.apply(x, self.route) if x.requires_grad else (x, x) for x in self.inputs]
         state.hidden, *self.parameters = [for_loss for for_loss, _ in pairs]
-        logits = _logits.LazyLogits.wrap(state, state.shape, state.dtype, state.hidden.device)
-        backward = partial(self._backward_of_head, state)
-        return _logits.with_backward(logits, backward, *[other for _, other in pairs])  # type: ignore[no-any-return]
-
-    def _backward_of_head(self, state: LazyState, ctx: Any, gradient: Tensor) -> list[Any]:
-        if is_unread(gradient):
-            self.route.is_diverted = False
-            return [None] * len(self.inputs)
-        return _logits.vjp(state.recompute, ctx.saved_tensors, real(gradient))
+        return state.lazy(state.recompute, *[other for _, other in pairs])  # type: ignore[no-any-return]
 
     def keep(self, inputs: list[Tensor]) -> None:
         """Compute the logits from these operands from now on. Nothing else may write to them."""
         self.inputs, self.head, self.repeatable = inputs, F.linear, True
         self.fingerprint = _logits.Fingerprint()
+        self.fingerprint.take(inputs)
+
+    def copy_of(self, state: LazyState) -> LazyState:
+        """Give a copy of some tokens' logits its own call, which holds only those tokens."""
+        self._check_inputs()
+        call, hidden = copy.copy(self), state.hidden.detach().to(self.inputs[0], copy=True)
+        call.keep([hidden.contiguous(), *self.inputs[1:]])
+        call.ops = [replace(op, parent=i) for i, op in enumerate(self._arithmetic(state))]
+        call.num_losses = 0
+        return replace(state, call=call, index=len(call.ops), hidden=call.inputs[0])
 
     def can_fuse(self) -> bool:
         return self.running and len(self.attached) == 0 and torch.is_grad_enabled() == self.has_grad
@@ -201,17 +205,18 @@ class HeadCall:
             self._check_inputs()
             if self.has_grad:  # An evaluation's logits are there to be read.
                 self.patch.report_logits("its output's logits are read")
-            with torch.inference_mode(False), torch.no_grad():
-                self.detached = self._replay(self.inputs)
+            self.compute_quietly()
         return self.detached or [each.detach() for each in self.attached]
+
+    def compute_quietly(self) -> list[Tensor]:
+        with torch.inference_mode(False), torch.no_grad():
+            self.detached = self._replay(self.inputs)
+        return self.detached
 
     def argmax(self, state: LazyState) -> Tensor:
         """Return each token's likeliest class, from the stock logits of a few tokens at a time."""
         self._check_inputs()
-        ops, index = [], state.index
-        while index:
-            index = (op := self.ops[index - 1]).parent
-            ops += [op] * op.changes_values
+        ops = self._arithmetic(state)
         hidden, weight = state.hidden.detach().reshape(-1, state.hidden.shape[-1]), self.inputs[1]
         budget = min(self.patch.options.get("memory_budget") or _STRIP_BYTES, _STRIP_BYTES)
         ids = hidden.new_empty(len(hidden), dtype=torch.int64)
@@ -219,7 +224,7 @@ class HeadCall:
             hidden = hidden if self.autocast else hidden.to(weight.dtype)
             for rows in spans(0, len(hidden), int(budget) // (8 * max(len(weight), 1))):
                 logits = F.linear(hidden[rows].to(weight.device), *self.inputs[1:])
-                for op in reversed(ops):
+                for op in ops:
                     logits = op(logits)
                 ids[rows] = logits.argmax(1)
         return ids.view(state.shape[:-1])
@@ -240,6 +245,15 @@ class HeadCall:
             self.patch.report_unfused("backward has reached its logits, but not its loss")
         return self._replay(inputs, index)[index]
 
+    def _arithmetic(self, state: LazyState) -> list[RecordedOp]:
+        """Return the operations that change the values on their way from the head to `state`."""
+        ops: list[RecordedOp] = []
+        index = state.index
+        while index:
+            index = (op := self.ops[index - 1]).parent
+            ops = [op] * op.changes_values + ops
+        return ops
+
     def _replay(self, inputs: Sequence[Tensor], count: int | None = None) -> list[Tensor]:
         with self.with_autocast():
             results = [self.head(*inputs)]
@@ -258,8 +272,14 @@ class HeadCall:
     def _check_inputs(self, is_stale: bool = False) -> None:
         if not (self.running or self.repeatable):
             self._fail("its head is sharded or offloaded, and so runs only inside the forward")
-        if is_stale or not self.fingerprint.matches(self.inputs, may_wait=not self.running):
+        # During the forward, only a head's hooks can have written to the operands unseen.
+        may_wait = not self.running or (self.with_hooks and self._may_wait())
+        if is_stale or not self.fingerprint.matches(self.inputs, may_wait):
             self._fail("its head or input has changed in place", "Take logits.clone() earlier, ")
+
+    def _may_wait(self) -> bool:
+        is_captured = self.inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()
+        return self.patch.options.get("host_sync") is not False and not is_captured
 
     def _fail(self, reason: str, remedy: str = "To get them, ") -> NoReturn:
         """Raise an error. During the forward, `run` catches it and restarts on the stock path."""

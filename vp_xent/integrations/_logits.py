@@ -15,9 +15,10 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from vp_xent.integrations._gate import pass_on
+from vp_xent.integrations._gate import EXPORTS, pass_on
 from vp_xent.options import FACTORS
 
 # This requires a gradient, or torch.compile would inline a custom autograd function of the logits.
@@ -29,8 +30,6 @@ _METADATA = {
     *("stride", "storage_offset", "untyped_storage", "_base", "_is_view", "_is_zerotensor"),
     *("requires_grad", "grad_dtype", "grad_fn", "retains_grad", "output_nr", "_version"),
 }
-# These reach the memory without going through the dispatcher.
-_EXPORTS = "tolist", "numpy", "__array__", "data_ptr", "__dlpack__", "__deepcopy__", "__reduce_ex__"
 _must_outlive_step: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
@@ -188,8 +187,12 @@ class LazyLogits(TracedLogits):
             if any(call.running or call.attached for call in calls):
                 return super().__torch_function__(func, types, args, kwargs)
             _watch_gradients(name, args, kwargs)
-            if name in _EXPORTS:
+            if name in EXPORTS:
                 return func(_values(args[0]).detach(), *args[1:], **kwargs)
+            if name == "__set__" and func.__self__.__name__ == "data":
+                values = _values(args[0])
+                values.data = _values(args[1]) if isinstance(args[1], LazyLogits) else args[1]
+                args = args[0], cls.wrap(args[0].state, values.shape, values.dtype, values.device)
         return Tensor.__torch_function__(func, (Tensor,), args, kwargs)
 
     @classmethod
@@ -208,8 +211,11 @@ class LazyLogits(TracedLogits):
                 return ids[..., None] if kwargs.get("keepdim") or any(args[2:]) else ids
             if (result := _lazy_result(name, op, logits, args[1:], kwargs)) is not None:
                 return result
-        args, kwargs = tree_map_only(LazyLogits, _values, (args, kwargs))
-        return op(*args, **kwargs)
+        values, named = tree_map_only(LazyLogits, _values, (args, kwargs))
+        result = op(*values, **named)
+        if call is not None and torch.Tag.inplace_view in op.tags:  # as `squeeze_` is
+            return return_and_correct_aliasing(op, args, kwargs, result)
+        return result
 
 
 def _keep_through_step(logits: Tensor) -> None:
@@ -219,17 +225,21 @@ def _keep_through_step(logits: Tensor) -> None:
 
 @cache
 def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_copy_heads)
+    register_optimizer_step_pre_hook(_detach_from_heads)
 
 
-def _copy_heads(*_: object) -> None:
-    """Before an optimizer writes to the heads, give the unread logits that need one a copy."""
+def _detach_from_heads(*_: object) -> None:
+    """Before an optimizer's step, compute unread logits, or copy their head if that is smaller."""
     if torch.compiler.is_compiling() or not _must_outlive_step:
         return
     copies: dict[int, Tensor] = {}
     for call in {each.state.call for each in _must_outlive_step.values()}:
         (hidden, *own), is_unread = call.inputs, not (call.attached or call.detached)
-        if is_unread and call.repeatable and call.fingerprint.matches(call.inputs, may_wait=True):
+        if not (is_unread and call.repeatable and call.fingerprint.matches(call.inputs, True)):
+            continue
+        if math.prod(hidden.shape[:-1]) <= hidden.shape[-1]:
+            call.compute_quietly()
+        else:
             copies |= {x.data_ptr(): x.detach().clone() for x in own if x.data_ptr() not in copies}
             call.keep([hidden, *[copies[x.data_ptr()] for x in own]])
     _must_outlive_step.clear()
@@ -283,8 +293,14 @@ def _lazy_result(name: str, op: Any, logits: Any, others: Any, kwargs: dict[str,
         like = op(like, *others, **kwargs | ({"device": like.device} if name == "_to_copy" else {}))
     after = replace(state, hidden=hidden, shape=like.shape, dtype=like.dtype)
     after.outlives_step |= name != "_to_copy" and not in_autograd_function()
-    others = [[others[0][0].clone()]] if name == "index" else others  # The caller may reuse it.
-    after = after.then(RecordedOp(state.index, op, others, kwargs))
+    is_copy = name in ("index", "clone") and not _may_pass_on(call) and like.is_contiguous()
+    if is_copy and call.by_token and _is_over_classes(after, -1):
+        after = call.copy_of(after)
+        if like.nbytes <= call.inputs[0].nbytes:  # So few values are not worth deferring.
+            return after.call.compute_quietly()[after.index]
+    else:
+        others = [[others[0][0].clone()]] if name == "index" else others  # The caller may reuse it.
+        after = after.then(RecordedOp(state.index, op, others, kwargs))
     device = kwargs.get("device", logits.device)
     return LazyLogits.wrap(
         after, like.shape, like.dtype, device, like.stride(), like.storage_offset()
@@ -375,6 +391,10 @@ def in_autograd_function() -> bool:
     if torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled():
         return False
     return not torch.is_inference_mode_enabled()
+
+
+def autograd_mode() -> tuple[object, ...]:
+    return torch.is_grad_enabled(), in_autograd_function(), saved_tensor_hooks()
 
 
 def _name(function: Any) -> str:

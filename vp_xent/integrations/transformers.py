@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from vp_xent import VocabShard, linear_cross_entropy
 from vp_xent.distributed.dtensor import is_dtensor
 from vp_xent.integrations import _deferral, _patching
+from vp_xent.integrations._logits import autograd_mode
 from vp_xent.integrations._patching import Model, redirected, undirected
 from vp_xent.lora import (
     count_hooks,
@@ -123,11 +124,13 @@ def _call_through(module: nn.Module, inner: Any, defer: Any, *args: Any, **kwarg
     """Call any other head, with its hooks, and defer only the `F.linear` that makes the logits."""
     widths = [each.out_features for each in module.modules() if isinstance(each, nn.Linear)]
     is_freed = any(["_is_fsdp_managed_module" in vars(each) for each in module.modules()])
+    mode = autograd_mode()  # It differs inside a checkpoint or an autograd function of the head's.
 
     def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         given = [weight] if bias is None else [weight, bias]
         is_dense = all([type(x) in (Tensor, nn.Parameter) for x in (input, *given)])
-        if not is_dense or weight.dim() != 2 or len(weight) != max(widths, default=None):
+        is_head = is_dense and weight.dim() == 2 and len(weight) == max(widths, default=None)
+        if not is_head or autograd_mode() != mode:
             return F.linear(input, weight, bias)
         # A view keeps the gathered values, though ZeRO-3 then empties the parameter itself.
         copies = is_freed and not torch.is_grad_enabled()
