@@ -424,6 +424,17 @@ def test_a_hook_may_keep_the_gradient_for_after_backward():
         assert error(kept[1] + 0, kept[0]) < 2e-5
 
 
+@torch.no_grad()
+def test_a_hooks_clone_outlives_any_write():
+    model, kept, inputs = Model(), [], draw((3, 5), 16, V)[::2]
+    model.lm_head.register_forward_hook(lambda _, __, logits: kept.append(logits.clone()))
+    model(*inputs)
+    with warns_once("`clone`"):
+        patch(model)(*inputs)
+    model.lm_head.weight.zero_()
+    assert torch.equal(*kept)
+
+
 def test_a_hook_may_keep_the_logits():
     model, kept = Model(), []
     model.lm_head.register_forward_hook(lambda _, __, logits: kept.append(logits))
@@ -720,8 +731,7 @@ def test_logits_are_right_after_backward_and_outlive_a_step_if_detached():
     want, model = output_of(Naming()).logits, patch(Naming())
     output = output_of(model)
     output.loss.backward()
-    with warns_once("its output's logits are read"):
-        kept = output.logits.detach()
+    assert is_lazy(kept := output.logits.detach())
     fused_optimizer_step(model)
     assert torch.equal(kept, want)
 
@@ -843,6 +853,11 @@ PREDICTIONS = {
     "reshaped": lambda z, y: z[:, ::2].reshape(-1, z.size(-1)).argmax(-1),
     "last token": lambda z, y: z[1, -1].argmax(-1),
     "masked": lambda z, y: z[y > 9].argmax(-1),
+    "detached": lambda z, y: z.detach().argmax(-1),
+    "positions": lambda z, y: z[:, torch.arange(5, device=DEVICE) > 0].argmax(-1),
+    "gathered": lambda z, y: z[y % 3, y % 5].argmax(-1),
+    "selected": lambda z, y: z.index_select(1, y[0] % 5).argmax(-1),
+    "regrouped": lambda z, y: z[None].transpose(1, -2).squeeze(0).unsqueeze(-2).argmax(-1),
     "rounded": lambda z, y: z.to(BF16).argmax(-1),
 }
 
@@ -865,6 +880,12 @@ OTHER_ARGMAXES = {
     "some classes": lambda z: z[..., 5:].argmax(-1),
     "tokens": lambda z: z.argmax(1),
     "both": lambda z: z.view(3, -1).argmax(1),
+    "transposed": lambda z: z.transpose(-1, 1).argmax(-1),
+    "unsqueezed": lambda z: z.unsqueeze(-1).argmax(-1),
+    "picked classes": lambda z: z[..., torch.arange(V, device=DEVICE) > 5].argmax(-1),
+    "with out": lambda z: torch.argmax(z, -1, out=torch.zeros(3, 5, device=DEVICE).long()),
+    "bits": lambda z: z.detach().view(torch.int32).argmax(-1),
+    "storage": lambda z: z.new_empty(0).set_(z.untyped_storage()),
 }
 
 

@@ -15,7 +15,7 @@ from vp_xent.config import spans
 from vp_xent.integrations import _logits
 from vp_xent.integrations._gate import Gate, LazyGradient, Route
 from vp_xent.integrations._logits import LazyState, RecordedOp, TracedLogits
-from vp_xent.integrations._patching import Function, Patch, redirected
+from vp_xent.integrations._patching import UNDER_TRL, Function, Patch, redirected
 
 _STRIP_BYTES = 2**28  # for an argmax, without a memory budget
 
@@ -67,7 +67,7 @@ def run(find: Function, patch: Patch, model: nn.Module, stock: Any, args: Any, k
         with redirected(head.owner._modules, head.name, head.module, deferred_head):
             output = stock(*args, **kwargs)
         if not called:
-            report(f"its loss does not come from a call of {head.name}")
+            report(f"its loss does not come from a call of {head.name}. {UNDER_TRL}")
         # Under torch.compile, nn.CrossEntropyLoss reads its input unseen.
         if not all([each.num_losses + len(each.attached) > 0 for each in calls]):
             patch.restart_reason = "its logits are not seen to go into a cross-entropy"
@@ -108,12 +108,12 @@ class HeadCall:
         with_hooks: bool = False,
     ) -> None:
         self.patch, self.fused, self.by_token = patch, fused, by_token
-        self.with_hooks, self.sends_gradient, self.route = with_hooks, with_hooks, Route()
-        self.has_grad, self.passed_a_function = torch.is_grad_enabled(), False
-        self.repeatable = isinstance(head, list)
+        self.with_hooks, self.has_grad = with_hooks, torch.is_grad_enabled()
+        self.passed_a_function = False  # A hook has put the logits through an autograd function.
+        self.repeatable = isinstance(head, list)  # Its logits can be computed after the forward.
         self.head = F.linear if self.repeatable else head
         self.inputs: list[Tensor] = [hidden, *head] if self.repeatable else [hidden]
-        self.parameters = self.inputs[1:]  # as the fused loss is to take them
+        self.parameters = self.inputs[1:]  # The fused loss takes these, which may come from gates.
         self.running, self.traced = True, torch.compiler.is_compiling()
         kind, self.hooks = hidden.device.type, _logits.saved_tensor_hooks()
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
@@ -121,7 +121,9 @@ class HeadCall:
         self.fingerprint = _logits.Fingerprint()
         self.fingerprint.take(self.inputs)
         self.ops: list[RecordedOp] = []
-        self.num_losses, self.loss_has_gradient, self.gradient_is_wanted = 0, False, False
+        self.num_losses, self.loss_ran_backward = 0, False
+        # The loss sends the logits a lazy gradient if a hook may read it, or a real one if asked.
+        self.sends_gradient, self.computes_gradient, self.route = with_hooks, False, Route()
         # Once computed, these hold the head's result and then that of each operation.
         self.attached: list[Tensor] = []  # These are in the autograd graph, in place of lazy ones.
         self.detached: list[Tensor] = []  # These are only the values of lazy ones.
@@ -137,7 +139,7 @@ class HeadCall:
         state.hidden, *self.parameters = [for_loss for for_loss, _ in pairs]
         return state.lazy(state.recompute, *[other for _, other in pairs])  # type: ignore[no-any-return]
 
-    def keep(self, inputs: list[Tensor]) -> None:
+    def use_operands(self, inputs: list[Tensor]) -> None:
         """Compute the logits from these operands from now on. Nothing else may write to them."""
         self.inputs, self.head, self.repeatable = inputs, F.linear, True
         self.fingerprint = _logits.Fingerprint()
@@ -147,7 +149,7 @@ class HeadCall:
         """Give a copy of some tokens' logits its own call, which holds only those tokens."""
         self._check_inputs()
         call, hidden = copy.copy(self), state.hidden.detach().to(self.inputs[0], copy=True)
-        call.keep([hidden.contiguous(), *self.inputs[1:]])
+        call.use_operands([hidden.contiguous(), *self.inputs[1:]])
         call.ops = [replace(op, parent=i) for i, op in enumerate(self._arithmetic(state))]
         call.num_losses = 0
         return replace(state, call=call, index=len(call.ops), hidden=call.inputs[0])
@@ -172,11 +174,12 @@ class HeadCall:
 
     def _backward(self, unfused: Function, ctx: Any, grad_output: Tensor) -> list[Tensor | None]:
         """Pass the gradient on to the fused loss, or to the logits if theirs is being watched."""
-        self.loss_has_gradient, self.patch.bypass_hook.allows_one = True, False
+        self.loss_ran_backward, self.patch.bypass_hook.allows_one = True, False
         if not self.sends_gradient:
             return [grad_output, None]
         of_logits = partial(_logits.vjp, unfused, logits := ctx.saved_tensors[1:], grad_output)
-        if self.gradient_is_wanted or self.num_losses > 1:  # The gates can judge only one loss.
+        if self.computes_gradient or self.num_losses > 1:
+            # A gate has one fused gradient, and autograd would add up two lazy ones anyway.
             return [None, *of_logits()]
         self.route.is_diverted = True
         return [grad_output, LazyGradient.like(logits[0], lambda: of_logits()[0])]
@@ -219,10 +222,11 @@ class HeadCall:
         ops = self._arithmetic(state)
         hidden, weight = state.hidden.detach().reshape(-1, state.hidden.shape[-1]), self.inputs[1]
         budget = min(self.patch.options.get("memory_budget") or _STRIP_BYTES, _STRIP_BYTES)
+        row_bytes = 8 * max(len(weight), 1)  # An operation holds two rows of float32 logits.
         ids = hidden.new_empty(len(hidden), dtype=torch.int64)
         with torch.no_grad(), self.with_autocast():
             hidden = hidden if self.autocast else hidden.to(weight.dtype)
-            for rows in spans(0, len(hidden), int(budget) // (8 * max(len(weight), 1))):
+            for rows in spans(0, len(hidden), int(budget) // row_bytes):
                 logits = F.linear(hidden[rows].to(weight.device), *self.inputs[1:])
                 for op in ops:
                     logits = op(logits)
@@ -237,11 +241,11 @@ class HeadCall:
             if not (lazily and self.repeatable):
                 self.compute_detached()
             self.sends_gradient = True
-            self.gradient_is_wanted |= not lazily
+            self.computes_gradient |= not lazily
 
     def recompute(self, index: int, *inputs: Tensor) -> Tensor:
         self._check_inputs(is_stale=any(each._version for each in self.attached))
-        if self.patch.loss_options and not self.loss_has_gradient:
+        if self.patch.loss_options and not self.loss_ran_backward:
             self.patch.report_unfused("backward has reached its logits, but not its loss")
         return self._replay(inputs, index)[index]
 

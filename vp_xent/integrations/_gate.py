@@ -77,21 +77,21 @@ class Gate(torch.autograd.Function):
         if is_unread(other):
             return fused, None
         if fused is None or ctx.route.is_diverted:
-            return None if other is None else real(other), None
+            return None if other is None else materialized(other), None
         return fused if other is None else fused + other, None
 
 
-def real(gradient: Tensor) -> Tensor:
+def materialized(gradient: Tensor) -> Tensor:
     return gradient.read() if isinstance(gradient, LazyGradient) else gradient
 
 
-def pass_on(
+def lazy_backward(
     differentiate: Callable[..., Sequence[Any]], inputs: Sequence[Tensor], gradient: Tensor
 ) -> Sequence[Any]:
     """Return `differentiate(inputs, gradient)` for a recorded operation, lazily if it can be."""
     if not is_unread(gradient):
-        return differentiate(inputs, real(gradient))
-    gradients = cache(lambda: differentiate(inputs, real(gradient)))
+        return differentiate(inputs, materialized(gradient))
+    gradients = cache(lambda: differentiate(inputs, materialized(gradient)))
     return [
         LazyGradient.like(x, partial(lambda i: gradients()[i], i)) if x.requires_grad else None
         for i, x in enumerate(inputs)

@@ -14,12 +14,15 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from vp_xent.integrations._gate import EXPORTS, pass_on
+from vp_xent.integrations._gate import EXPORTS, lazy_backward
 from vp_xent.options import FACTORS
+
+aten = torch.ops.aten
 
 # This requires a gradient, or torch.compile would inline a custom autograd function of the logits.
 _NAN = torch.tensor(torch.nan, device="cpu", requires_grad=True)
@@ -29,6 +32,12 @@ _METADATA = {
     *("dtype", "device", "get_device", "layout", "element_size"),
     *("stride", "storage_offset", "untyped_storage", "_base", "_is_view", "_is_zerotensor"),
     *("requires_grad", "grad_dtype", "grad_fn", "retains_grad", "output_nr", "_version"),
+}
+# These operators begin with so many arguments that name a dimension.
+_DIM_ARGUMENTS = {
+    **dict.fromkeys([aten.slice.Tensor, aten.select.int, aten.index_select.default], 1),
+    **dict.fromkeys([aten.squeeze.dim, aten.unsqueeze.default], 1),
+    aten.transpose.int: 2,
 }
 _must_outlive_step: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
@@ -44,7 +53,7 @@ class LazyState:
     dtype: torch.dtype
     scale: float = 1.0
     cap: float | None = None
-    outlives_step: bool = False  # They are an evaluation's or a slice, which a caller may keep.
+    outlives_step: bool = False  # A caller may read them after an optimizer has changed the head.
 
     def options(self) -> dict[str, Any]:
         if self.cap is None:
@@ -67,7 +76,7 @@ class LazyState:
         logits = LazyLogits.wrap(self, shape, dtype, inputs[0].device)
         differentiate = partial(vjp, function)
         return with_backward(
-            logits, lambda ctx, dy: pass_on(differentiate, ctx.saved_tensors, dy), *inputs
+            logits, lambda ctx, dy: lazy_backward(differentiate, ctx.saved_tensors, dy), *inputs
         )
 
 
@@ -77,20 +86,22 @@ class Fingerprint:
     versions: object = None  # A compiled graph can neither take nor check them.
 
     def take(self, inputs: list[Tensor]) -> None:
-        if not torch.compiler.is_compiling() and self.versions is None:
+        if not is_compiling() and self.versions is None:
             self.versions = [_version(each) for each in inputs]
             self.samples = [_sample(each) for each in inputs]
 
     def matches(self, inputs: list[Tensor], may_wait: bool) -> bool:
-        if torch.compiler.is_compiling() or self.versions is None:
+        if is_compiling() or self.versions is None:
             return True
         if self.versions != [_version(each) for each in inputs]:
             return False
         return not may_wait or all(map(torch.equal, self.samples, map(_sample, inputs)))
 
 
-def _version(tensor: Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+def _version(tensor: Tensor) -> tuple[int, ...]:
+    """FSDP frees a storage and fills it again at another address, which changes no value."""
+    storage = tensor.untyped_storage()
+    return storage._cdata, storage.size(), 0 if tensor.is_inference() else tensor._version
 
 
 def _sample(tensor: Tensor) -> Tensor:
@@ -176,6 +187,8 @@ class LazyLogits(TracedLogits):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name(func), kwargs or {}
+        if name == "untyped_storage" and not (args[0].state.call.running or is_compiling()):
+            return _values(args[0]).untyped_storage()
         if name not in _METADATA:
             # During the forward, the first argument decides. To search the others is slow.
             is_running = args and isinstance(args[0], LazyLogits) and args[0].state.call.running
@@ -206,7 +219,7 @@ class LazyLogits(TracedLogits):
             if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
             name, state = op.__name__.partition(".")[0], logits.state
-            if name == "argmax" and _is_over_classes(state, *args[1:], **kwargs):
+            if op is aten.argmax.default and _is_over_classes(state, *args[1:], **kwargs):
                 ids = call.argmax(state)
                 return ids[..., None] if kwargs.get("keepdim") or any(args[2:]) else ids
             if (result := _lazy_result(name, op, logits, args[1:], kwargs)) is not None:
@@ -230,18 +243,18 @@ def _watch_optimizers() -> None:
 
 def _detach_from_heads(*_: object) -> None:
     """Before an optimizer's step, compute unread logits, or copy their head if that is smaller."""
-    if torch.compiler.is_compiling() or not _must_outlive_step:
+    if is_compiling() or not _must_outlive_step:
         return
     copies: dict[int, Tensor] = {}
     for call in {each.state.call for each in _must_outlive_step.values()}:
-        (hidden, *own), is_unread = call.inputs, not (call.attached or call.detached)
-        if not (is_unread and call.repeatable and call.fingerprint.matches(call.inputs, True)):
+        (hidden, *own), is_lazy = call.inputs, not (call.attached or call.detached)
+        if not (is_lazy and call.repeatable and call.fingerprint.matches(call.inputs, True)):
             continue
         if math.prod(hidden.shape[:-1]) <= hidden.shape[-1]:
             call.compute_quietly()
         else:
             copies |= {x.data_ptr(): x.detach().clone() for x in own if x.data_ptr() not in copies}
-            call.keep([hidden, *[copies[x.data_ptr()] for x in own]])
+            call.use_operands([hidden, *[copies[x.data_ptr()] for x in own]])
     _must_outlive_step.clear()
 
 
@@ -252,14 +265,14 @@ def _values(logits: LazyLogits) -> Any:
 def _stays_lazy_in_forward(name: str, call: Any) -> bool:
     if name == "argmax":
         return bool(call.repeatable)
-    return _may_pass_on(call) and name in ("detach", "clone", "view_as")
+    return name in ("detach", "clone", "view_as") and _is_wrappers_alias(name, call)
 
 
-def _may_pass_on(call: Any) -> bool:
-    """Say whether a plain copy is a wrapper's, as in the autograd functions of DDP and ZeRO."""
-    if not call.running:
-        return in_autograd_function()
-    return bool(call.with_hooks) and (in_autograd_function() or not call.has_grad)
+def _is_wrappers_alias(name: str, call: Any) -> bool:
+    """Say whether an identity is a wrapper's, as in the autograd functions of DDP and ZeRO."""
+    if call.running and not call.with_hooks:
+        return False
+    return in_autograd_function() or (call.running and not call.has_grad and name != "clone")
 
 
 def _is_over_classes(state: LazyState, dim: int | None = None, keepdim: bool = False) -> bool:
@@ -271,8 +284,9 @@ def _is_over_classes(state: LazyState, dim: int | None = None, keepdim: bool = F
 def _lazy_result(name: str, op: Any, logits: Any, others: Any, kwargs: dict[str, Any]) -> Any:
     """Return the result of an operator as `LazyLogits`, or None if it must read the values."""
     state, call, hidden = logits.state, logits.state.call, logits.state.hidden
-    is_same = name in ("clone", "detach") or (name == "view" and tuple(others[0]) == logits.shape)
-    if is_same and _may_pass_on(call):
+    is_identity = name in ("clone", "detach")
+    is_identity |= op is aten.view.default and tuple(others[0]) == logits.shape
+    if is_wrappers := is_identity and _is_wrappers_alias(name, call):
         call.passed_a_function |= call.running and call.has_grad
     elif call.running:
         return None
@@ -280,26 +294,28 @@ def _lazy_result(name: str, op: Any, logits: Any, others: Any, kwargs: dict[str,
         stays = kwargs.get("device", logits.device).type == logits.device.type
         if not (stays and kwargs.get("dtype", state.dtype).is_floating_point):
             return None
-    elif name in ("clone", "detach"):  # These two are how a caller asks to keep the values.
-        if not (kwargs.get("memory_format") if name == "clone" else not call.has_grad):
+    elif name == "clone":
+        if not kwargs.get("memory_format"):  # Only `contiguous` passes one. A clone needs values.
             return None
-    elif name != "alias" and (hidden := _tokens_after(name, op, state, others)) is None:
+    elif name not in ("alias", "detach") and (hidden := _tokens_after(op, state, others)) is None:
         return None
 
+    gathers = name in ("index", "index_select")
     like = torch.empty(*hidden.shape[:-1], state.shape[-1], dtype=state.dtype, device="meta")
-    if name != "index":
+    if not gathers:  # A meta tensor, whose storage is large enough for any view, finds the strides.
         layout = logits.shape, logits.stride(), logits.storage_offset()
-        like = torch.empty(2**60 // 8, dtype=state.dtype, device="meta").as_strided(*layout)
+        like = torch.empty(2**57, dtype=state.dtype, device="meta").as_strided(*layout)
         like = op(like, *others, **kwargs | ({"device": like.device} if name == "_to_copy" else {}))
     after = replace(state, hidden=hidden, shape=like.shape, dtype=like.dtype)
     after.outlives_step |= name != "_to_copy" and not in_autograd_function()
-    is_copy = name in ("index", "clone") and not _may_pass_on(call) and like.is_contiguous()
+    is_copy = (gathers or name == "clone") and not is_wrappers and like.is_contiguous()
     if is_copy and call.by_token and _is_over_classes(after, -1):
         after = call.copy_of(after)
         if like.nbytes <= call.inputs[0].nbytes:  # So few values are not worth deferring.
             return after.call.compute_quietly()[after.index]
+    elif gathers:
+        return None
     else:
-        others = [[others[0][0].clone()]] if name == "index" else others  # The caller may reuse it.
         after = after.then(RecordedOp(state.index, op, others, kwargs))
     device = kwargs.get("device", logits.device)
     return LazyLogits.wrap(
@@ -307,21 +323,24 @@ def _lazy_result(name: str, op: Any, logits: Any, others: Any, kwargs: dict[str,
     )
 
 
-def _tokens_after(name: str, op: Any, state: LazyState, others: Any) -> Tensor | None:
+def _tokens_after(op: Any, state: LazyState, others: Any) -> Tensor | None:
     """Apply an operator that only selects or regroups tokens to their hidden states."""
     dims, hidden = len(state.shape), state.hidden.detach()
     if not (state.call.by_token and state.call.repeatable):
         return None
-    if name in ("view", "_unsafe_view") and isinstance(others[0], (list, tuple)):
+    if op in (aten.view.default, aten._unsafe_view.default):
         sizes = torch.empty(state.shape, device="meta").view(others[0]).shape
         is_whole = sizes[-1:] == (state.shape[-1],)
         return hidden.reshape(*sizes[:-1], hidden.shape[-1]) if is_whole else None
-    if name == "index" and len(others[0]) == 1:  # one mask or list of tokens
-        taken = others[0][0].dim() if others[0][0].dtype in (torch.bool, torch.uint8) else 1
-        return op(hidden, others[0]) if taken < dims else None
-    if name in ("slice", "select") and (others[0] if others else 0) % dims < dims - 1:
-        return op(hidden, *others)  # type: ignore[no-any-return]
-    return None
+    if op is aten.index.Tensor:
+        masks = [x for x in others[0] if x is not None and x.dtype in (torch.bool, torch.uint8)]
+        spares_classes = len(others[0]) + sum(mask.dim() - 1 for mask in masks) < dims
+    elif op in _DIM_ARGUMENTS:
+        dims += op is aten.unsqueeze.default
+        spares_classes = all(dim % dims < dims - 1 for dim in others[: _DIM_ARGUMENTS[op]] or [0])
+    else:
+        spares_classes = False
+    return op(hidden, *others) if spares_classes else None
 
 
 @dataclass
@@ -381,7 +400,7 @@ def vjp(function: Any, inputs: Sequence[Tensor], grad_output: Tensor) -> list[Te
 
 def saved_tensor_hooks() -> object:
     """Return the hooks through which autograd saves tensors. A checkpoint has its own."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return None
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
@@ -410,8 +429,8 @@ def _find(value: Any) -> list[TracedLogits]:
 def _watch_gradients(name: str, args: Any, kwargs: dict[str, Any]) -> None:
     """Tell logits that an operation asks for their gradient.
 
-    The hooks of FSDP and DeepSpeed only mark a moment. They are passed over by name, since sharded
-    or compiled logits cannot send a gradient to find that out.
+    The hooks of FSDP and DeepSpeed read no gradient. A `LazyGradient` would show that, but the
+    logits of a sharded or compiled head cannot send one. So these hooks are known by their module.
     """
     if name == "register_hook":
         owner = str(getattr(args[1], "__module__", ""))

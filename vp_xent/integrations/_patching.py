@@ -20,6 +20,7 @@ from vp_xent.kernels.selection import BACKENDS
 Function = Callable[..., Any]
 Model = TypeVar("Model", bound=nn.Module)
 
+UNDER_TRL = "Under trl, call vp_xent.integrations.trl.patch() instead of patching the model"
 _STATE = "_vp_xent_patch"
 _LOCK = threading.Lock()
 _CHECKS: dict[str, Function] = {
@@ -125,9 +126,8 @@ class _BypassHook:
             is_auxiliary, self.allows_one = self.allows_one, False
             if not is_auxiliary:
                 self.patch.report_unfused(
-                    "a part of it trains while its patched forward is bypassed. Under trl, call "
-                    "vp_xent.integrations.trl.patch() instead of patching the model. Otherwise "
-                    "call the model with labels, and for an auxiliary loss also with "
+                    f"a part of it trains while its patched forward is bypassed. {UNDER_TRL}. "
+                    "Otherwise call the model with labels, and for an auxiliary loss also with "
                     "output_hidden_states=True"
                 )
 

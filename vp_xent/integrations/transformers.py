@@ -86,12 +86,12 @@ def _find_head(model: Any) -> _deferral.Head | str:
             type(each) is nn.Linear and _is_split_by_classes(each)
         )
     if is_known and not any([count_hooks(owner) > 0 for owner, _ in path[1:]]):
-        return _deferral.Head(*path[-1], module, partial(_call, module, inner))
+        return _deferral.Head(*path[-1], module, partial(_defer_known_head, module, inner))
     if torch.compiler.is_compiling():
         return "its head has hooks or is not a plain nn.Linear, and torch.compile is tracing it"
     if isinstance(module, units) or isinstance(inner, units):
         return "its head is an FSDP unit of its own, and has other hooks too"
-    return _deferral.Head(*path[-1], module, partial(_call_through, module, inner))
+    return _deferral.Head(*path[-1], module, partial(_defer_inner_linear, module, inner))
 
 
 def _backbone(model: Any) -> list[nn.Module]:
@@ -104,7 +104,7 @@ def _backbone(model: Any) -> list[nn.Module]:
     return []
 
 
-def _call(module: nn.Module, inner: Any, defer: Any, *args: Any, **kwargs: Any) -> Any:
+def _defer_known_head(module: nn.Module, inner: Any, defer: Any, *args: Any, **kwargs: Any) -> Any:
     """Defer a call of the head. If `module` is a wrapper, `inner` does its arithmetic."""
     if len(args) != 1 or kwargs or not isinstance(args[0], Tensor) or is_dtensor(args[0]):
         return None
@@ -120,7 +120,9 @@ def _call(module: nn.Module, inner: Any, defer: Any, *args: Any, **kwargs: Any) 
     return defer(hidden, shape, _loss_of_call, parameters)
 
 
-def _call_through(module: nn.Module, inner: Any, defer: Any, *args: Any, **kwargs: Any) -> Any:
+def _defer_inner_linear(
+    module: nn.Module, inner: Any, defer: Any, *args: Any, **kwargs: Any
+) -> Any:
     """Call any other head, with its hooks, and defer only the `F.linear` that makes the logits."""
     widths = [each.out_features for each in module.modules() if isinstance(each, nn.Linear)]
     is_freed = any(["_is_fsdp_managed_module" in vars(each) for each in module.modules()])
@@ -177,7 +179,9 @@ def _loss_in_hooks(
     def forward(hidden: Tensor) -> Tensor:
         if not (call.has_grad or call.repeatable):  # An evaluation's logits must stay readable.
             states, *parameters = _operands(inner, call.inputs[0].to(hidden))
-            call.keep([states, *[_whole_copy(each) for each in parameters if each is not None]])
+            call.use_operands(
+                [states, *[_whole_copy(each) for each in parameters if each is not None]]
+            )
         hidden, weight, bias = _operands(inner, hidden)
         if is_dtensor(weight) and getattr(inner, "_is_hooked", False):
             mesh = weight.device_mesh
