@@ -29,7 +29,9 @@ class Head:
         self.gathered_hidden, self.gathered_teacher = gathered_hidden, gathered_teacher
         self.hidden_size = self.weight.shape[1]
         self.local_tokens = math.prod(self.hidden.shape[:-1])
-        first = batch.config.rank * self.local_tokens * (batch.config.hidden_mode == "sequence")
+        first = (
+            batch.config.rank * self.local_tokens if batch.config.hidden_mode == "sequence" else 0
+        )
         self.local_positions = slice(first, first + self.local_tokens)  # of the tokens in `hidden`
         self.bias = operands.bias
         if self.bias is not None:  # Autocast rounds the bias too.

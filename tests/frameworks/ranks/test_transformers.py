@@ -88,6 +88,15 @@ def test_under_fsdp_a_guarded_term_raises(world, head):
         with_term(model)(**batch())
 
 
+def test_a_hook_may_change_the_gradient_of_a_head_that_fsdp_gathers_again(world):
+    model = build()
+    model.lm_head.register_full_backward_pre_hook(lambda _, grads: (grads[0].flip(-1),))
+    want = stock_step(model, batch())
+    with warns_once(READ):
+        patch(fully_shard(model, reshard_after_forward=True))
+        assert_same_step(own_step(model, world.size, world.rank), want)
+
+
 def test_fsdps_cast_of_the_outputs_computes_no_logits(world):
     policy = MixedPrecisionPolicy(BF16, output_dtype=torch.float32)
     with fused():
