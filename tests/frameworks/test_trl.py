@@ -1,5 +1,6 @@
 """Compare trl's trainers and its two kernels, stock and patched."""
 
+import inspect
 import runpy
 import sys
 
@@ -72,6 +73,30 @@ def test_kept_ids_and_scores(support, scores):
     assert max(error(a, b.double()) for a, b in zip(got, want, strict=True)) < 2e-5
 
 
+@pytest.mark.short
+@pytest.mark.skipif(trl.__version__.startswith("1.20."), reason="its kernels take no vocab_size")
+@each("kernel", "log-probabilities", "divergence")
+def test_a_padded_head(kernel):
+    from trl.trainer import distillation_trainer
+
+    (hidden, weight, target), teacher = draw(24, 16, 90, ignored=0), draw(24, 8, 90, seed=1)[:2]
+
+    def results():
+        leaves = leaf(hidden), leaf(weight), leaf(weight[:, 0])
+        if kernel == "divergence":
+            others = *teacher, None, 0.3, 1.0, 1.0, None, 1.0, None, 70
+            outputs = distillation_trainer.ChunkedDivergenceFunction.apply(*leaves, *others)
+        else:
+            others = target % 70, 1.0, 64, None, 1.0, ALL_OUTPUTS, None, None, 70
+            outputs = seam().apply(*leaves, *others)[:5]
+        return *outputs, *torch.autograd.grad(outputs[0].sin().sum(), leaves)
+
+    want = results()
+    with patched():
+        got = results()
+    assert max(error(a, b.double()) for a, b in zip(got, want, strict=True)) < 2e-5
+
+
 def test_float32_hidden_states_beside_a_bfloat16_head():
     hidden, weight, target = draw(24, 16, 90, ignored=0)
     inputs = hidden, leaf(weight.to(BF16)), None, target, 1.0, 64
@@ -95,7 +120,7 @@ def test_options_and_unpatch():
 
 
 @pytest.mark.short
-@each("change", "signature", "name")
+@each("change", "name", "another parameter", "too few parameters", "one more parameter")
 def test_a_release_with_another_seam_raises_and_changes_nothing(change, monkeypatch):
     from trl.trainer import distillation_trainer
 
@@ -103,7 +128,10 @@ def test_a_release_with_another_seam_raises_and_changes_nothing(change, monkeypa
     if change == "name":
         monkeypatch.delattr(distillation_trainer, "ChunkedDivergenceFunction")
     else:
-        monkeypatch.setattr(distillation_trainer.ChunkedDivergenceFunction, "forward", lambda x: x)
+        known = ", ".join(inspect.signature(integration._Divergence.apply).parameters)
+        names = {"another parameter": "x", "too few parameters": "student_hidden"}
+        forward = eval(f"lambda {names.get(change, known + ', new=None')}: None")
+        monkeypatch.setattr(distillation_trainer.ChunkedDivergenceFunction, "forward", forward)
     with pytest.raises(RuntimeError, match=r"ChunkedDivergenceFunction.* tested with trl 1\.20"):
         integration.patch()
     assert seam() is stock

@@ -11,7 +11,7 @@ OPTIONS = "memory_budget", "host_sync", "backend"
 
 
 class GlobalPatch:
-    """Remembers what it has replaced in `library`, whose release `tested` is known to work."""
+    """Remembers what it has replaced in `library`, whose releases `tested` are known to work."""
 
     def __init__(self, library: str, tested: str) -> None:
         self._library, self._tested = library, tested
@@ -19,11 +19,16 @@ class GlobalPatch:
         self.options: dict[str, Any] = {}
 
     def require(self, module: ModuleType, name: str, method: str, like: Callable[..., Any]) -> None:
-        """Raise unless `module.name`, or its `method`, has the parameters that `like` has."""
+        """Raise unless `module.name`, or its `method`, has the parameters that `like` has.
+
+        It may lack the last optional ones, which a later release has added.
+        """
         found = self._originals.get((module, name), getattr(module, name, None))
         found = getattr(found, method, None) if method else found
         wanted = _parameters(like)
-        if not callable(found) or _parameters(found) != wanted:
+        required = sum(each.default is each.empty for each in wanted.values())
+        names = list(_parameters(found)) if callable(found) else None
+        if names is None or names != list(wanted)[: max(len(names), required)]:
             raise RuntimeError(
                 f"vp_xent cannot patch this release of {self._library}: it expects "
                 f"{module.__name__}.{name} to take ({', '.join(wanted)}). The patch is tested with "
@@ -44,5 +49,6 @@ class GlobalPatch:
         self._originals, self.options = {}, {}
 
 
-def _parameters(function: Callable[..., Any]) -> list[str]:
-    return [name for name in inspect.signature(function).parameters if name not in ("ctx", "self")]
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(function).parameters
+    return {name: each for name, each in parameters.items() if name not in ("ctx", "self")}

@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vp_xent import Teacher, linear_distillation_loss, linear_token_stats
+from vp_xent import Teacher, VocabShard, linear_distillation_loss, linear_token_stats
 from vp_xent.config import Operands
 from vp_xent.integrations._globals import GlobalPatch
 
 __all__ = ["patch", "unpatch"]
 
-_PATCH = GlobalPatch("trl", "1.20")
+_PATCH = GlobalPatch("trl", "1.20 and 1.21")
 _OUTPUTS = "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
 _NO_MASS = -1e30  # A logsumexp over nothing but -inf would have a gradient of NaN.
 
@@ -30,7 +30,7 @@ def patch(**options: Any) -> None:
             call keeps the options that it does not name.
 
     Raises:
-        RuntimeError: if the installed trl calls its kernels in another way than the tested one.
+        RuntimeError: if the installed trl calls its kernels in another way than the tested ones.
     """
     utils = importlib.import_module("trl.trainer.utils")
     _PATCH.require(utils, "_ChunkedLogProbFunction", "forward", _LogProbs.apply)
@@ -62,11 +62,12 @@ class _LogProbs:
         outputs: tuple[str, ...] = _OUTPUTS,
         support_ids: Tensor | None = None,
         score_ids: Tensor | None = None,
+        vocab_size: int | None = None,
     ) -> tuple[Tensor | None, ...]:
         """Return the targets' log-probabilities, [N], the four `_OUTPUTS`, and those of score_ids.
 
         `support_ids` and `score_ids` are [N, K], padded with -1. With a support, both kinds of
-        log-probability are normalised over it.
+        log-probability are normalised over it. The head's rows from `vocab_size` on are padding.
         """
         if unknown := set(outputs) - {"log_probs", *_OUTPUTS}:
             raise RuntimeError(f"vp_xent cannot compute trl's {sorted(unknown)}: call unpatch()")
@@ -77,6 +78,7 @@ class _LogProbs:
             hidden,
             weight,
             targets,
+            shard=VocabShard.gather(len(weight), None, vocab_size),
             bias=bias,
             temperature=temperature,
             softcap=final_logit_softcapping,
@@ -114,6 +116,7 @@ class _Divergence:
         student_final_logit_softcapping: float | None = None,
         teacher_logit_scale: float = 1.0,
         teacher_final_logit_softcapping: float | None = None,
+        vocab_size: int | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Return each token's divergence, [N], and the student's entropy."""
         gathered = importlib.import_module("trl.trainer.utils").maybe_gather_lm_head_ctx
@@ -132,6 +135,7 @@ class _Divergence:
                 beta=beta,
                 temperature=temperature,
                 entropy=True,
+                vocab_size=vocab_size,
                 bias=bias,
                 logit_scale=student_logit_scale,
                 softcap=student_final_logit_softcapping,
