@@ -32,7 +32,7 @@ _TEACHER_MAX, _TEACHER_SUM = tl.constexpr(api.TEACHER_MAX), tl.constexpr(api.TEA
 _NUM_SUMS, _NUM_STATS = tl.constexpr(api.NUM_SWEEP_SUMS), tl.constexpr(api.NUM_PAIR_STATS)
 _PIVOT_LOGIT, _PIVOT_SUM = tl.constexpr(api.PIVOT_LOGIT), tl.constexpr(api.PIVOT_SUM)
 _NEAR = tl.constexpr(0.25)  # Within this of 0, the series in `_exp_beyond_linear` holds.
-_BLOCK_M, _BLOCK_N = rows_per_program(1), 512 if INTERPRETED else 4096
+_BLOCK_M, _BLOCK_N = rows_per_program(1), 512 if INTERPRETED else 2048
 
 
 @triton.jit(do_not_specialize=["vocab_start", "n", "V"])
