@@ -33,7 +33,8 @@ def imports():
 
 
 def test_the_map_names_everything():
-    assert set(levels()) == {each.stem for each in [*PACKAGE.glob("*.py"), *PACKAGE.glob("[!_]*/")]}
+    folders = [file.parent for file in PACKAGE.glob("*/__init__.py")]
+    assert set(levels()) == {each.stem for each in [*PACKAGE.glob("*.py"), *folders]}
 
 
 def test_imports_point_down():

@@ -243,10 +243,12 @@ class TrainerProblem(Problem):
         self._options["is_top1"] = self.is_sft
         with torch.no_grad():
             old_logprob = vp_xent.linear_token_stats(*self.inputs, **self._options).logprob
-        weights = (
-            torch.rand_like(old_logprob) + 0.5 if self.is_sft else torch.randn_like(old_logprob)
-        )
-        self._tensors = old_logprob, weights  # For "rl" the weights are advantages.
+        if self.is_sft:
+            weights = torch.rand_like(old_logprob) + 0.5
+        else:  # These are advantages: rewards less their mean.
+            rewards = torch.randn_like(old_logprob)
+            weights = rewards - (rewards * self.valid).sum() / self._count
+        self._tensors = old_logprob, weights
 
     def mean_of(self, logprob: Tensor, entropy: Tensor) -> Tensor:
         """Return the loss from all tokens' statistics."""
