@@ -252,7 +252,7 @@ def test_the_all_reduce_overlaps_dw_on_the_device(several, budget, tmp_path, cap
 
     # No GPU makes a chunk's dW in 200 us. Length alone would not tell it, since on a
     # shared GPU any kernel's span may include another rank's turn.
-    dw = last_kernel(trace, "gemm|nvjet|cutlass|matmul|product", at_least=200)
+    dw = last_kernel(trace, "wgrad|gemm|nvjet|cutlass|matmul", at_least=200)
     total = last_kernel(trace, "nccl.*AllReduce")
     origin = min(dw.start, total.start)
     with capsys.disabled():
