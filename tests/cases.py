@@ -421,7 +421,8 @@ def errors_of(case, group=None):
         assert value.dtype == (FP64 if case.dtype == FP64 else FP32)
         size = wanted[name]
         if case.teacher:
-            errors[name] = share(value, size, _size_in_distillation(case, name, wanted, again), 1)
+            allowed = _size_in_distillation(case, name, wanted, again, few)
+            errors[name] = share(value, size, allowed, 1)
             continue
         if "token_weight" in options and few:  # whose signs make the terms cancel
             size = again(reference.linear_cross_entropy, token_weight=options["token_weight"].abs())
@@ -440,7 +441,7 @@ def errors_of(case, group=None):
     return errors
 
 
-def _size_in_distillation(case, name, wanted, again):
+def _size_in_distillation(case, name, wanted, again, few):
     """Return the error that a result may have, in the 2-norm."""
     size = wanted[name]
     if name == "loss" and "token_weight" in case.options:  # whose signs make the terms cancel
@@ -451,6 +452,8 @@ def _size_in_distillation(case, name, wanted, again):
         largest = (
             case.spread * case.options.get("logit_scale", 1) / case.options.get("temperature", 1)
         )
+        if few:  # One token's rounding then decides, and its top logits lie four spreads out.
+            largest *= 4
         allowed += VALUE_ERROR[case.dtype] / 60 * max(largest, 3) * size.abs().sqrt().norm()
     return allowed + 1e-15
 

@@ -95,6 +95,13 @@ def test_a_hard_pair(backend, dtype, case, beta):
     assert max(map(error, got[1:], want[1:])) < GRADIENT_ERROR[dtype]
 
 
+def test_two_tokens_with_large_logits_near_the_teacher(backend):
+    """Logits of 60 round by 4e-6 in float32, which moves a divergence of 2e-5 by 4e-8."""
+    options = {"backend": backend, "softcap": 500.0, "temperature": 0.7}
+    drawn = {"spread": 10.0, "ignored": 0.3, "seed": 90079633, "teacher": {"gap": 0.01}}
+    check_case(Case((3, 1), 5, [1187], 1187, BF16, options, **drawn))
+
+
 @each("beta", 0.0, 1.0, 0.5)
 def test_a_confident_student_with_an_unsure_teacher(backend, beta):
     *inputs, _ = with_exact_logits(FP32, gap=0, lead=32)
