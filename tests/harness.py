@@ -31,10 +31,12 @@ def slow(*values):
 
 
 def each(name, *values):
-    """Parametrise a test, and give dtypes readable ids."""
-    return pytest.mark.parametrize(
-        name, values, ids=lambda value: str(value).removeprefix("torch.")
-    )
+    """Parametrise a test, with ids that are readable and the same in every worker."""
+
+    def id_of(value):
+        return getattr(value, "__name__", None) or str(value).removeprefix("torch.")
+
+    return pytest.mark.parametrize(name, values, ids=id_of)
 
 
 def interpreted(backend):
