@@ -259,20 +259,21 @@ def test_lora_compiles_whole(uncached):
     assert_same_step(step(model, inputs, compiled), want)
 
 
-OTHER_ADAPTERS = {
-    "DoraLinearVariant": {"use_dora": True},
-    "TrainableTokensWrapper": {"target_modules": ["q_proj"], "trainable_token_indices": [9, 10]},
-}
-
-
-@each("reason", *OTHER_ADAPTERS)
-def test_other_adapters_take_the_stock_path(reason):
-    model = adapted(build("qwen2"), **OTHER_ADAPTERS[reason])
+def test_dora_takes_the_stock_path():
+    model = adapted(build("qwen2"), use_dora=True)
     want = step(model, batch())
-    with warns_once(reason):
+    with warns_once("DoraLinearVariant"):
         patch(model)
         for _ in range(2):
             assert_same_step(step(model, batch()), want, 1e-6)
+
+
+def test_trainable_tokens_in_a_tied_head_are_fused():
+    model = adapted(build("qwen2"), target_modules=["q_proj"], trainable_token_indices=[9, 10])
+    assert type(model.get_output_embeddings()).__name__ == "TrainableTokensWrapper"
+    want = step(model, batch())
+    with fused():
+        assert_same_step(step(patch(model), batch()), want)
 
 
 def test_a_peft_wrapper_that_computes_its_own_loss_from_the_logits():

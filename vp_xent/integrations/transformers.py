@@ -83,14 +83,14 @@ def _find_head(model: Any) -> _deferral.Head | str:
     for each in module, inner:
         is_known &= count_hooks(each) <= 2 * isinstance(each, units)
         is_known &= not _is_replaced(each) or (
-            type(each) is nn.Linear and _is_split_by_classes(each)
+            isinstance(each, nn.Linear) and _is_split_by_classes(each)
         )
     if is_known and not any([count_hooks(owner) > 0 for owner, _ in path[1:]]):
         return _deferral.Head(*path[-1], module, partial(_defer_known_head, module, inner))
     if torch.compiler.is_compiling():
         return "its head has hooks or is not a plain nn.Linear, and torch.compile is tracing it"
     if isinstance(module, units) or isinstance(inner, units):
-        return "its head is an FSDP unit of its own, and has other hooks too"
+        return "its head is an FSDP unit of its own, and has other hooks or wrappers too"
     return _deferral.Head(*path[-1], module, partial(_defer_inner_linear, module, inner))
 
 

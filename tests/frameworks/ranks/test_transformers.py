@@ -210,5 +210,5 @@ def test_a_decorator_around_a_split_head_is_kept(several):
     model = loaded(build(vocab_size=ROWS), several, tp_size=2, fsdp_size=replicas)
     forward = model.lm_head.forward
     model.lm_head.forward = wraps(forward)(lambda hidden: 2 * forward(hidden))
-    with warns_once("not one that can be fused"):
+    with warns_once("not one that can be fused" if replicas == 1 else "hooks or wrappers"):
         assert_same_step(own_step(patch(model), replicas, several.rank // 2), want)
