@@ -23,7 +23,7 @@ _NO_MASS = -1e30  # A logsumexp over nothing but -inf would have a gradient of N
 
 
 def patch(**options: Any) -> None:
-    """Make all of trl's trainers in this process use vp_xent's kernels, existing ones too.
+    """Replace trl's two kernels with vp_xent's in this process, for existing trainers too.
 
     Args:
         options: `memory_budget`, `host_sync` and `backend`, as in `linear_cross_entropy`. A second
