@@ -286,7 +286,7 @@ def test_batch_invariant_mode_takes_the_stock_path():
 @pytest.mark.parametrize(
     ("for_the_layer", "for_the_loss", "reason"),
     [
-        ({"output_dtype": FP32}, {}, "in a way that is not understood"),
+        ({"output_dtype": FP32}, {}, "not one that can be fused"),
         ({}, {"return_argmax": True}, "its logits go into its loss"),
     ],
     ids=["output_dtype", "return_argmax"],
