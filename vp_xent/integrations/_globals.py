@@ -11,7 +11,7 @@ OPTIONS = "memory_budget", "host_sync", "backend"
 
 
 class GlobalPatch:
-    """Remembers what it has replaced in `library`, whose releases `tested` are known to work."""
+    """Remembers what it has replaced in `library`. `tested` names the releases known to work."""
 
     def __init__(self, library: str, tested: str) -> None:
         self._library, self._tested = library, tested
@@ -21,7 +21,7 @@ class GlobalPatch:
     def require(self, module: ModuleType, name: str, method: str, like: Callable[..., Any]) -> None:
         """Raise unless `module.name`, or its `method`, has the parameters that `like` has.
 
-        It may lack the last optional ones, which a later release has added.
+        An older release may lack the optional parameters at the end of that list.
         """
         found = self._originals.get((module, name), getattr(module, name, None))
         found = getattr(found, method, None) if method else found

@@ -30,7 +30,7 @@ def patch(**options: Any) -> None:
             call keeps the options that it does not name.
 
     Raises:
-        RuntimeError: if the installed trl calls its kernels in another way than the tested ones.
+        RuntimeError: if the installed trl's kernels take other parameters than a tested release's.
     """
     utils = importlib.import_module("trl.trainer.utils")
     _PATCH.require(utils, "_ChunkedLogProbFunction", "forward", _LogProbs.apply)
@@ -78,7 +78,7 @@ class _LogProbs:
             hidden,
             weight,
             targets,
-            shard=VocabShard.gather(len(weight), None, vocab_size),
+            shard=None if vocab_size is None else VocabShard.gather(len(weight), None, vocab_size),
             bias=bias,
             temperature=temperature,
             softcap=final_logit_softcapping,
