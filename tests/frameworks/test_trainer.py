@@ -40,6 +40,7 @@ def trainer(model, folder, **changes):
         "logging_steps": 1,
         "save_steps": 2,
         "use_cpu": DEVICE == "cpu",
+        "report_to": [],  # Transformers 4 would log to every tracker that is installed.
         "disable_tqdm": True,
     }
     return transformers.Trainer(
