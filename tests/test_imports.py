@@ -33,7 +33,7 @@ def imports():
 
 
 def test_the_map_names_everything():
-    folders = [file.parent for file in PACKAGE.glob("*/__init__.py")]
+    folders = [file.relative_to(PACKAGE).parents[-2] for file in PACKAGE.glob("*/**/*.py")]
     assert set(levels()) == {each.stem for each in [*PACKAGE.glob("*.py"), *folders]}
 
 

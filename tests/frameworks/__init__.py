@@ -4,7 +4,7 @@ import sys
 from importlib.metadata import version
 from importlib.util import find_spec
 
-# CI puts transformers 4 and its older hub in front of an environment that was made for 5. These two
-# packages of that environment cannot use the older hub, and transformers 4 would import them.
+# CI puts transformers 4 and its older huggingface_hub in front of the installed releases. It would
+# then import the installed datasets and kernels, which need the newer huggingface_hub.
 if find_spec("transformers") and version("transformers").startswith("4."):
     sys.modules.update(datasets=None, kernels=None)

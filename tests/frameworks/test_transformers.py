@@ -273,7 +273,9 @@ def test_trainable_tokens_in_a_tied_head_are_fused():
     assert type(model.get_output_embeddings()).__name__ == "TrainableTokensWrapper"
     want = step(model, batch())
     with fused():
-        assert_same_step(step(patch(model), batch()), want)
+        patch(model)
+        for _ in range(2):
+            assert_same_step(step(model, batch()), want, 1e-6)
 
 
 def test_a_peft_wrapper_that_computes_its_own_loss_from_the_logits():

@@ -43,6 +43,15 @@ def seam():
     return trl.trainer.utils._ChunkedLogProbFunction
 
 
+def assert_same_results(results):
+    """Call `results` with trl's kernels and with ours, and compare the tensors that it returns."""
+    want = results()
+    with patched():
+        got = results()
+    assert [x.dtype for x in got] == [x.dtype for x in want]
+    assert max(error(a, b.double()) for a, b in zip(got, want, strict=True)) < 2e-5
+
+
 @pytest.mark.short
 @each("scores", False, True)
 @each("support", False, True)
@@ -66,11 +75,7 @@ def test_kept_ids_and_scores(support, scores):
         loss = sum(x.sin().sum() for x in outputs if x.requires_grad)
         return *outputs, *torch.autograd.grad(loss, leaves)
 
-    want = results()
-    with patched():
-        got = results()
-    assert [x.dtype for x in got] == [x.dtype for x in want]
-    assert max(error(a, b.double()) for a, b in zip(got, want, strict=True)) < 2e-5
+    assert_same_results(results)
 
 
 @pytest.mark.short
@@ -91,10 +96,7 @@ def test_a_padded_head(kernel):
             outputs = seam().apply(*leaves, *others)[:5]
         return *outputs, *torch.autograd.grad(outputs[0].sin().sum(), leaves)
 
-    want = results()
-    with patched():
-        got = results()
-    assert max(error(a, b.double()) for a, b in zip(got, want, strict=True)) < 2e-5
+    assert_same_results(results)
 
 
 def test_float32_hidden_states_beside_a_bfloat16_head():
@@ -119,8 +121,15 @@ def test_options_and_unpatch():
     assert seam() is stock
 
 
+OTHER_PARAMETERS = {
+    "another parameter": ["x"],
+    "too few parameters": ["student_hidden"],
+    "one more parameter": [*inspect.signature(integration._Divergence.apply).parameters, "new"],
+}
+
+
 @pytest.mark.short
-@each("change", "name", "another parameter", "too few parameters", "one more parameter")
+@each("change", "name", *OTHER_PARAMETERS)
 def test_a_release_with_another_seam_raises_and_changes_nothing(change, monkeypatch):
     from trl.trainer import distillation_trainer
 
@@ -128,10 +137,10 @@ def test_a_release_with_another_seam_raises_and_changes_nothing(change, monkeypa
     if change == "name":
         monkeypatch.delattr(distillation_trainer, "ChunkedDivergenceFunction")
     else:
-        known = ", ".join(inspect.signature(integration._Divergence.apply).parameters)
-        names = {"another parameter": "x", "too few parameters": "student_hidden"}
-        forward = eval(f"lambda {names.get(change, known + ', new=None')}: None")
-        monkeypatch.setattr(distillation_trainer.ChunkedDivergenceFunction, "forward", forward)
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        others = [inspect.Parameter(name, kind, default=None) for name in OTHER_PARAMETERS[change]]
+        forward = distillation_trainer.ChunkedDivergenceFunction.forward
+        monkeypatch.setattr(forward, "__signature__", inspect.Signature(others), raising=False)
     with pytest.raises(RuntimeError, match=r"ChunkedDivergenceFunction.* tested with trl 1\.20"):
         integration.patch()
     assert seam() is stock
