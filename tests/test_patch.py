@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.harness import BF16, DEVICE, draw, each, error, slow
 from tests.patching import fused, is_lazy, warns_once
 from vp_xent import cross_entropy, reference
+from vp_xent.integrations._logits import Fingerprint
 from vp_xent.integrations.transformers import patch, unpatch
 
 V = 37
@@ -161,6 +162,30 @@ def test_all_else_gets_real_logits_and_one_warning(reason):
 def test_a_read_that_skips_torch_function_restarts_the_forward(read):
     with warns_once("vmap or TorchScript"):
         assert_like_stock(Model(lambda z, y: plain(z, y) + read(z).mean()))
+
+
+@each("where", "in the graph", slow("after a break"), "between graphs", slow("into a buffer"))
+@pytest.mark.parametrize("read", [torch.vmap(torch.sin), torch.tensor], ids=["vmap", "tensor"])
+@pytest.mark.filterwarnings("ignore:To copy construct", "ignore:vp_xent")
+def test_in_a_compiled_forward_such_a_read_restarts_or_raises(read, where):
+    total = torch.zeros((), device=DEVICE)
+
+    def ending(z, y):
+        if where == "after a break":
+            torch._dynamo.graph_break()
+        mean = (torch.compiler.disable(read) if where == "between graphs" else read)(z).mean()
+        if where == "into a buffer":
+            total.add_(mean.detach())
+        return plain(z, y) + (0 if where == "into a buffer" else mean)
+
+    torch.compiler.reset()
+    compiled = torch.compile(model := Model(ending), backend="aot_eager")
+    if read is torch.tensor or where in ("after a break", "between graphs"):
+        assert_like_stock(model, compiled)
+    else:
+        with pytest.raises(RuntimeError, match=r"vp_xent .* logits\.clone\(\)"):
+            step(patch(model), compiled)
+    assert total.isfinite()
 
 
 def test_logits_that_get_no_loss_are_returned():
@@ -711,6 +736,7 @@ WRITES = {
     "a row of data": lambda model: model.lm_head.weight.data[V - 1].add_(1),
     "a column of data": lambda model: model.lm_head.weight.data[:, 5].add_(1),
     "the data of a bias": lambda model: model.lm_head.bias.data[7].add_(1),
+    "one element of data": lambda model: model.lm_head.weight.data[3, 2].mul_(1 + 2**-22),
     "fused optimizer": fused_optimizer_step,
 }
 
@@ -725,6 +751,22 @@ def test_logits_that_can_no_longer_be_those_of_the_forward_raise(write, compiled
     WRITES[write](model)
     with pytest.raises(RuntimeError, match=r"vp_xent .* changed in place.* logits\.clone\(\)"):
         logits.sum()
+
+
+@each("dtype", BF16, torch.float32)
+@each("offset", 0, 1)
+def test_the_fingerprint_notices_any_write_to_a_large_head(dtype, offset):
+    weight = torch.randn(offset + 300 * 64, device=DEVICE).to(dtype)[offset:].view(300, 64)
+    (fingerprint := Fingerprint()).take([weight])
+    before, data = weight.clone(), weight.data
+    writes = [data.neg_, lambda: data.mul_(2), lambda: data.copy_(before.roll(64, 0))]
+    writes += [data.view(-1)[at].neg_ for at in range(0, data.numel(), 73)]
+    writes.append(lambda: data[9, :5].copy_(before[9, [4, 1, 2, 3, 0]]))
+    for write in writes:
+        write()
+        assert not fingerprint.matches([weight], may_wait=True)
+        data.copy_(before)
+        assert fingerprint.matches([weight], may_wait=True)
 
 
 def test_logits_are_right_after_backward_and_outlive_a_step_if_detached():

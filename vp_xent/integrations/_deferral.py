@@ -16,6 +16,7 @@ from vp_xent.integrations import _logits
 from vp_xent.integrations._gate import Gate, LazyGradient, Route
 from vp_xent.integrations._logits import LazyState, RecordedOp, TracedLogits
 from vp_xent.integrations._patching import UNDER_TRL, Function, Patch, redirected
+from vp_xent.integrations._placeholder import UNREADABLE
 
 _STRIP_BYTES = 2**28  # for an argmax, without a memory budget
 
@@ -71,7 +72,9 @@ def run(find: Function, patch: Patch, model: nn.Module, stock: Any, args: Any, k
         # Under torch.compile, nn.CrossEntropyLoss reads its input unseen.
         if not all([each.num_losses + len(each.attached) > 0 for each in calls]):
             patch.restart_reason = "its logits are not seen to go into a cross-entropy"
-    except Exception:
+    except Exception as error:
+        if UNREADABLE in str(error):
+            patch.restart_reason = "its logits go into vmap, torch.tensor or TorchScript"
         if not patch.restart_reason:
             raise
     finally:

@@ -14,11 +14,13 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch._dynamo.comptime import comptime
 from torch.compiler import is_compiling
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from vp_xent.integrations import _placeholder
 from vp_xent.integrations._gate import EXPORTS, lazy_backward
 from vp_xent.options import FACTORS
 
@@ -39,6 +41,7 @@ _DIM_ARGUMENTS = {
     **dict.fromkeys([aten.squeeze.dim, aten.unsqueeze.default], 1),
     aten.transpose.int: 2,
 }
+_TABLE_WIDTH = 1024  # See `_checksums`.
 _must_outlive_step: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
@@ -88,14 +91,14 @@ class Fingerprint:
     def take(self, inputs: list[Tensor]) -> None:
         if not is_compiling() and self.versions is None:
             self.versions = [_version(each) for each in inputs]
-            self.samples = [_sample(each) for each in inputs]
+            self.checksums = [_checksums(each) for each in inputs]
 
     def matches(self, inputs: list[Tensor], may_wait: bool) -> bool:
         if is_compiling() or self.versions is None:
             return True
         if self.versions != [_version(each) for each in inputs]:
             return False
-        return not may_wait or all(map(torch.equal, self.samples, map(_sample, inputs)))
+        return not may_wait or all(map(torch.equal, self.checksums, map(_checksums, inputs)))
 
 
 def _version(tensor: Tensor) -> tuple[int, ...]:
@@ -104,10 +107,19 @@ def _version(tensor: Tensor) -> tuple[int, ...]:
     return storage._cdata, storage.size(), 0 if tensor.is_inference() else tensor._version
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    """Copy the bytes of an element of every row, along a diagonal that wraps around the columns."""
-    stride = max(tensor.shape[-1] - 1, 1) if tensor.dim() > 1 else 1
-    return torch.slice_copy(tensor.detach().flatten(), step=stride).view(torch.uint8)
+def _checksums(tensor: Tensor) -> Tensor:
+    """Lay out a tensor's bytes as a table of int64, and return its rows' and its columns' sums.
+
+    A change to any one element alters two sums. The few bytes outside the table are copied.
+    """
+    data = tensor.detach().flatten().view(torch.uint8)
+    start = min(-data.storage_offset() % 8, len(data))
+    stop = len(data) - (len(data) - start) % (8 * _TABLE_WIDTH)
+    parts = [data[:start], data[stop:]]
+    if start < stop:
+        table = data[start:stop].view(torch.int64).view(-1, _TABLE_WIDTH)
+        parts += [table.sum(dim).view(torch.uint8) for dim in (0, 1)]
+    return torch.cat(parts)
 
 
 class TracedLogits(Tensor):
@@ -121,14 +133,19 @@ class TracedLogits(Tensor):
         element = (state.hidden.new_ones(()) * _NAN).to(state.dtype)
         logits = element.expand(state.shape).as_subclass(TracedLogits)
         logits.state, logits.element = state, element
-        if not (call := state.call).running:
+        if (call := state.call).running:
+            comptime(_placeholder.check_graph)
+            logits.seal_after_graph = element
+        else:
             logits.become_lazy_after_graph = state, call.fingerprint, call.inputs
         return logits
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Turn one assignment into a call, since Dynamo replays assignments after its graph."""
+        """Turn two assignments into calls, since Dynamo replays assignments after its graph."""
         if name == "become_lazy_after_graph":  # The graph itself cannot build `LazyLogits`.
             return self._become_lazy(*value)  # type: ignore[no-any-return]
+        if name == "seal_after_graph":
+            return _placeholder.seal(self)  # type: ignore[no-any-return]
         return super().__setattr__(name, value)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -146,10 +163,12 @@ class TracedLogits(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Record the operation if a rule covers it, and otherwise run it on computed logits."""
         name, kwargs = _name(func), kwargs or {}
+        logits, others = args[0] if args else None, args[1:]
+        if name == "dim":  # vmap asks this of logits that an earlier graph may have made.
+            comptime(_placeholder.check_graph)
         if name in _METADATA or name.startswith("is_"):
             return Tensor.__torch_function__(func, (Tensor,), args, kwargs)
         _watch_gradients(name, args, kwargs)
-        logits, others = args[0] if args else None, args[1:]
         if isinstance(logits, TracedLogits) and not logits.state.call.attached:
             state, call = logits.state, logits.state.call
             if name == "grad":
