@@ -59,7 +59,10 @@ def scheduled(name, chunk=128, must_run=True):
     taken = []
 
     def plan(problem, budget):
-        return layout(problem)._replace(strip_size=max(chunk // 2, 1))
+        chosen = layout(problem)
+        is_whole = not chosen.grad_in_forward and chosen.chunk_size >= problem.tokens
+        saves_hidden = is_whole and problem.gathered_bytes > 0
+        return chosen._replace(strip_size=max(chunk // 2, 1), saves_hidden=saves_hidden)
 
     def layout(problem):
         tokens, classes = max(problem.tokens, 1), problem.classes

@@ -16,6 +16,7 @@ from tests.harness import (
     leaf,
     scheduled,
 )
+from vp_xent import linear_cross_entropy
 from vp_xent.core.accumulators import BlockScaledAccumulator
 from vp_xent.planner import MAX_BLOCK_SCALED_CHUNKS
 
@@ -23,10 +24,10 @@ from vp_xent.planner import MAX_BLOCK_SCALED_CHUNKS
 @pytest.fixture(params=["torch", "triton"] if HOPPER else ["torch"])
 def backend(request, monkeypatch):
     """Give each backend with a block-scaled accumulator, and fail a test that did not use it."""
-    finished, finish = [], BlockScaledAccumulator.finish
-    monkeypatch.setattr(BlockScaledAccumulator, "finish", lambda *a: finished.append(finish(*a)))
+    added, add = [], BlockScaledAccumulator.add
+    monkeypatch.setattr(BlockScaledAccumulator, "add", lambda *a, **k: added.append(add(*a, **k)))
     yield request.param
-    assert finished
+    assert added
 
 
 def row_errors(got, want):
@@ -42,6 +43,21 @@ def test_the_most_chunks_add_little_error(backend, width):
     with scheduled("in_forward"):
         block_scaled = fused(*inputs, backend=backend)[2]
     assert error(block_scaled, want) < 1.06 * error(at_once, want)
+
+
+@each("transposed", False, True)
+def test_a_buffer_gets_the_sums_without_a_rounding_to_bfloat16(backend, transposed):
+    inputs = draw(128 * MAX_BLOCK_SCALED_CHUNKS, 264, 701, BF16, ignored=0)
+    want, errors = exact(*inputs, 1.0)[2], []
+    for schedule in "saved", "in_forward":  # The first adds each wgrad to the buffer in float32.
+        buffer = torch.full_like(inputs[1], 2**-12, dtype=torch.float32)
+        buffer = buffer.T.contiguous().T if transposed else buffer
+        with scheduled(schedule):
+            loss = linear_cross_entropy(*inputs, weight_grad_buffer=buffer, backend=backend)
+            for grad_output in 2.0, -1.0:  # The second pass reads the same sums.
+                (grad_output * loss).backward(retain_graph=True)
+        errors.append(error(buffer - 2**-12, want))
+    assert errors[1] < 1.12 * errors[0] < 3.5e-3
 
 
 def test_each_class_keeps_its_own_range(backend):

@@ -206,7 +206,7 @@ def test_a_recomputed_block_borrows_the_weights_gradient(backend, variant):
     hidden, weight, options = VARIANTS[variant](hidden.to(BF16).float(), weight.to(BF16).float())
     inputs, size = (leaf(hidden), leaf(weight), target), 2 if options else hidden.itemsize
     enough, peaks = 2048 * size // weight.itemsize, []  # rows of dW, to hold the block
-    for saved_cols in enough - 512, enough:
+    for saved_cols in 0, enough:
         plan = Plan(False, 512, saved_cols, 2048, MIB)
         with mock.patch.object(planner, "make_plan", return_value=plan) as spy:
             got, peak = measure(*inputs, reduction="none", backend=backend, **options)
@@ -215,4 +215,4 @@ def test_a_recomputed_block_borrows_the_weights_gradient(backend, variant):
             got, exact(*inputs, 100, reduction="none"), options.get("autocast", hidden.dtype)
         )
         peaks.append(peak)
-    assert peaks[1] < peaks[0]
+    assert peaks[1] - enough * 512 * size < peaks[0] - 512 * 1024 * size

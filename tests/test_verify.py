@@ -25,7 +25,7 @@ def test_alone_it_names_the_machine_and_takes_every_schedule(capsys):
     assert f"torch {torch.__version__}" in output
     assert {"versions", "device", "backend"} < {line.split()[0] for line in output.splitlines()}
     heads = [linear_ce.Head(*call.args) for call in head.call_args_list]
-    kinds = {(each.plan.grad_in_forward, bool(each.recomputed_blocks)) for each in heads}
+    kinds = {(each.plan.grad_in_forward, each.recomputes) for each in heads}
     assert kinds == {(False, False), (False, True), (True, False)}
 
 

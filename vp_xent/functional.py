@@ -78,8 +78,8 @@ def linear_cross_entropy(
         softcap: makes `cap(u)` equal to `softcap * tanh(u / softcap)`.
         temperature: a positive number, or a tensor of them shaped like `target`.
         memory_budget: bytes that a step may allocate beyond the gradients it returns. `None` is
-            2.5 GiB, or more for a very large shard or sequence. Where even the smallest plan needs
-            more, that plan runs.
+            up to 2.5 GiB, or more for a very large shard. Where even the smallest plan needs more,
+            that plan runs.
         weight_grad_buffer: float32, shaped like `weight`. Backward adds the weight's gradient to
             it, and gives `weight` none. So `weight` must be a leaf, or a view, copy or cast of one.
         host_sync: let the call wait for the device once, to skip ignored tokens and to raise the

@@ -35,7 +35,7 @@ _BYTES_PER_TOKEN = 192  # for labels, positions, scales, losses, and the tempora
 _PER_WEIGHT, _PER_EXTRA_STATS, _PER_CANDIDATE, _PER_TOP_K, _PER_CLASS = 16, 56, 28, 16, 10
 _AMPLE = 8192  # From this many tokens or classes on, a larger block is not worth its memory.
 _AMPLE_BYTES = GIB  # The same holds for a chunk of dlogits, where there is no dW to add to.
-_STRIP_SIZES = [2**k for k in range(11, 2, -1)]  # The forward GEMM gains nothing beyond 2048.
+_STRIP_SIZES = [2**k for k in range(13, 2, -1)]
 # Each chunk rounds the block-scaled sums to 11 bits. So many make a third of a bfloat16 rounding.
 MAX_BLOCK_SCALED_CHUNKS = 16
 
@@ -68,6 +68,9 @@ class Problem(NamedTuple):
     # These describe a distillation, which holds two heads' logits for a strip of tokens at a time.
     teacher_hidden_size: int = 0
     strip_bytes: int = 0  # for each token of a strip
+    # In sequence mode, each token of a chunk takes so much to all-gather, and to reduce-scatter.
+    gathered_bytes: int = 0
+    scattered_bytes: int = 0
 
     @property
     def needs_grad(self) -> bool:
@@ -83,6 +86,10 @@ class Plan(NamedTuple):
     block_scaled: bool = False  # dW is summed in float16, in the gradient's own memory.
     top_k_bytes: int = MIB  # the bytes for the search for a top k. Its logits get twice as many.
     strip_size: int = _TOKEN_STEP  # the tokens whose logits a distillation holds at a time
+    forward_cols: int = 0  # Forward stores no block, so it may take more than `block_cols` at once.
+    saves_hidden: bool = (
+        False  # Sequence mode gathers all tokens once, and keeps them for backward.
+    )
 
     def top_k_cols(self, acc_bytes: int) -> int:
         """Return the classes whose logits are stored at a time."""
@@ -114,10 +121,10 @@ def problem_of(config: LossConfig, shapes: Shapes, tokens: int) -> Problem:
     per_class = 3 * classes * (shapes.bias_dtype is not None)
     per_class += _PER_CLASS * config.vocab_size * ("class_weight" in shapes.given)
     option_bytes, local_tokens = acc_bytes * (tokens * per_token + per_class), tokens
-    if config.hidden_mode == "sequence":  # It holds all tokens' states and dX, and this rank's.
-        local_tokens, copies = tokens // ranks, 1 + shapes.on_cpu  # gloo copies what it sends.
-        each = hidden_size * (dtype.itemsize + acc_bytes * config.hidden_requires_grad)
-        option_bytes += each * (copies * tokens + local_tokens)
+    copies = 0.0  # of a chunk's hidden states or dX: all ranks', this rank's, and any of gloo's
+    if config.hidden_mode == "sequence":
+        local_tokens, copies = tokens // ranks, 1 + 1 / ranks + shapes.on_cpu
+    gathered_row = hidden_size * dtype.itemsize
 
     strip_bytes = 0
     if teacher_hidden_size := shapes.teacher_hidden_size:
@@ -130,8 +137,7 @@ def problem_of(config: LossConfig, shapes: Shapes, tokens: int) -> Problem:
         option_bytes += (
             teacher_row * classes * (shapes.teacher_weight_dtype != config.teacher_dtype)
         )
-        if config.hidden_mode == "sequence":
-            option_bytes += teacher_row * ((1 + shapes.on_cpu) * tokens + local_tokens)
+        gathered_row += teacher_row
 
     # Smoothing gives weight to classes near the lower cap, where 16 bits do not tell tanh's slope.
     loses_slope = config.label_smoothing > 0 and config.softcap is not None and dtype.itemsize == 2
@@ -165,7 +171,7 @@ def problem_of(config: LossConfig, shapes: Shapes, tokens: int) -> Problem:
         has_grad_buffer=config.has_grad_buffer,
         can_save=not loses_slope,
         can_grad_in_forward=can_grad_in_forward,
-        can_block_scale=suits_block_scales and not (is_signed or config.has_grad_buffer),
+        can_block_scale=suits_block_scales and not is_signed,
         fixes_in_backward=config.has_extra_stats,
         copies_saved=config.compiled,
         values_per_tile=2 + sum(sums) + (config.is_top1 or config.top_k > 0) + (config.top_k > 0),
@@ -174,6 +180,8 @@ def problem_of(config: LossConfig, shapes: Shapes, tokens: int) -> Problem:
         stores_logits=config.top_k > 0,
         teacher_hidden_size=teacher_hidden_size,
         strip_bytes=strip_bytes,
+        gathered_bytes=int(copies * gathered_row),
+        scattered_bytes=int(copies * hidden_size * acc_bytes * config.hidden_requires_grad),
     )
 
 
@@ -191,9 +199,18 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
     """
     if budget is None:
         budget = default_budget(problem)
-    if not problem.teacher_hidden_size:
-        return _best_plan(problem, budget, _TOKEN_STEP)
-    plans = [_best_plan(problem, budget, size) for size in _STRIP_SIZES]
+    if problem.teacher_hidden_size:
+        plan = _best_distillation(problem, budget)
+    else:
+        plan = _best_plan(problem, budget, _TOKEN_STEP)
+    is_whole = not plan.grad_in_forward and plan.chunk_size >= problem.tokens
+    return plan._replace(saves_hidden=is_whole and problem.gathered_bytes > 0)
+
+
+def _best_distillation(problem: Problem, budget: int) -> Plan:
+    """Return the best of the plans for each size of strip."""
+    sizes = [x for x in _STRIP_SIZES if x <= 2048 or x * problem.strip_bytes <= _AMPLE_BYTES]
+    plans = [_best_plan(problem, budget, size) for size in sizes]
     least = min(memory(problem, plan) for plan in plans)
     limit = budget if least <= budget else least + least // 8
 
@@ -269,7 +286,7 @@ def _best_plan(problem: Problem, budget: int, strip_size: int) -> Plan:
     chunked = largest(square_blocks, _TOKEN_STEP, _AMPLE // 4 if only_searches else _AMPLE)
     if not problem.needs_grad:
         return widen_blocks(chunked, classes)
-    plans = [widen_blocks(save_none, _AMPLE), widen_blocks(chunked, _AMPLE)]
+    plans = [save_none, widen_blocks(save_none, _AMPLE), widen_blocks(chunked, _AMPLE)]
     if problem.can_save:
         plans = [save_all, *map(save_more, plans)]
     if in_forward:
@@ -277,7 +294,28 @@ def _best_plan(problem: Problem, budget: int, strip_size: int) -> Plan:
         plans.append(largest(grad_in_forward, _TOKEN_STEP, ample))
     if block_scales:
         plans.append(largest(lambda size: grad_in_forward(size, True), least_chunk, tokens))
-    return min(plans, key=lambda plan: (not fits(plan), cost(problem, plan)))
+    best = min(plans, key=lambda plan: (not fits(plan), cost(problem, plan)))
+    if best.saved_cols == classes:
+        return best
+    limit = memory(problem, best)  # Forward's blocks may grow into what backward needs anyway.
+    return largest(lambda size: best._replace(forward_cols=size), _COLUMN_STEP, classes)
+
+
+def recomputed_blocks(plan: Plan, classes: int, dw_rows_per_class: float | None) -> list[slice]:
+    """Return the blocks of classes that backward recomputes, from the last to the first.
+
+    Given how many of dW's rows would hold one class's `dlogits`, a block is as wide as the
+    unwritten rows before it can hold, or else `block_cols`.
+    """
+    blocks, stop = [], classes
+    while stop > plan.saved_cols:
+        width = plan.block_cols
+        if dw_rows_per_class is not None:
+            borrowed = int(stop / (1 + dw_rows_per_class)) // _COLUMN_STEP * _COLUMN_STEP
+            width = max(width, min(borrowed, _AMPLE))
+        blocks.append(slice(max(round_up(stop - width, _COLUMN_STEP), plan.saved_cols), stop))
+        stop = blocks[-1].start
+    return blocks
 
 
 def plan_for_many_lengths(config: LossConfig, shapes: Shapes, tokens: int) -> Plan:
@@ -295,7 +333,7 @@ def plan_for_many_lengths(config: LossConfig, shapes: Shapes, tokens: int) -> Pl
 
     def saved_layout(length: int) -> tuple[object, ...]:
         plan = plan_for(length)
-        return plan.grad_in_forward, plan.saved_cols, plan.block_scaled
+        return plan.grad_in_forward, plan.saved_cols, plan.block_scaled, plan.saves_hidden
 
     lengths = [1 << k for k in range(_TOKEN_STEP.bit_length() - 1, MAX_TOKENS.bit_length())]
     if isinstance(tokens, int):
@@ -322,21 +360,23 @@ def memory(problem: Problem, plan: Plan) -> int:
         min(plan.block_cols, p.classes - plan.saved_cols),
     )
 
+    forward_block = min(max(plan.forward_cols, block), p.classes - plan.saved_cols)
+
     def row_bytes(cols: int) -> int:
         return round_up(cols, ROW_ALIGNMENT) * p.operand_bytes
 
     # These are for each token of a chunk.
     x, saved_tiles = row_bytes(p.hidden_size), ceil_div(plan.saved_cols, MIN_BLOCK_N)
-    tile_stats = p.values_per_tile * (saved_tiles + ceil_div(block, MIN_BLOCK_N))
+    tile_stats = p.values_per_tile * (saved_tiles + ceil_div(forward_block, MIN_BLOCK_N))
     forward = x + acc_bytes * (tile_stats + 3 * p.values_sent * p.ranks)
     search = 0
     if p.stores_logits:
-        cols = min(plan.top_k_cols(acc_bytes), max(plan.saved_cols, block))
+        cols = min(plan.top_k_cols(acc_bytes), max(plan.saved_cols, forward_block))
         forward, search = forward + acc_bytes * round_up(cols, _COLUMN_STEP), plan.top_k_bytes
     strip = p.strip_bytes * min(plan.strip_size, plan.chunk_size)
     if p.teacher_hidden_size:
         forward = 8 * acc_bytes * (p.ranks + 1)
-    dx = p.hidden_size * acc_bytes * p.needs_dx
+    dx = p.hidden_size * acc_bytes * p.needs_dx + p.scattered_bytes
     may_recompute = block > 0 or (p.fixes_in_backward and not p.needs_dw)
     operands = x * p.needs_dw + x * (may_recompute and p.needs_grad)
 
@@ -345,15 +385,16 @@ def memory(problem: Problem, plan: Plan) -> int:
     )
     if p.fixes_in_backward and not plan.grad_in_forward:
         exp_logits += exp_logits * p.copies_saved + p.tokens * (1 + saved_tiles) * acc_bytes
-    cast_rows = p.classes if p.teacher_hidden_size else max(plan.saved_cols, block)
+    cast_rows = p.classes if p.teacher_hidden_size else max(plan.saved_cols, forward_block)
     cast_weight = cast_rows * p.hidden_size * p.operand_bytes * p.casts_weight
     grad_hidden = p.local_tokens * p.hidden_size * p.hidden_bytes * p.needs_dx
     grad_weight = p.classes * p.hidden_size * p.weight_bytes * (p.needs_dw - p.has_grad_buffer)
     side_storage = 0  # as in `accumulators.allocate_side_storage`
-    if p.has_grad_buffer:
-        side_storage = p.classes * p.hidden_size * acc_bytes * plan.grad_in_forward
-    elif plan.block_scaled:  # the scales, and those times `grad_output`
+    if plan.block_scaled:  # the scales, those times `grad_output`, and any sums for a buffer
         side_storage = 2 * p.classes * ceil_div(p.hidden_size, SCALE_BLOCK) * acc_bytes
+        side_storage += 2 * p.classes * p.hidden_size * p.has_grad_buffer
+    elif p.has_grad_buffer:
+        side_storage = p.classes * p.hidden_size * acc_bytes * plan.grad_in_forward
     elif p.needs_dw and p.weight_bytes < acc_bytes and (is_chunked or plan.grad_in_forward):
         side_storage = min(p.classes, p.classes // 2 + _TOKEN_STEP) * p.hidden_size * acc_bytes
 
@@ -366,7 +407,8 @@ def memory(problem: Problem, plan: Plan) -> int:
         backward = max(backward - grad_hidden * (not is_chunked), 0) + strip
 
     busiest = max(plan.chunk_size * forward + search + strip, plan.chunk_size * dx + backward)
-    peak = exp_logits + cast_weight + busiest
+    gathered = plan.chunk_size * p.gathered_bytes * (1 + is_chunked)  # The next is on its way.
+    peak = exp_logits + cast_weight + gathered + busiest
     if plan.grad_in_forward:
         peak = max(peak, (grad_hidden + grad_weight) * p.copies_saved)
     return peak + side_storage + plan.scratch + p.tokens * _BYTES_PER_TOKEN + p.option_bytes
@@ -385,7 +427,12 @@ def cost(problem: Problem, plan: Plan) -> float:
     traffic = 512 if problem.operand_bytes == 2 else 64
     is_chunked, recomputed = plan.chunk_size < problem.tokens, 1 - plan.saved_cols / problem.classes
     revisits_dw = traffic / (1 + plan.block_scaled) / plan.chunk_size if is_chunked else 0
-    total = gemms(problem, plan) + revisits_dw + recomputed * traffic / plan.block_cols
+    borrows = problem.needs_dw and not (
+        is_chunked or problem.has_grad_buffer or problem.casts_weight
+    )
+    rows = problem.tokens / problem.hidden_size if borrows else None
+    revisits_dx = traffic * len(recomputed_blocks(plan, problem.classes, rows)) / problem.classes
+    total = gemms(problem, plan) + revisits_dw + revisits_dx
     if problem.teacher_hidden_size:  # Each strip reads both weights, and may not fill a tile.
         teacher = problem.teacher_hidden_size / problem.hidden_size
         reads = (0.75 * _TOKEN_STEP / min(plan.strip_size, plan.chunk_size)) ** 2

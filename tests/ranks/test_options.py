@@ -1,7 +1,6 @@
 """Test the options whose meaning sharding could change, on inputs whose result is known."""
 
 import math
-from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ from tests.ranks.test_loss import check_sharded, uneven
 from tests.recipes import RECIPES, check_recipe
 from tests.test_memory import measure
 from vp_xent import VocabShard, reference
-from vp_xent.distributed import collectives
 from vp_xent.planner import MIB
 
 
@@ -41,25 +39,6 @@ def test_the_hidden_gradient_is_summed_once(world, schedule, mode):
     rows = [100, 0, 40, 20][: world.size]
     case = Case((3, 72), 64, rows, sum(rows), FP16, options, requires_grad=(True, False, False))
     check_case(case, world.group)
-
-
-@each("ignored", 0.0, 1.1)
-def test_a_sequence_is_gathered_once_and_scattered_once(world, schedule, ignored):
-    shard, (hidden, weight, target) = uneven(world, 700), draw(360, 64, 700, BF16, ignored=ignored)
-    inputs = leaf(hidden.chunk(world.size)[world.rank]), own_rows(weight, shard), target
-    with (
-        mock.patch.object(collectives, "all_gather", wraps=collectives.all_gather) as gather,
-        mock.patch.object(
-            collectives, "reduce_scatter_async", wraps=collectives.reduce_scatter_async
-        ) as scatter,
-        mock.patch.object(collectives, "all_reduce_async", side_effect=AssertionError),
-    ):
-        _, grad_hidden, _ = fused(*inputs, shard=shard, hidden_mode="sequence")
-    assert [call.args[0].dtype for call in gather.call_args_list].count(BF16) == 1
-    assert [call.args[0].dtype for call in scatter.call_args_list] == [torch.float32] * (
-        not ignored
-    )
-    assert grad_hidden.any() == (not ignored)
 
 
 @each("options", {}, {"z_loss": 0.01})

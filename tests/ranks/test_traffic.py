@@ -16,6 +16,9 @@ from tests.cases import own_rows
 from tests.harness import BF16, FP32, FP64, cannot_take, draw, each, fused, leaf
 from vp_xent import VocabShard, planner
 from vp_xent.cli import forecast
+from vp_xent.core.head import Head
+from vp_xent.distributed import collectives
+from vp_xent.distributed.collectives import all_gather_async
 
 N, H = 300, 64  # 1 to 4 ranks divide N
 GATHER, REDUCE, SCATTER = "all-gather", "all-reduce", "reduce-scatter"
@@ -85,10 +88,10 @@ def observe(world, mode, function=None, *, requires_grad=(True, True), drawn=Non
             result.sum().backward()
 
     problem, plan = spy.call_args.args[0], planner.make_plan(*spy.call_args.args)
-    num_valid = int((target >= 0).sum()) if options.get("host_sync", True) else N
-    predicted = forecast.predict(problem, plan, mode, num_valid)
+    valid = target >= 0 if options.get("host_sync", True) else None
+    predicted = forecast.predict(problem, plan, mode, valid)
     assert sent == [(message.collective, message.size) for message in predicted]
-    return sent, plan, num_valid
+    return sent, plan, N if valid is None else int(valid.sum())
 
 
 def chunks(plan, num_valid):
@@ -109,15 +112,23 @@ def test_replicated_sends_stats_and_dx_for_each_chunk(world, schedule, ignored):
 
 
 @each("ignored", 0.0, 0.4)
-def test_sequence_gathers_and_scatters_all_tokens_once(world, schedule, ignored):
-    sent, plan, num_valid = observe(world, "sequence", drawn={"ignored": ignored})
-    stats = [(GATHER, n * 3 * 4) for n in chunks(plan, num_valid)]
-    assert sent == [
-        HEADER,
-        (GATHER, N // world.size * H * 2),
-        *stats,
-        (SCATTER, (N + world.size) * H * 4),
-    ]
+def test_sequence_gathers_one_chunk_ahead_and_scatters_each(world, schedule, ignored):
+    sent, plan, _ = observe(world, "sequence", drawn={"ignored": ignored})
+    valid = (sharded(world, "sequence", ignored=ignored)[2] >= 0).view(world.size, -1)
+    windows = valid.split(N if schedule == "saved" else 128 // world.size // 8 * 8, 1)
+    hidden = [(GATHER, each.shape[1] * H * 2) for each in windows]
+    stats = [(GATHER, int(each.sum()) * 3 * 4) for each in windows]
+    dx = [(SCATTER, world.size * (each.shape[1] + 1) * H * 4) for each in windows]
+    if schedule == "saved":
+        assert sent == [HEADER, *hidden, *stats, *dx]
+        return
+
+    def one_ahead(*others):
+        rounds = zip([*hidden[1:], None], *others, strict=True)
+        return [hidden[0], *(message for each in rounds for message in each if message)]
+
+    expected = one_ahead(stats, dx) if plan.grad_in_forward else one_ahead(stats) + one_ahead(dx)
+    assert sent == [HEADER, *expected]
 
 
 @each("ignored", 0.0, 0.4)
@@ -127,9 +138,9 @@ def test_partial_sends_only_stats(world, schedule, ignored):
 
 
 @each("mode", *MODES)
-def test_no_valid_token_sends_neither_stats_nor_dx(world, schedule, mode):
+def test_no_valid_token_sends_only_the_header(world, schedule, mode):
     sent, _, _ = observe(world, mode, drawn={"ignored": 1.1})
-    assert sent == [HEADER] + [(GATHER, N // world.size * H * 2)] * (mode == "sequence")
+    assert sent == [HEADER]
 
 
 def test_without_the_wait_ignored_tokens_are_sent_too(world, schedule):
@@ -137,9 +148,17 @@ def test_without_the_wait_ignored_tokens_are_sent_too(world, schedule):
     assert sent == observe(world, "replicated")[0]
 
 
-@each("mode", "replicated", "sequence")
-def test_only_a_frozen_hidden_saves_traffic(world, schedule, mode):
-    everything, _, _ = observe(world, mode)
+@each("requires_grad", (True, False), (False, True), (False, False))
+@cannot_take("saved", "in_forward", requires_grad=[(False, False)])
+def test_sequence_gathers_again_only_for_a_backward_that_needs_it(world, schedule, requires_grad):
+    with mock.patch.object(collectives, "all_gather_async", wraps=all_gather_async) as gather:
+        observe(world, "sequence", requires_grad=requires_grad)
+    passes = 1 + (schedule == "chunked" and any(requires_grad))
+    assert sum(len(call.args[0]) for call in gather.call_args_list) == passes * N // world.size
+
+
+def test_only_a_frozen_hidden_saves_traffic(world, schedule):
+    everything, _, _ = observe(world, mode := "replicated")
     gathers = [message for message in everything if message[0] == GATHER]
     assert observe(world, mode, requires_grad=(True, False))[0] == everything
     assert observe(world, mode, requires_grad=(False, True))[0] == gathers
@@ -189,7 +208,9 @@ def test_dw_is_issued_between_the_start_of_the_sum_and_the_wait(world, schedule,
     """This uses the profiler, which unlike a dispatch mode sees inside the library's operators."""
     *inputs, shard = sharded(world, mode, FP32, rows=600)  # two blocks of columns, if "chunked"
     _, plan, _ = observe(world, mode, drawn={"dtype": FP32, "rows": 600}, backend="torch")
-    wait = dist.Work.wait
+    sizes, wait = chunks(plan, N), dist.Work.wait
+    if mode == "sequence" and len(sizes) > 1:
+        sizes = chunks(plan._replace(chunk_size=128 // world.size // 8 * 8 * world.size), N)
 
     def marked(*arguments):
         with record_function("a wait"):
@@ -202,17 +223,34 @@ def test_dw_is_issued_between_the_start_of_the_sum_and_the_wait(world, schedule,
     def word(event):
         if event.name() in ("aten::mm", "aten::addmm"):  # only dW's terms run over the tokens
             terms = event.shapes()[1 + (event.name() == "aten::addmm")][0]
-            return "dW " * (terms in chunks(plan, N))
+            return "dW " * (terms in sizes)
         if event.name().startswith("c10d::"):
-            return "sum " if "reduce" in event.name() else "gather "
+            return "sum " * ("reduce" in event.name())
         return "wait " * (event.name() == "a wait")
 
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    order = re.sub("gather (wait )?", "", "".join(map(word, events)))
-    # dX is whole only with the last block of columns, and in sequence mode the last chunk.
-    earlier = "(dW )*" * (schedule == "chunked" or mode == "sequence")
-    sums = len(chunks(plan, N)) if mode == "replicated" else 1
-    assert re.fullmatch(f"({earlier}sum (dW )+wait ){{{sums}}}", order), order
+    order = "".join(map(word, events))
+    earlier = "(dW )*" * (schedule == "chunked")  # dX is whole only with the last block of columns.
+    assert re.fullmatch(f"((wait )*{earlier}sum (dW )+wait ){{{len(sizes)}}}", order), order
+
+
+@cannot_take("saved")
+def test_a_chunks_gemms_are_issued_while_the_next_chunk_is_gathered(world, schedule):
+    *inputs, shard = sharded(world, "sequence")
+    order, gather = [], Head.gather
+
+    def started(*arguments):
+        out, work = all_gather_async(*arguments)
+        order.append("start")
+        return out, mock.Mock(wait=lambda: order.append("wait") or work.wait())
+
+    with (
+        mock.patch.object(collectives, "all_gather_async", started),
+        mock.patch.object(Head, "gather", lambda *x: order.append("GEMM") or gather(*x)),
+    ):
+        fused(*inputs, shard=shard, hidden_mode="sequence")
+    one_pass = "start (wait start (GEMM )+){2,}wait (GEMM )+"
+    assert re.fullmatch(one_pass * (1 + (schedule == "chunked")), " ".join([*order, ""])), order
 
 
 class Kernel(NamedTuple):

@@ -1,14 +1,18 @@
 """Work out a step's schedule, memory and collectives on Hopper GPUs, without using any."""
 
+from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from vp_xent import validation
 from vp_xent.config import Shapes, ceil_div, spans
+from vp_xent.core.sequence import Windows
 from vp_xent.distributed.rank_check import HEADER_BYTES
 from vp_xent.distributed.shard import VocabShard
-from vp_xent.kernels.drift import stamp_rows
+from vp_xent.kernels.drift import STAMP_SIZE, stamp_rows
 from vp_xent.planner import Plan, Problem, default_budget, gemms, make_plan, memory, problem_of
 
 ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER = "all-gather", "all-reduce", "reduce-scatter"
@@ -18,7 +22,12 @@ class Message(NamedTuple):
     collective: str
     content: str
     size: int  # bytes that each rank puts in
-    beside: int = 0  # FLOPs of the wgrad that overlaps this collective
+    beside: int = 0  # FLOPs of the GEMM that overlaps this collective
+
+
+class _Chunk(NamedTuple):
+    tokens: int  # the valid ones
+    window: int = 0  # in sequence mode, the tokens that it takes of each rank
 
 
 class Forecast(NamedTuple):
@@ -91,37 +100,63 @@ def forecast(
         budget=default_budget(problem) if budget is None else budget,
         gemms=gemms(problem, plan),
         flops=gemms(problem, plan) * 2 * tokens * hidden_size * classes,
-        messages=predict(problem, plan, hidden_mode, tokens) if ranks > 1 else [],
+        messages=predict(problem, plan, hidden_mode) if ranks > 1 else [],
     )
 
 
-def predict(problem: Problem, plan: Plan, hidden_mode: str, num_valid: int) -> list[Message]:
-    """List the collectives of forward and backward, in the order in which they are sent.
+def predict(
+    problem: Problem, plan: Plan, hidden_mode: str, valid: Tensor | None = None
+) -> list[Message]:
+    """List the collectives of a loss's forward and backward, in the order in which they are sent.
 
-    `num_valid` counts the tokens that are not ignored, or all of them with `host_sync=False`.
+    `valid`, [N] in rank order, marks the tokens that are not ignored. It is None if all are valid,
+    or with `host_sync=False`. A float16 dW in sequence mode sends one more number for each token.
     """
     p, acc_bytes = problem, max(problem.operand_bytes, 4)
-    chunks = [span.stop - span.start for span in spans(0, num_valid, plan.chunk_size)]
+    chunks, flops = _chunks(problem, plan, hidden_mode, valid), 2 * p.hidden_size
     last_columns = min(plan.saved_cols or plan.block_cols, p.classes) * p.needs_dw
 
-    def stats(tokens: int) -> Message:
-        return Message(ALL_GATHER, "partial stats", tokens * p.values_sent * acc_bytes)
+    def stats(chunk: _Chunk) -> list[Message]:
+        return [Message(ALL_GATHER, "partial stats", chunk.tokens * p.values_sent * acc_bytes)]
 
-    def dx(collective: str, tokens: int, chunk: int) -> Message:
-        tokens += stamp_rows(p.hidden_size) * (p.ranks if collective == REDUCE_SCATTER else 1)
-        beside = 2 * chunk * p.hidden_size * last_columns
-        return Message(collective, "dX", tokens * p.hidden_size * acc_bytes, beside)
+    def dx(chunk: _Chunk) -> list[Message]:
+        collective, rows = ALL_REDUCE, chunk.tokens + stamp_rows(p.hidden_size)
+        if hidden_mode == "sequence":
+            collective, rows = REDUCE_SCATTER, p.ranks * (chunk.window + stamp_rows(p.hidden_size))
+        beside = flops * chunk.tokens * last_columns
+        message = Message(collective, "dX", rows * p.hidden_size * acc_bytes, beside)
+        return [message] * (p.needs_dx and hidden_mode != "partial")
 
-    sent = [Message(ALL_GATHER, "the header", HEADER_BYTES)]
-    if hidden_mode == "sequence":
-        sent.append(Message(ALL_GATHER, "hidden", p.local_tokens * p.hidden_size * p.operand_bytes))
-    if not plan.grad_in_forward:
-        sent += map(stats, chunks)
-    for chunk in chunks:
-        if plan.grad_in_forward:
-            sent.append(stats(chunk))
-        if p.needs_dx and hidden_mode == "replicated":
-            sent.append(dx(ALL_REDUCE, chunk, chunk))
-    if p.needs_dx and hidden_mode == "sequence" and chunks:
-        sent.append(dx(REDUCE_SCATTER, p.tokens, chunks[-1]))
-    return sent
+    def each_chunk(send: Callable[[_Chunk], list[Message]], gathers: bool) -> list[Message]:
+        """Start each chunk's all-gather of `hidden` before the work on the chunk before it."""
+        sent = []
+        for present, following in pairwise([None, *chunks, None]):
+            if gathers and following is not None:
+                size = following.window * p.hidden_size * p.operand_bytes
+                beside = 0 if present is None else flops * present.tokens * p.classes
+                sent.append(Message(ALL_GATHER, "hidden", size, beside))
+            sent += [] if present is None else send(present)
+        return sent
+
+    sent, gathers = [Message(ALL_GATHER, "the header", HEADER_BYTES)], hidden_mode == "sequence"
+    if plan.grad_in_forward:
+        return sent + each_chunk(lambda chunk: stats(chunk) + dx(chunk), gathers)
+    sent += each_chunk(stats, gathers)
+    needs_x = p.needs_dw or (p.needs_grad and plan.saved_cols < p.classes)
+    gathers &= needs_x and not plan.saves_hidden
+    if gathers and chunks and not p.needs_dx:
+        sent.append(Message(ALL_REDUCE, "a stamp", (1 + STAMP_SIZE) * acc_bytes))
+    return sent + each_chunk(dx, gathers)
+
+
+def _chunks(problem: Problem, plan: Plan, hidden_mode: str, valid: Tensor | None) -> list[_Chunk]:
+    if hidden_mode != "sequence":
+        num_valid = problem.tokens if valid is None else int(valid.sum())
+        return [_Chunk(rows.stop - rows.start) for rows in spans(0, num_valid, plan.chunk_size)]
+    ranks, local_tokens, step = Windows.of(problem.tokens, problem.ranks, plan.chunk_size)
+    chunks = []
+    for window in spans(0, local_tokens, step):
+        length = window.stop - window.start
+        count = ranks * length if valid is None else int(valid.view(ranks, -1)[:, window].sum())
+        chunks += [_Chunk(count, length)] * (count > 0)
+    return chunks

@@ -134,14 +134,17 @@ def _print_model(steps: list[Forecast], flags: argparse.Namespace) -> None:
         print(f"  - GEMMs run at {flags.tflops:g} TFLOP/s, and a rank does nothing else.")
     if flags.hidden_mode == "partial":
         print("  - The caller reduces dX, and that is no part of the step.")
-    print("  - Collectives are rings. All-gathers are exposed; dX's reduction overlaps wgrad.")
+    print(
+        "  - Collectives are rings. dX's reduction overlaps wgrad, and a later chunk's all-gather"
+    )
+    print("    of hidden overlaps one GEMM. All other all-gathers are exposed.")
     print("  - A rank's own time is spread evenly over its GEMMs, which the traffic does not slow.")
     print("  - Efficiency is a rank's own time over the step's.\n")
     _print_table([_times(step, ms, link) for step, ms in zip(steps, own_ms, strict=True)])
 
 
 def _times(step: Forecast, own_ms: float, link: Link) -> _Column:
-    """Add to a rank's own time the part of each collective that outlasts the wgrad beside it."""
+    """Add to a rank's own time the part of each collective that outlasts the GEMM beside it."""
     exposed_ms = sum(
         max(1e3 * ring_seconds(message, step.ranks, link) - own_ms * message.beside / step.flops, 0)
         for message in step.messages

@@ -21,7 +21,7 @@ class WgradAccumulator(ABC):
         """Add `dlogits.T @ scaled_x`, from [n, rows] and [n, H], to these rows of dW."""
 
     def free_memory(self) -> Tensor | None:
-        """Return flat memory that is unused until `add` gets the saved classes, which come last."""
+        """Return a tensor like the weight, if each of its rows is unused until `add` gets it."""
         return None
 
     def clear(self) -> None:
@@ -31,6 +31,10 @@ class WgradAccumulator(ABC):
     def finish(self, grad_output: Tensor | None = None) -> None:
         """Leave the sum in the gradient, times the 0-d `grad_output` if one is given."""
         return
+
+    def add_to(self, buffer: Tensor, grad_output: Tensor) -> None:
+        """In the place of `finish`, add the sum times `grad_output` to the caller's `buffer`."""
+        raise NotImplementedError
 
 
 class DenseAccumulator(WgradAccumulator):
@@ -79,12 +83,7 @@ class DenseAccumulator(WgradAccumulator):
         self.scale.copy_(scale)
 
     def free_memory(self) -> Tensor | None:
-        head = self._head
-        return (
-            self._out[head.saved_cols].view(-1)
-            if head.saved_cols.stop and head.is_one_chunk
-            else None
-        )
+        return self._out if self._head.is_one_chunk else None
 
     def clear(self) -> None:
         for _, part in self._parts or [(0, self._out)]:
@@ -114,6 +113,15 @@ class DenseAccumulator(WgradAccumulator):
             downcast(out[: head.batch.local_vocab], 0)
         if head.batch.local_vocab < out.shape[0]:
             out[head.batch.local_vocab :].zero_()
+
+    def add_to(self, buffer: Tensor, grad_output: Tensor) -> None:
+        """Go by strips, since the CPU makes copies where the dtypes differ."""
+        (_, sums), head = self._parts[0], self._head
+        scale = grad_output if self.scale is None else self.scale * grad_output
+        for rows in spans(
+            0, len(sums), head.plan.scratch // (2 * head.hidden_size * sums.itemsize)
+        ):
+            buffer[rows].addcmul_(sums[rows], scale)
 
 
 class BlockScaledAccumulator(WgradAccumulator):
@@ -146,6 +154,11 @@ class BlockScaledAccumulator(WgradAccumulator):
         if width < len(self._out):
             self._out[width:].zero_()
 
+    def add_to(self, buffer: Tensor, grad_output: Tensor) -> None:
+        if width := self._batch.local_vocab:
+            scales = self._scales * grad_output
+            self._batch.backend.add_block_scaled(self._sums, scales, buffer[:width])
+
 
 class BufferAccumulator(WgradAccumulator):
     """Adds each wgrad straight to the caller's float32 `buffer`, which may have any strides."""
@@ -160,21 +173,14 @@ class BufferAccumulator(WgradAccumulator):
 
 
 def allocate_side_storage(head: Head) -> Tensor | None:
-    """Return the memory that an accumulator needs beside the gradient: sums, or block scales."""
+    """Return the memory that an accumulator needs beside its `out`: sums, or block scales."""
     batch, width = head.batch, head.hidden_size
-    if batch.config.has_grad_buffer:
-        return batch.empty(batch.local_vocab, width)
     if head.plan.block_scaled:
         return batch.empty(batch.local_vocab, ceil_div(width, SCALE_BLOCK))
-    if batch.config.weight_requires_grad and head.weight.dtype != batch.acc_dtype:
+    returns_dw = batch.config.weight_requires_grad and not batch.config.has_grad_buffer
+    if returns_dw and head.weight.dtype != batch.acc_dtype:
         return batch.empty(batch.local_vocab - _rows_in_place(head), width)
     return None
-
-
-def add_to_buffer(head: Head, sums: Tensor, scale: Tensor, buffer: Tensor) -> None:
-    """Add `sums * scale` to `buffer` in strips, since the CPU makes copies where dtypes differ."""
-    for rows in spans(0, len(sums), head.plan.scratch // (2 * head.hidden_size * sums.itemsize)):
-        buffer[rows].addcmul_(sums[rows], scale)
 
 
 def fp16_scale_for(magnitude: Tensor) -> Tensor:
@@ -191,8 +197,8 @@ def wgrad_scale(head: Head, tokens: Tokens, row_scale: Tensor) -> Tensor | None:
     """Return the scale that keeps `row_scale * x` in float16's range, if dW is in float16."""
     if not (head.batch.config.weight_requires_grad and tokens.size):
         return None
-    hidden = head.hidden if head.gathered_hidden is None else head.gathered_hidden
-    peaks = row_absmax(hidden).flatten()[tokens.positions] * row_scale.abs()
+    peaks = head.gathered.row_absmax() if head.is_sequence else row_absmax(head.hidden).flatten()
+    peaks = peaks[tokens.positions] * row_scale.abs()
     return fp16_scale_for(torch.where(tokens.labels >= 0, peaks, 0).max().clamp(min=1e-37))
 
 

@@ -12,9 +12,10 @@ from vp_xent.core.accumulators import WgradAccumulator, fp16_scale_for
 from vp_xent.core.head import Head
 from vp_xent.distributed import collectives, rank_check
 from vp_xent.kernels import cublas
-from vp_xent.kernels.api import Tokens, VocabBlock
+from vp_xent.kernels.api import Tokens, VocabBlock, cut
 from vp_xent.kernels.drift import STAMP_SIZE, stamp_rows
 from vp_xent.kernels.logit_math import row_absmax
+from vp_xent.planner import recomputed_blocks
 
 
 class GradSinks(NamedTuple):
@@ -56,7 +57,7 @@ def backward_chunk(
 
     # wgrad: dW += dlogits.T @ (row_scale * X), while the all-reduce is under way.
     if dw is not None and scaled_x is not None:
-        dw.add(head.saved_cols, dlogits, scaled_x.out, is_first=tokens.first_row == 0)
+        dw.add(head.saved_cols, dlogits, scaled_x.out, is_first=tokens.first_row == tokens.skipped)
     if sinks.dbias is not None and head.saved_cols.stop:
         backend.bias_grad(dlogits, row_scale, tokens.labels, sinks.dbias)
 
@@ -71,17 +72,23 @@ def _backward_in_blocks(
     recompute: Callable[[Tensor, VocabBlock, Tensor], None],
 ) -> None:
     """Do the same a block of classes at a time, where forward has not saved all of them."""
-    backend, blocks, scaled_x = head.batch.backend, head.recomputed_blocks, None
+    backend, scaled_x = head.batch.backend, None
     dx = None if sinks.dx is None else sinks.dx.allocate(tokens)
     backend.gather_rows(x := head.gather(tokens))
-    room = None if sinks.dw is None else sinks.dw.free_memory()
-    recomputed = head.new_matrix(tokens.size, blocks[0].stop - blocks[0].start, room)
 
+    # The blocks run from the last class down, so that they can borrow dW's unwritten first rows.
     # The saved classes come last, so that the all-reduce overlaps the largest wgrad.
-    order = blocks[::-1] + [head.saved_cols] * (head.saved_cols.stop > 0)
+    free = None if sinks.dw is None else sinks.dw.free_memory()
+    widens = free is not None and free.dtype == head.dtype
+    order = recomputed_blocks(
+        head.plan, head.batch.local_vocab, tokens.size / head.hidden_size if widens else None
+    )
+    order += [head.saved_cols] * (head.saved_cols.stop > 0)
     for cols in order:
-        is_saved = cols is head.saved_cols
-        dlogits = saved_dlogits if is_saved else recomputed[:, : cols.stop - cols.start]
+        is_saved, dlogits = cols is head.saved_cols, saved_dlogits
+        if not is_saved:
+            room = None if free is None else free[: cols.start].view(-1)
+            dlogits = head.new_matrix(tokens.size, cols.stop - cols.start, room)
         block = head.block(cols, cast=dx is not None or not is_saved)
         if not is_saved:
             recompute(x.out, block, dlogits)
@@ -93,14 +100,14 @@ def _backward_in_blocks(
         if sinks.dw is not None:
             if scaled_x is None:
                 backend.gather_rows(scaled_x := head.gather(tokens, x_scale))
-            sinks.dw.add(cols, dlogits, scaled_x.out, is_first=tokens.first_row == 0)
+            sinks.dw.add(cols, dlogits, scaled_x.out, is_first=tokens.first_row == tokens.skipped)
         if sinks.dbias is not None:
             backend.bias_grad(dlogits, row_scale, tokens.labels, sinks.dbias[cols])
 
 
 class _Pending(NamedTuple):
     dx: Tensor  # ends in a stamp, if there is `work`
-    tokens: Tokens | None  # None for this rank's slice of the sequence
+    tokens: Tokens
     row_scale: Tensor | None = None  # yet to be applied
     work: Work | None = None
 
@@ -109,30 +116,30 @@ class DgradReducer:
     """Takes each chunk's term of dX, sums it over the ranks, and fills the gradient of `hidden`.
 
     The sums are in acc_dtype, and each ends in a stamp: see `kernels.drift`. Replicated mode
-    all-reduces each chunk. Sequence mode collects all chunks, and reduce-scatters them once.
+    all-reduces each chunk, and sequence mode reduce-scatters it.
     """
 
     def __init__(
         self,
         head: Head,
-        num_valid: int,
         headers: Tensor | None,
         grad_output: Tensor | None = None,
         out: Tensor | None = None,
         out_scales: Tensor | None = None,
     ) -> None:
-        """`headers` and `grad_output` go into the stamp. Only sequence mode reads `num_valid`.
+        """`headers` and `grad_output` go into the stamp.
 
         `out_scales`, [N], is for a float16 gradient whose `grad_output` is not known yet, and which
         might underflow until then. The true dX[i] is `out[i] * out_scales[i]`.
         """
-        self._head, self._batch, self._num_valid = head, head.batch, num_valid
+        self._head, self._batch = head, head.batch
         self._headers, self._grad_output = headers, grad_output
         self._out, self._out_scales = out, out_scales
         self._mode = head.batch.config.hidden_mode
         self._stamp_rows = 0 if self._mode == "partial" else stamp_rows(head.hidden_size)
         self._message: Tensor | None = None
         self._pending: _Pending | None = None
+        self._num_stored = 0  # In sequence mode, so many of the gradient's first rows are written.
 
     def allocate(self, tokens: Tokens) -> Tensor:
         """Return room for this rank's term of a chunk's dX, [n, H]."""
@@ -159,19 +166,18 @@ class DgradReducer:
         """Have `write(out, tokens)` store the chunk's term, as `scale_rows` does. Start its sum."""
         batch, head = self._batch, self._head
         if self._mode == "sequence" and batch.group is not None:
-            piece = head.local_tokens + self._stamp_rows  # Each rank's piece ends in its own stamp.
-            if self._message is None:
-                self._message = batch.empty(batch.num_ranks * piece, head.hidden_size)
-                if self._num_valid < batch.num_tokens:
-                    self._message.zero_()
-            rows = tokens.positions + tokens.positions // head.local_tokens * self._stamp_rows
+            window = head.windows.window_of(tokens)
+            length = window.stop - window.start  # Each rank's piece then ends in its own stamp.
+            own = batch.empty(length + self._stamp_rows, head.hidden_size)
+            self._message = batch.empty(batch.num_ranks * len(own), head.hidden_size)
+            if tokens.size < batch.num_ranks * length:
+                self._message.zero_()
+            rows = head.windows.rows_in_message(tokens, self._stamp_rows)
             write(self._message, tokens._replace(positions=rows))
-            if tokens.rows.stop == self._num_valid:
-                own = batch.empty(piece, head.hidden_size)
-                own[head.local_tokens :].fill_(torch.nan)
-                self._write_stamps(self._message, batch.num_ranks)
-                work = collectives.reduce_scatter_async(self._message, own, batch.group)
-                self._pending = _Pending(own, None, work=work)
+            own[length:].fill_(torch.nan)
+            self._write_stamps(self._message, batch.num_ranks)
+            work = collectives.reduce_scatter_async(self._message, own, batch.group)
+            self._pending = _Pending(own, tokens, work=work)
         elif self._mode == "replicated" or self._out_scales is not None:
             write(dx := self.allocate(tokens) if room is None else room, None)
             self._pending = _Pending(dx, tokens)
@@ -194,20 +200,25 @@ class DgradReducer:
             dx = dx[: -self._stamp_rows]
             scale = verdict.as_strided(dx.shape[:1], (0,))  # 1, or NaN after a fault
         self._pending = self._message = work = None
+        out, window = self._grad_hidden(), None
+        if self._mode == "sequence":  # The rows of `dx` are a window of this rank's own tokens.
+            window = self._head.windows.window_of(tokens)
+            if self._num_stored < window.start:
+                out[self._num_stored : window.start].zero_()
+            out, self._num_stored = cut(out, window), window.stop
         if self._out_scales is not None:
             scale = torch.ones_like(dx[:, 0]) if scale is None else scale
             powers = fp16_scale_for(row_absmax(dx) * scale)
-            rows = self._head.local_positions if tokens is None else tokens.positions
-            self._out_scales[rows] *= powers
+            self._out_scales[self._head.local_positions][window or tokens.positions] *= powers
             scale = scale / powers
-        batch.backend.scale_rows(dx, scale, self._grad_hidden(), tokens)
+        batch.backend.scale_rows(dx, scale, out, None if window else tokens)
 
     def finish(self, num_valid: int) -> Tensor:
         """Return the gradient of `hidden`, with zeros for the tokens that no chunk has written."""
         out, tokens, shape = self._grad_hidden(), self._batch.tokens, self._head.hidden.shape
-        if not num_valid:
-            out.zero_()
-        elif num_valid < tokens.size and self._mode != "sequence":
+        if num_valid < tokens.size and self._mode == "sequence":
+            out[self._num_stored :].zero_()
+        elif num_valid < tokens.size:
             out.index_fill_(0, tokens.positions[num_valid:], 0)
         return out if out.shape == shape else out.view(shape)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from vp_xent import options
 from vp_xent.config import LossConfig, Operands, Shapes, Targets, acc_dtype_of
+from vp_xent.core.sequence import Windows
 from vp_xent.distributed import collectives, rank_check
 from vp_xent.distributed.rank_check import Header
 from vp_xent.distributed.signatures import signature_of
@@ -87,6 +88,7 @@ def begin_batch(
     shapes: Shapes,
     scratch: int = 0,
     operands: Operands | None = None,
+    chunk_size: int = 0,
 ) -> tuple[Batch, Header]:
     """Compact the tokens, and send the call's header. The caller must wait for that header."""
     target = targets.target.contiguous()
@@ -98,6 +100,8 @@ def begin_batch(
     )
     flat = target if target.dim() == 1 else target.view(-1)
     tokens = backend.compact_tokens(flat, config.ignore_index, header.fields)
+    if config.hidden_mode == "sequence":
+        tokens = Windows.of(tokens.size, len(config.bounds) - 1, chunk_size).reorder(tokens)
     batch = Batch(targets, config, backend, tokens)
     if shapes.given != ("target",):
         _add_options(header, batch)

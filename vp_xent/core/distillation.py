@@ -54,15 +54,14 @@ class Distillation(Loss):
         last_sums = _ALL_SUMS if sweeps_once else _GRAD_SUMS
 
         for rows in spans(0, tokens.size, head.plan.strip_size):
-            if tokens.first_row + rows.start >= header.num_valid:
+            if not (strip := tokens.chunk(rows.start, rows.stop).valid_part(header.num_valid)).size:
                 break
-            strip = tokens.chunk(rows.start, rows.stop)
             partial_stats = batch.empty(strip.size, 2, 2).zero_()
             partial_stats[..., api.ROW_MAX] = torch.finfo(batch.acc_dtype).min
             pair = _both_logits(head, blocks, strip, partial_stats)
             # The host waits for the count of valid tokens only now, while the GPU runs the GEMMs.
             header.wait()
-            if not (strip := _valid_part(strip, header)).size:
+            if not (strip := strip.valid_part(header.num_valid)).size:
                 break
             rows = slice(rows.start, rows.start + strip.size)
             own = pair_stats[rows]
@@ -81,7 +80,7 @@ class Distillation(Loss):
             own[:, last_sums] = _sweep(batch, pair, strip, own, sweep)[:, last_sums]
             del pair
 
-        if not (tokens := _valid_part(tokens, header)).size:
+        if not (tokens := tokens.valid_part(header.num_valid)).size:
             return tokens, None
         stats, valid = stats.chunk(tokens.rows), slice(0, tokens.size)
         pair_stats[valid, last_sums] = _sum_over_ranks(batch, pair_stats[valid, last_sums])
@@ -108,7 +107,7 @@ class Distillation(Loss):
         pivots = batch.empty(tokens.size, 1, dtype=torch.int64).fill_(-1)
         # A block has fewer classes than forward's strips had, so the same memory holds more tokens.
         # A class takes two float32 logits, and a hidden feature at most half as many bytes.
-        cols = head.plan.block_cols + (head.hidden_size + head.teacher.hidden_size) // 2
+        cols = max(width, head.plan.block_cols) + (head.hidden_size + head.teacher.hidden_size) // 2
         for rows in spans(0, tokens.size, head.plan.strip_size * max(batch.local_vocab // cols, 1)):
             strip = tokens.chunk(rows.start, rows.stop)
             sweep = Sweep(grads=True, dlogits=out[rows], pivots=pivots[rows])
@@ -213,7 +212,3 @@ def _cross_entropy(stats: SoftmaxStats) -> Tensor:
     """Return softplus(log(sum over the others) - the target's logit), as the plain loss does."""
     gap = stats.column(api.HARD_SUM).log() - stats.column(api.HARD_TARGET)
     return -F.logsigmoid(-gap)
-
-
-def _valid_part(tokens: Tokens, header: Header) -> Tokens:
-    return tokens.chunk(0, max(header.num_valid - tokens.first_row, 0))

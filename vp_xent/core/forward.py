@@ -52,7 +52,7 @@ def forward_chunk(
 
     # The host waits for the count of valid tokens only now, while the GPU runs the GEMM.
     header.wait()
-    tokens = tokens.chunk(0, max(header.num_valid - tokens.first_row, 0))
+    tokens = tokens.valid_part(header.num_valid)
     if not tokens.size:
         return tokens, None
 

@@ -8,30 +8,21 @@ from torch import Tensor
 
 from vp_xent.config import FP16_SHIFT, ROW_ALIGNMENT, Operands, round_up, spans
 from vp_xent.core.batch import Batch
+from vp_xent.core.sequence import GatheredHidden, Windows
 from vp_xent.kernels.api import IndexedRows, RowGather, Tokens, VocabBlock, cut
 from vp_xent.planner import Plan
 
 
 class Head:
-    """Holds the operands and the plan of one fused call. It never changes."""
+    """Holds the operands and the plan of one fused call."""
 
-    def __init__(
-        self,
-        batch: Batch,
-        operands: Operands,
-        plan: Plan,
-        gathered_hidden: Tensor | None = None,
-        gathered_teacher: Tensor | None = None,
-    ) -> None:
-        """In sequence mode, the last two are all ranks' hidden states, [ranks, ..., H]."""
+    def __init__(self, batch: Batch, operands: Operands, plan: Plan) -> None:
         self.batch, self.plan, self.dtype = batch, plan, batch.config.dtype
         self.hidden, self.weight = operands.hidden, operands.weight
-        self.gathered_hidden, self.gathered_teacher = gathered_hidden, gathered_teacher
         self.hidden_size = self.weight.shape[1]
         self.local_tokens = math.prod(self.hidden.shape[:-1])
-        first = (
-            batch.config.rank * self.local_tokens if batch.config.hidden_mode == "sequence" else 0
-        )
+        self.is_sequence = batch.config.hidden_mode == "sequence"
+        first = batch.config.rank * self.local_tokens if self.is_sequence else 0
         self.local_positions = slice(first, first + self.local_tokens)  # of the tokens in `hidden`
         self.bias = operands.bias
         if self.bias is not None:  # Autocast rounds the bias too.
@@ -39,7 +30,7 @@ class Head:
 
         # Forward saves `exp_logits` for the first classes, and backward recomputes the others.
         self.saved_cols = slice(0, min(plan.saved_cols, batch.local_vocab))
-        self.recomputed_blocks = spans(self.saved_cols.stop, batch.local_vocab, plan.block_cols)
+        self.recomputes = self.saved_cols.stop < batch.local_vocab
         self.is_one_chunk = not plan.grad_in_forward and plan.chunk_size >= batch.num_tokens
         self.fp16_shift = FP16_SHIFT * (self.dtype == torch.float16)
         self.uses_max_estimate = not (self.fp16_shift or batch.epilogue.stores_shifted)
@@ -47,7 +38,8 @@ class Head:
     def forward_blocks(self) -> list[slice]:
         """Return the classes of each forward GEMM. A top k cuts them finer, to store logits."""
         blocks = [self.saved_cols] if self.saved_cols.stop else []
-        blocks += self.recomputed_blocks
+        width = max(self.plan.forward_cols, self.plan.block_cols)
+        blocks += spans(self.saved_cols.stop, self.batch.local_vocab, width)
         if not self.batch.config.top_k:
             return blocks
         width = self.plan.top_k_cols(self.batch.acc_dtype.itemsize)
@@ -61,14 +53,17 @@ class Head:
         start, class_weight = batch.vocab_start + cols.start, None
         if batch.config.label_smoothing:
             class_weight = cut(batch.class_weight, slice(start, batch.vocab_start + cols.stop))
-        return VocabBlock(weight, start, batch.epilogue, cut(self.bias, cols), class_weight)
+        bias, shares_sms = cut(self.bias, cols), self.is_sequence and not self.windows.is_whole
+        return VocabBlock(weight, start, batch.epilogue, bias, class_weight, shares_sms)
 
     def gather(self, tokens: Tokens, row_scale: Tensor | None = None) -> RowGather:
         """Describe the copy of these tokens' hidden states into a new operand, [n, H]."""
-        hidden, out = self._hidden_rows, self.new_matrix(tokens.size, self.hidden_size)
-        return RowGather(
-            hidden.matrix, cut(hidden.rows, tokens.rows), tokens.labels, out, row_scale
-        )
+        if self.is_sequence:
+            matrix, rows = self.gathered.rows_of(tokens)
+        else:
+            matrix, rows = self._hidden_rows.matrix, cut(self._hidden_rows.rows, tokens.rows)
+        out = self.new_matrix(tokens.size, self.hidden_size)
+        return RowGather(matrix, rows, tokens.labels, out, row_scale)
 
     def new_matrix(self, rows: int, cols: int, room: Tensor | None = None) -> Tensor:
         """Return an uninitialised GEMM operand with padded rows: in the flat `room`, if it fits."""
@@ -85,12 +80,22 @@ class Head:
         given = self.batch.targets
         assert given.teacher_hidden is not None and given.teacher_weight is not None
         operands = Operands(given.teacher_hidden, given.teacher_weight, given.teacher_bias)
-        return Head(self.batch.of_teacher(), operands, self.plan, self.gathered_teacher)
+        return Head(self.batch.of_teacher(), operands, self.plan)
+
+    @cached_property
+    def windows(self) -> Windows:
+        """In sequence mode, say which of each rank's tokens each chunk takes."""
+        return Windows.of(self.batch.num_tokens, self.batch.num_ranks, self.plan.chunk_size)
+
+    @cached_property
+    def gathered(self) -> GatheredHidden:
+        """In sequence mode, return the holder of all ranks' hidden states."""
+        assert self.batch.group is not None
+        return GatheredHidden(self.hidden, self.dtype, self.windows, self.batch.group)
 
     @cached_property
     def _hidden_rows(self) -> IndexedRows:
-        hidden = self.hidden if self.gathered_hidden is None else self.gathered_hidden
-        return IndexedRows.of(hidden, self.batch.tokens.positions)
+        return IndexedRows.of(self.hidden, self.batch.tokens.positions)
 
     @cached_property
     def _cast_weight(self) -> Tensor:

@@ -14,14 +14,16 @@ Neither knows an option. The `objective` turns forward's statistics into results
 gradients into `dlogits`.
 """
 
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from vp_xent.config import ROW_ALIGNMENT, STATS, Operands, ceil_div, round_up
+from vp_xent.config import ROW_ALIGNMENT, STATS, Operands, ceil_div, round_up, spans
 from vp_xent.core import accumulators
 from vp_xent.core.accumulators import WgradAccumulator, wgrad_scale
 from vp_xent.core.backward import DgradReducer, GradSinks, backward_chunk
@@ -29,10 +31,13 @@ from vp_xent.core.batch import Batch
 from vp_xent.core.forward import SoftmaxStats
 from vp_xent.core.head import Head
 from vp_xent.core.objectives import Objective, Results
+from vp_xent.core.sequence import with_hidden
+from vp_xent.distributed import collectives
 from vp_xent.distributed.rank_check import Header, call_number, may_wait, stamped_all_reduce
 from vp_xent.kernels.api import DlogitsCoefs, StoredLogits, Tokens, cut
-from vp_xent.planner import MIN_BLOCK_N
+from vp_xent.planner import MIN_BLOCK_N, widest_shard
 
+_GATHERED = "gathered_hidden", "gathered_teacher"  # the fields of `Saved`, for each of `_heads`
 _known_counts = WeakTensorKeyDictionary()  # the values of `Saved.num_rows` that are on a device
 
 
@@ -50,14 +55,15 @@ class Saved(NamedTuple):
     maxima: Tensor | None = None  # [1 + tiles, N]: max_estimate, then each tile_max
     row_stats: Tensor | None = None
     extra_stats: Tensor | None = None
-    gathered_hidden: Tensor | None = None
+    gathered_hidden: Tensor | None = None  # [ranks, ..., H], if the plan `saves_hidden`
     gathered_teacher: Tensor | None = None
-    num_rows: Tensor | None = None  # 0-d: the compacted rows that forward worked on
+    num_rows: Tensor | None = None  # 0-d: the valid tokens, or all if forward could not wait
     headers: Tensor | None = None  # all ranks', for the stamp on dX
     # Gradient in forward has these: the gradients for a `grad_output` of 1.
     grad_hidden: Tensor | None = None  # [local tokens, H]
     # These bytes hold the accumulator's sums. A compiler's copy of 16-bit floats could alter them.
     grad_weight: Tensor | None = None
+    buffer_sums: Tensor | None = None  # the same, where they are bound for a `weight_grad_buffer`
     wgrad_storage: Tensor | None = None  # from `allocate_side_storage`
     grad_bias: Tensor | None = None
     hidden_scales: Tensor | None = None  # [N]: multiplies each row of dX; 0 if it is ignored
@@ -75,10 +81,9 @@ def forward_and_save(
 ) -> tuple[Results, Saved]:
     """Run forward for save and recompute."""
     stats, divisor = objective.allocate_stats(), header.nan_if_invalid(objective.divisor())
-    saved, start = allocate_saved(batch, head, stats, header.all_fields, divisor), 0
-    while start < header.num_valid:  # The wait, in the first chunk, may lower that count.
-        tokens = batch.tokens.chunk(start, min(start + head.plan.chunk_size, header.num_valid))
-        exp_logits, start = _saved_rows(head, saved, tokens), start + head.plan.chunk_size
+    saved = allocate_saved(batch, head, stats, header.all_fields, divisor)
+    for tokens in _forward_chunks(head, header, saved):
+        exp_logits = _saved_rows(head, saved, tokens)
         tokens, stored = objective.forward_chunk(head, tokens, header, exp_logits, stats)
         if stored is not None and saved.maxima is not None:
             _save_maxima(stored, saved.maxima[:, tokens.rows])
@@ -104,15 +109,23 @@ def backward_and_recompute(
         num_rows, divisor = _rows_of_compiled_forward(batch, saved.num_rows, saved.divisor)
     else:
         num_rows, divisor = int(saved.num_rows), saved.divisor
-    valid = batch.tokens.chunk(0, num_rows)
+    has_gaps = head.is_sequence and not head.windows.is_whole  # Each chunk is compacted by itself.
+    valid = batch.tokens if has_gaps else batch.tokens.chunk(0, num_rows)
     stats = SoftmaxStats(saved.row_stats, saved.extra_stats).chunk(valid.rows)
     coefs, row_scale = objective.dlogits(valid, stats, grad_outputs, divisor, head)
+    chunks, gathers = _backward_chunks(head, saved, num_rows)
+    if gathers and not config.hidden_requires_grad and saved.headers is not None:
+        # Without dX's stamp, nothing would show that the ranks gather for different calls.
+        group, number = collectives.require(config.group), call_number(saved.headers)
+        row_scale = row_scale + stamped_all_reduce(
+            batch.empty().zero_(), number, None, group, config.host_sync
+        )
 
     dx, grad_weight = None, None
     dw: WgradAccumulator | None = None
     if config.hidden_requires_grad:
         stamped = None if saved.headers is None else _flat_grad_output(batch, valid, grad_outputs)
-        dx = DgradReducer(head, num_rows, saved.headers, stamped, saved.grad_hidden)
+        dx = DgradReducer(head, saved.headers, stamped, saved.grad_hidden)
     scale = wgrad_scale(head, valid, row_scale) if head.fp16_shift else None
     if buffer is not None:
         dw = accumulators.BufferAccumulator(head, buffer, scale)
@@ -121,17 +134,16 @@ def backward_and_recompute(
         dw = accumulators.DenseAccumulator(head, grad_weight, scale)
     dbias = batch.empty(head.weight.shape[0]).zero_() if config.bias_requires_grad else None
 
-    for start in range(0, num_rows, head.plan.chunk_size):
-        tokens = valid.chunk(start, start + head.plan.chunk_size)
+    for tokens in chunks:
         dlogits = _saved_rows(head, saved, tokens)
-        own = coefs if tokens is valid else coefs.chunk(tokens.rows)
+        own = coefs if tokens.size == valid.size else coefs.chunk(tokens.rows)
         if saved.exp_logits is not None and saved.maxima is not None and head.saved_cols.stop:
             table = saved.maxima[:, tokens.rows]
             estimate = table[0] if head.uses_max_estimate else None
             stored = StoredLogits(head.fp16_shift, max_estimate=estimate, tile_maxima=table[1:])
             _fix_dlogits(head, tokens, dlogits, own, stored)
         recompute = None
-        if head.recomputed_blocks:
+        if head.recomputes:
             own_stats = stats.chunk(tokens.rows)
             recompute = partial(objective.recompute_dlogits, head, tokens, own_stats, own)
         sinks = GradSinks(dx, dw, dbias)
@@ -154,15 +166,14 @@ def forward_with_grads(
     stats, divisor = objective.allocate_stats(), header.nan_if_invalid(objective.divisor())
     saved = allocate_saved(batch, head, stats, header.all_fields, divisor)
     everyone, one = batch.tokens, batch.empty().fill_(1)
+    chunks = _forward_chunks(head, header, saved)
     unit_grad = Results(logprob=one) if batch.config.reduction == STATS else Results(loss=one)
 
     dx = None
     if saved.hidden_scales is not None:
         saved.hidden_scales[everyone.positions] = (everyone.labels >= 0).to(batch.acc_dtype)
         scales = saved.hidden_scales if head.hidden.dtype == torch.float16 else None
-        dx = DgradReducer(
-            head, header.num_valid, header.all_fields, None, saved.grad_hidden, scales
-        )
+        dx = DgradReducer(head, header.all_fields, None, saved.grad_hidden, scales)
     # A float16 dW has one scale for all chunks. It comes from a bound, or else grows as they come.
     bound = None if saved.weight_scale is None else objective.row_scale_bound(divisor)
     if saved.weight_scale is not None and bound is not None:
@@ -173,13 +184,13 @@ def forward_with_grads(
     dw = _accumulator_in(head, saved)
     sinks = GradSinks(dx, dw, None if saved.grad_bias is None else saved.grad_bias.zero_())
 
-    exp_logits, start = head.new_matrix(head.plan.chunk_size, batch.local_vocab), 0
-    while start < header.num_valid:  # The wait, in the first chunk, may lower that count.
-        tokens = everyone.chunk(start, min(start + head.plan.chunk_size, header.num_valid))
+    # In sequence mode a chunk has at least one token from each rank.
+    exp_logits = head.new_matrix(max(head.plan.chunk_size, batch.num_ranks), batch.local_vocab)
+    for tokens in chunks:
         tokens, stored = objective.forward_chunk(head, tokens, header, exp_logits, stats)
         if not tokens.size:
             break
-        dlogits, start = cut(exp_logits, slice(0, tokens.size)), start + head.plan.chunk_size
+        dlogits = cut(exp_logits, slice(0, tokens.size))
         objective.after_forward(tokens, own := stats.chunk(tokens.rows), header.waits)
         coefs, row_scale = objective.dlogits(tokens, own, unit_grad, divisor, head)
         if stored is not None:
@@ -208,11 +219,11 @@ def backward_by_scaling(
     if saved.grad_hidden is not None and saved.hidden_scales is not None and head.local_tokens:
         scales = torch.where(saved.hidden_scales == 0, 0, saved.hidden_scales * grad.flatten())
         batch.backend.scale_rows(saved.grad_hidden, scales[head.local_positions], saved.grad_hidden)
-    if buffer is not None and saved.wgrad_storage is not None:
-        scale = grad if saved.weight_scale is None else saved.weight_scale * grad
-        accumulators.add_to_buffer(head, saved.wgrad_storage, scale, buffer)
-    elif saved.grad_weight is not None and (dw := _accumulator_in(head, saved)) is not None:
-        dw.finish(grad)
+    if (dw := _accumulator_in(head, saved)) is not None:
+        if buffer is not None:
+            dw.add_to(buffer, grad)
+        elif saved.grad_weight is not None:
+            dw.finish(grad)
     if saved.grad_bias is None or not batch.config.bias_requires_grad:
         return Grads(None, None, None)
     grad_bias = saved.grad_bias * grad
@@ -240,7 +251,7 @@ def backward_of_frozen_stats(
     if not recomputes:
         return backward_by_scaling(batch, head, saved, grad_outputs, None)
     operands = Operands(head.hidden, head.weight, head.bias)
-    head = Head(batch, operands, head.plan.as_recomputed(), saved.gathered_hidden)
+    head = Head(batch, operands, head.plan.as_recomputed())
     return backward_and_recompute(batch, head, objective, saved, grad_outputs, None)
 
 
@@ -256,7 +267,10 @@ def allocate_saved(
             dx_shape = head.local_tokens, head.hidden_size
             fields["grad_hidden"] = batch.empty(*dx_shape, dtype=head.hidden.dtype)
             fields["hidden_scales"] = batch.empty(n)
-        if config.weight_requires_grad and not config.has_grad_buffer:
+        if config.has_grad_buffer:
+            sum_bytes = head.hidden_size * _dtype_of_buffer_sums(head).itemsize
+            fields["buffer_sums"] = batch.empty(batch.local_vocab, sum_bytes, dtype=torch.uint8)
+        elif config.weight_requires_grad:
             fields["grad_weight"] = batch.empty(rows, row_bytes, dtype=torch.uint8)
         if config.weight_requires_grad and head.fp16_shift:
             fields["weight_scale"] = batch.empty()
@@ -275,23 +289,58 @@ def allocate_saved(
         else:
             fields["dlogits"] = batch.empty(n, width, dtype=head.dtype)
         fields["row_stats"], fields["extra_stats"] = stats.row_stats, stats.extra
-        fields["gathered_hidden"] = head.gathered_hidden
-        fields["gathered_teacher"] = head.gathered_teacher
+        for name, each in zip(_GATHERED, _heads(head) * head.plan.saves_hidden, strict=False):
+            fields[name] = batch.empty(batch.num_ranks, *each.hidden.shape, dtype=each.dtype)
         count_device = divisor.device if config.compiled else "cpu"
         fields["num_rows"] = torch.empty((), dtype=torch.int64, device=count_device)
-        if config.hidden_requires_grad and config.hidden_mode != "partial":
+        if head.is_sequence or (config.hidden_requires_grad and config.hidden_mode != "partial"):
             fields["headers"] = headers
     return Saved(tokens.positions, tokens.labels, tokens.num_valid, divisor, **fields)
 
 
+def _heads(head: Head) -> list[Head]:
+    return [head] if head.batch.targets.teacher_weight is None else [head, head.teacher]
+
+
+def _forward_chunks(head: Head, header: Header, saved: Saved) -> Iterator[Tokens]:
+    """Return the chunks that may hold a valid token. Sequence mode gathers each as it comes."""
+    tokens, size = head.batch.tokens, head.plan.chunk_size
+    if not head.is_sequence:  # The wait, in the first chunk, may lower `num_valid`.
+        starts = takewhile(lambda start: start < header.num_valid, range(0, tokens.size, size))
+        return (tokens.chunk(start, min(start + size, header.num_valid)) for start in starts)
+    sources = [each.gathered for each in _heads(head)]
+    for source, name in zip(sources, _GATHERED, strict=False):
+        source.saved = getattr(saved, name)
+    header.wait()  # The ranks must agree before any collective whose size could differ.
+    return with_hidden(head.windows.chunks(tokens, header.num_valid, in_forward=True), sources)
+
+
+def _backward_chunks(head: Head, saved: Saved, num_valid: int) -> tuple[Iterable[Tokens], bool]:
+    """Return the chunks that forward worked on, and whether their hidden states are gathered again.
+
+    All ranks decide that alike, though one with a narrow shard may have nothing to recompute.
+    """
+    tokens, config, plan = head.batch.tokens, head.batch.config, head.plan
+    if not head.is_sequence:
+        return [tokens.chunk(x.start, x.stop) for x in spans(0, num_valid, plan.chunk_size)], False
+    chunks, heads = head.windows.chunks(tokens, num_valid, in_forward=False), _heads(head)
+    if plan.saves_hidden:
+        for each, name in zip(heads, _GATHERED, strict=False):
+            each.gathered.resume(getattr(saved, name))
+        return chunks, False
+    if plan.saved_cols == widest_shard(config):  # Only wgrad and the entropy's gradient need X.
+        heads = [head] * (config.weight_requires_grad or (config.entropy and config.returns_stats))
+    return with_hidden(chunks, [each.gathered for each in heads]), bool(chunks and heads)
+
+
 def _finish_forward(batch: Batch, num_rows: int, stats: SoftmaxStats, saved: Saved) -> None:
-    """Note how many rows forward has worked on, and give the others a loss of 0."""
+    """Note how many rows forward has worked on, and give the ignored ones a loss of 0."""
     if saved.num_rows is not None:
         saved.num_rows.fill_(num_rows)
         if batch.config.compiled:
             _known_counts[saved.num_rows] = num_rows
     if num_rows < batch.num_tokens:
-        stats.row_stats[num_rows:].zero_()
+        stats.row_stats.masked_fill_(batch.tokens.labels[:, None] < 0, 0)
 
 
 def _saved_rows(head: Head, saved: Saved, tokens: Tokens) -> Tensor:
@@ -351,13 +400,16 @@ def _flat_grad_output(batch: Batch, tokens: Tokens, grad_outputs: Results) -> Te
 def _accumulator_in(head: Head, saved: Saved) -> WgradAccumulator | None:
     """Return the accumulator over the tensors that gradient in forward saves."""
     side_storage, scale = saved.wgrad_storage, saved.weight_scale
-    if saved.grad_weight is None:  # The sums are bound for a buffer, or the weight is frozen.
-        return (
-            None
-            if side_storage is None
-            else accumulators.DenseAccumulator(head, side_storage, scale)
-        )
-    out = saved.grad_weight.view(head.weight.dtype)
+    if saved.buffer_sums is not None:
+        out = saved.buffer_sums.view(_dtype_of_buffer_sums(head))
+    elif saved.grad_weight is not None:
+        out = saved.grad_weight.view(head.weight.dtype)
+    else:
+        return None
     if head.plan.block_scaled and side_storage is not None:
         return accumulators.BlockScaledAccumulator(head, out, side_storage)
     return accumulators.DenseAccumulator(head, out, scale, side_storage)
+
+
+def _dtype_of_buffer_sums(head: Head) -> torch.dtype:
+    return torch.float16 if head.plan.block_scaled else head.batch.acc_dtype

@@ -35,7 +35,6 @@ class TokenFunction:
         self.grads: dict[str, Tensor] = {}  # likewise, for each statistic that the function uses
         self._error: Exception | None = None
         self._num_rows = 0
-        self._first_token: list[Tensor] = []
         self._callers_excluded_keys = torch._C._dispatch_tls_local_exclude_set()
         self._needs_grads = torch.is_grad_enabled()
         _live[self.key] = self
@@ -56,8 +55,12 @@ class TokenFunction:
             self.losses = batch.empty(batch.num_tokens).zero_()
         self._num_rows, valid = tokens.rows.stop, tokens.labels >= 0
         tensors = [batch.compact(each, tokens) for each in self._tensors]
-        if not waited:
-            stats, tensors = self._without_ignored(valid, stats, tensors)
+        if not waited:  # The host cannot count the ignored rows, so they get harmless values.
+            first = (batch.tokens.labels >= 0).max(0, keepdim=True).indices
+            stand_in = batch.tokens._replace(positions=batch.tokens.positions[first])
+            stand_ins = [batch.compact(each, stand_in) for each in self._tensors]
+            tensors = [_where(valid, *pair) for pair in zip(tensors, stand_ins, strict=True)]
+            stats = {name: _where(valid, x, x.new_zeros(())) for name, x in stats.items()}
         if self._error is not None:
             return
         try:
@@ -103,15 +106,6 @@ class TokenFunction:
         if error is not None:  # All ranks have this very error, or this rank may not wait.
             raise error
         return loss if header.waits else loss * header.nan_if_invalid(loss.new_ones(()))
-
-    def _without_ignored(
-        self, valid: Tensor, stats: dict[str, Tensor], tensors: list[Tensor]
-    ) -> tuple[dict[str, Tensor], list[Tensor]]:
-        """Put the first valid token in the place of ignored ones, which the host cannot count."""
-        given = [*stats.values(), *tensors]
-        first = self._first_token = self._first_token or [each[:1].clone() for each in given]
-        given = [_where(valid, each, other) for each, other in zip(given, first, strict=True)]
-        return dict(zip(stats, given, strict=False)), given[len(stats) :]
 
     def _evaluate(
         self, stats: dict[str, Tensor], tensors: list[Tensor]

@@ -71,6 +71,12 @@ def all_gather(local: Tensor, group: ProcessGroup | None) -> Tensor:
     return gathered
 
 
+def all_gather_async(local: Tensor, group: ProcessGroup, out: Tensor | None) -> tuple[Tensor, Work]:
+    """Start `all_gather` of a floating-point tensor, into `out` if that is given."""
+    out = local.new_empty(group.size(), *local.shape) if out is None else out
+    return out, _all_gather(out.fill_(math.nan), local[None].contiguous(), group, async_op=True)
+
+
 def all_gather_text(text: str, group: ProcessGroup, device: torch.device) -> list[str]:
     """Wait for every rank's `text`, which must be ASCII and at most `TEXT_BYTES` long."""
     padded = torch.frombuffer(bytearray(text.ljust(TEXT_BYTES), "ascii"), dtype=torch.uint8)

@@ -95,6 +95,7 @@ class Tokens(NamedTuple):
     logit_scale: Tensor | None = None  # [n]: see `Epilogue`
     picked_ids: Tensor | None = None  # [n, 1 + K] int64: the label, then the candidates, or -1
     mean_divisor: Tensor | None = None  # 0-d, from `compact_tokens` only: max(num_valid, 1)
+    skipped: int = 0  # the ignored rows before these. Only sequence mode has any.
 
     def chunk(self, start: int, stop: int) -> "Tokens":
         if start == 0 and stop >= self.size:
@@ -108,7 +109,12 @@ class Tokens(NamedTuple):
             first_row=self.first_row + start,
             logit_scale=cut(self.logit_scale, span),
             picked_ids=cut(self.picked_ids, span),
+            skipped=self.skipped,
         )
+
+    def valid_part(self, num_valid: int) -> "Tokens":
+        """Drop the rows that come after the call's last valid token."""
+        return self.chunk(0, max(num_valid - self.first_row + self.skipped, 0))
 
     @property
     def rows(self) -> slice:
@@ -150,6 +156,7 @@ class VocabBlock(NamedTuple):
     epilogue: Epilogue
     bias: Tensor | None = None  # [V], contiguous, in acc_dtype
     class_weight: Tensor | None = None  # likewise; without it, each class weighs 1
+    shares_sms: bool = False  # A collective may run beside its GEMM, and needs SMs.
 
 
 class TileStats(NamedTuple):
@@ -419,6 +426,9 @@ class Backend(Protocol):
         Each `SCALE_BLOCK` columns of a row are multiples of a power of two in `scales`, chosen so
         that their largest is 2**14 to 2**15. `shares_sms` leaves room for a collective.
         """
+
+    def add_block_scaled(self, acc: Tensor, scales: Tensor, out: Tensor) -> None:
+        """Add that accumulator's true sums to the float32 `out`, [V, H], with any strides."""
 
     def bias_grad(self, dlogits: Tensor, row_scale: Tensor, labels: Tensor, out: Tensor) -> None:
         """Add `row_scale @ dlogits` to `out`, [V], which is contiguous and in acc_dtype."""

@@ -259,6 +259,11 @@ class TorchBackend(api.Backend):
                 scale[:, 0] = (exponent.clamp(min=1) << 23).view(torch.float32)
                 acc[strip, cols] = total.div_(scale)
 
+    def add_block_scaled(self, acc: Tensor, scales: Tensor, out: Tensor) -> None:
+        for strip in self._strips(acc):
+            for index, cols in enumerate(spans(0, acc.shape[1], SCALE_BLOCK)):
+                out[strip, cols].addcmul_(acc[strip, cols], scales[strip, index, None])
+
     def bias_grad(self, dlogits: Tensor, row_scale: Tensor, labels: Tensor, out: Tensor) -> None:
         row_scale = row_scale.masked_fill(labels < 0, 0)[:, None]
         for strip in spans(0, len(dlogits), self._block_m(dlogits.dtype)):

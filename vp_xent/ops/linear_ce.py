@@ -14,8 +14,6 @@ START HERE. On each rank, with X = `hidden` [N, H] and W = this rank's `weight` 
 the tokens into *chunks* or the classes into *blocks*, for one of the orders in `core/schedules.py`.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +35,6 @@ from vp_xent.core.distillation import Distillation, require_teacher
 from vp_xent.core.head import Head
 from vp_xent.core.objectives import Loss, Objective, Results, Stats, TokenLoss
 from vp_xent.core.schedules import Grads, Saved
-from vp_xent.distributed import collectives
 from vp_xent.distributed.rank_check import may_wait
 from vp_xent.ops.library import differentiable, operator, save_tuples, saved_tuples
 from vp_xent.planner import Plan
@@ -69,23 +66,12 @@ def objective_of(batch: Batch) -> Objective:
     return (Stats if reduction == STATS else TokenLoss if reduction == TOKEN_LOSS else Loss)(batch)
 
 
-def _gather_hidden(
-    operands: Operands, targets: Targets, config: LossConfig, gather: Callable[[Tensor], Tensor]
-) -> list[Tensor]:
-    """Return all ranks' slices of the hidden states, and of any teacher's."""
-    pairs = (operands.hidden, config.dtype), (targets.teacher_hidden, config.teacher_dtype)
-    return [gather(hidden.to(dtype)) for hidden, dtype in pairs if hidden is not None]
-
-
 def _fake_forward(operands: Operands, targets: Targets, config: LossConfig) -> ForwardOutputs:
-    batch, hidden, gathered = fake_batch(targets, config), operands.hidden, []
-    if config.hidden_mode == "sequence":
-        ranks = batch.num_ranks
-        gathered = _gather_hidden(operands, targets, config, lambda x: x.new_empty(ranks, *x.shape))
+    batch, hidden = fake_batch(targets, config), operands.hidden
     # The planner caches by these shapes, so all but a dynamic N are specialised here.
     shapes = Shapes.of(targets, operands)._replace(target=(), hidden=(int(hidden.shape[-1]),))
     plan = _plan(config, shapes, batch.num_tokens if config.dynamic else int(batch.num_tokens))
-    head, objective = Head(batch, operands, plan, *gathered), objective_of(batch)
+    head, objective = Head(batch, operands, plan), objective_of(batch)
     stats = objective.allocate_stats()
     headers = batch.empty(batch.num_ranks, len(batch.tokens.num_valid), dtype=torch.int64)
     saved = schedules.allocate_saved(batch, head, stats, headers, divisor=batch.empty())
@@ -109,17 +95,11 @@ def linear_ce_forward(operands: Operands, targets: Targets, config: LossConfig) 
     if shapes.teacher_hidden_size:  # A retained graph may run this again, long after the call.
         require_teacher(targets)
     plan = _plan(config, shapes, targets.target.numel())
-    batch, header = begin_batch(targets, config, shapes, plan.scratch, operands)
-
-    gathered = []
-    if config.hidden_mode == "sequence":
-        header.wait()  # The ranks must agree before any collective whose size could differ.
-        gather = partial(collectives.all_gather, group=batch.group)
-        gathered = _gather_hidden(operands, targets, config, gather)
-    elif not (batch.backend.skips_ignored_rows and batch.num_tokens):
+    batch, header = begin_batch(targets, config, shapes, plan.scratch, operands, plan.chunk_size)
+    if not (batch.backend.skips_ignored_rows and batch.num_tokens):
         header.wait()  # Otherwise `forward_chunk` waits, once the GEMM is queued.
 
-    head = Head(batch, operands, plan, *gathered)
+    head = Head(batch, operands, plan)
     schedule = schedules.forward_with_grads if plan.grad_in_forward else schedules.forward_and_save
     results, saved = schedule(batch, head, header, objective_of(batch))
     return ForwardOutputs(results, saved)
@@ -172,7 +152,7 @@ def linear_ce_backward(
             bias_requires_grad=wanted.bias,
         )
     batch = resume_batch(targets, config, saved, plan.scratch)
-    head = Head(batch, operands, plan, saved.gathered_hidden, saved.gathered_teacher)
+    head = Head(batch, operands, plan)
     if plan.grad_in_forward and config.reduction == STATS:
         return schedules.backward_of_frozen_stats(
             batch, head, objective_of(batch), saved, grad_outputs

@@ -24,6 +24,7 @@ class TritonBackend(Backend):
     gather_rows = staticmethod(rows.gather_rows)
     scale_rows = staticmethod(rows.scale_rows)
     wgrad_block_scaled = staticmethod(wgrad.wgrad_block_scaled)
+    add_block_scaled = staticmethod(wgrad.add_block_scaled)
     bias_grad = staticmethod(wgrad.bias_grad)
     sweep_logits = staticmethod(divergence.sweep_logits)
     logits_stats = staticmethod(logits.logits_stats)

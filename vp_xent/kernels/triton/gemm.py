@@ -14,7 +14,13 @@ from vp_xent.config import FP16_SHIFT, ROW_ALIGNMENT, ceil_div, round_up
 from vp_xent.kernels.api import DlogitsCoefs, TileStats, Tokens, VocabBlock, as_shifted_logits
 from vp_xent.kernels.triton.common import INTERPRETED, TL_DTYPES, grouped_tile
 from vp_xent.kernels.triton.epilogue import EpilogueArgs, epilogue, load_row_inputs
-from vp_xent.kernels.triton.launcher import gemm_config, gpu_of, launch, suits_tma
+from vp_xent.kernels.triton.launcher import (
+    gemm_config,
+    gpu_of,
+    launch,
+    persistent_programs,
+    suits_tma,
+)
 from vp_xent.kernels.triton.releases import OMITS_FENCE, fence_before_dot
 
 GROUP_M = tl.constexpr(16)
@@ -138,10 +144,10 @@ def launch_gemm(
     (width, hidden_size), n, config = weight.shape, tokens.size, gemm_config(gpu.major, x.dtype)
     block_m, block_n, block_k = config.block_m, config.block_n, config.block_k
     tma = gpu.major >= 9 and suits_tma(weight)  # x and `out` always suit TMA.
-    describe = TensorDescriptor.from_tensor
+    describe, tiles = TensorDescriptor.from_tensor, ceil_div(n, block_m) * ceil_div(width, block_n)
     launch(
         _forward_gemm_kernel,
-        min(ceil_div(n, block_m) * ceil_div(width, block_n), gpu.num_sms),
+        persistent_programs(tiles, x.device, block.shares_sms),
         describe(x, [block_m, block_k]) if tma else x,
         describe(weight, [block_n, block_k]) if tma else weight,
         describe(out, [block_m, block_n]) if tma and out is not None else out,

@@ -16,6 +16,7 @@ from vp_xent.kernels.triton.common import INTERPRETED
 from vp_xent.kernels.triton.releases import IS_TESTED
 
 _ALWAYS_DISPATCH = INTERPRETED.value or not IS_TESTED  # The direct launch uses private names.
+_TILES_WHEN_SHARING = 4
 _HOOKS = triton.knobs.runtime
 _compiled: dict[tuple[object, ...], tuple[Any, list[object]]] = {}
 
@@ -51,6 +52,14 @@ def gemm_config(major: int, dtype: torch.dtype) -> GemmConfig:
     if dtype == torch.float32:
         return GemmConfig(128, 128, 32) if major in LARGE_SMEM else GemmConfig(64, 128, 16)
     return LARGEST_TILES if major in LARGE_SMEM else GemmConfig(128, 128, 32, num_stages=4)
+
+
+def persistent_programs(tiles: int, device: torch.device, shares_sms: bool) -> int:
+    """Return one program for each SM, or more and shorter ones if NCCL needs some of the SMs.
+
+    A program's tiles are fixed. If it had to wait for its SM, the whole GEMM would end as late.
+    """
+    return max(min(tiles, gpu_of(device).num_sms), tiles // _TILES_WHEN_SHARING * shares_sms)
 
 
 def suits_tma(matrix: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""The bias's gradient, and the block-scaled wgrad for a Hopper GPU on which Gluon fails."""
+"""The bias's gradient, and the block-scaled accumulator's kernels that need no Gluon."""
 
 import triton
 import triton.language as tl
@@ -111,4 +111,38 @@ def wgrad_block_scaled(
         BLOCK_K=block_k,
         num_warps=LARGEST_TILES.num_warps,
         num_stages=LARGEST_TILES.num_stages,
+    )
+
+
+@triton.jit(do_not_specialize=["V"])
+def _add_block_scaled_kernel(
+    acc_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    stride_m: tl.tensor,
+    stride_n: tl.tensor,
+    V: tl.tensor,
+    H: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Add one tile of the accumulator, [V, H], times its rows' scales, to the float32 `out`."""
+    num_pid_n = tl.cdiv(H, BLOCK_N)
+    pid_m, pid_n = tl.program_id(0) // num_pid_n, tl.program_id(0) % num_pid_n
+    rows = (pid_m.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    cols = (pid_n.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
+    mask, out_ptrs = (rows < V) & (cols < H), out_ptr + rows * stride_m + cols * stride_n
+    scale = tl.load(scales_ptr + rows * num_pid_n + pid_n, rows < V)
+    sums = tl.load(acc_ptr + rows * H + cols, mask).to(tl.float32) * scale
+    tl.store(out_ptrs, tl.load(out_ptrs, mask) + sums, mask)
+
+
+def add_block_scaled(acc: Tensor, scales: Tensor, out: Tensor) -> None:
+    block_m = rows_per_program(16)
+    launch(
+        _add_block_scaled_kernel,
+        ceil_div(len(acc), block_m) * scales.shape[1],
+        *(acc, scales, out, *out.stride(), *acc.shape),
+        BLOCK_M=block_m,
+        BLOCK_N=SCALE_BLOCK,
     )
