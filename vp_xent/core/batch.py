@@ -15,6 +15,8 @@ from vp_xent.kernels import selection
 from vp_xent.kernels.api import Backend, Epilogue, IndexedRows, Tokens, cut
 from vp_xent.kernels.selection import WORST_FIRST, load_backend, running_backend
 
+_SMALL_CAP = 50  # times the error of the shorter tanh is about 1e-5
+
 
 class Batch:
     """Holds a call's compacted tokens, its settings and its backend. It never changes."""
@@ -32,6 +34,7 @@ class Batch:
 
         self.epilogue = Epilogue(
             softcap_scale=None if config.softcap is None else config.logit_scale / config.softcap,
+            small_cap=config.softcap is not None and _has_small_cap(targets, config),
             stores_shifted=config.label_smoothing > 0 or config.entropy_requires_grad,
             extra=config.has_extra_stats,
             entropy_sum=config.entropy and config.has_extra_stats,
@@ -80,6 +83,17 @@ class Batch:
         values = rows.new_empty(self.targets.target.shape + rows.shape[1:])
         values.view(rows.shape).index_copy_(0, self.tokens.positions, rows)
         return values
+
+
+def _has_small_cap(targets: Targets, config: LossConfig) -> bool:
+    """Say whether a shorter tanh will do, whose error does not shrink for a logit near 0.
+
+    It will for 16-bit operands, unless the call compares logits, or returns their mean.
+    """
+    if config.top_k or config.is_top1 or config.mean_logit or targets.teacher_weight is not None:
+        return False
+    is_small = (config.softcap or 0) <= _SMALL_CAP * config.temperature
+    return is_small and targets.temperatures is None and config.dtype.itemsize == 2
 
 
 def begin_batch(

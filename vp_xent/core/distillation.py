@@ -49,6 +49,8 @@ class Distillation(Loss):
         blocks = head.block(all_classes), head.teacher.block(all_classes)
         pair_stats = stats.chunk(tokens.rows).column(_ALL_COLUMNS).zero_()
         pair_stats[:, api.GRAD_SCALE] = 1
+        lse_parts = pair_stats[:, _LSE_PARTS].unflatten(1, (2, 2))  # each head's (row_max, sum_exp)
+        lse_parts[..., api.ROW_MAX] = torch.finfo(batch.acc_dtype).min
         pivots = batch.empty(tokens.size, 1, dtype=torch.int64).fill_(-1)
         sweeps_once = not (config.requires_grad and (config.beta or config.hard_weight))
         last_sums = _ALL_SUMS if sweeps_once else _GRAD_SUMS
@@ -56,16 +58,14 @@ class Distillation(Loss):
         for rows in spans(0, tokens.size, head.plan.strip_size):
             if not (strip := tokens.chunk(rows.start, rows.stop).valid_part(header.num_valid)).size:
                 break
-            partial_stats = batch.empty(strip.size, 2, 2).zero_()
-            partial_stats[..., api.ROW_MAX] = torch.finfo(batch.acc_dtype).min
-            pair = _both_logits(head, blocks, strip, partial_stats)
+            pair = _both_logits(head, blocks, strip, lse_parts[rows][: strip.size])
             # The host waits for the count of valid tokens only now, while the GPU runs the GEMMs.
             header.wait()
             if not (strip := strip.valid_part(header.num_valid)).size:
                 break
             rows = slice(rows.start, rows.start + strip.size)
             own = pair_stats[rows]
-            own[:, _LSE_PARTS] = _all_gather_lse(batch, partial_stats[: strip.size])
+            _all_gather_lse(batch, lse_parts[rows])
 
             if not sweeps_once:
                 sums = _sweep(batch, pair, strip, own, Sweep(values=True))
@@ -185,12 +185,11 @@ def _sweep(batch: Batch, pair: LogitPair, strip: Tokens, stats: Tensor, sweep: S
     return batch.backend.sweep_logits(pair, strip, stats, sweep)
 
 
-def _all_gather_lse(batch: Batch, partial_stats: Tensor) -> Tensor:
-    """Merge the ranks' pairs, [n, 2, 2], into the four columns of `pair_stats`."""
+def _all_gather_lse(batch: Batch, lse_parts: Tensor) -> None:
+    """Replace this rank's pairs, [n, 2, 2], with those of all ranks merged."""
     if batch.group is not None:
-        maxima, sums = collectives.all_gather(partial_stats, batch.group).unbind(-1)
-        partial_stats = torch.stack(merge_sum_exp(maxima, sums), -1)
-    return partial_stats.flatten(1)
+        maxima, sums = collectives.all_gather(lse_parts, batch.group).unbind(-1)
+        lse_parts[..., api.ROW_MAX], lse_parts[..., api.SUM_EXP] = merge_sum_exp(maxima, sums)
 
 
 def _sum_over_ranks(batch: Batch, sums: Tensor) -> Tensor:

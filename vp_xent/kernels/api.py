@@ -138,6 +138,7 @@ class Epilogue(NamedTuple):
     """
 
     softcap_scale: float | None = None
+    small_cap: bool = False  # An error of 2e-7 times `logit_scale` is too small to matter.
     stores_shifted: bool = False
     extra: bool = False  # There are `extra_stats`.
     # Each of these fills a field of `TileStats`. All but the last need `extra`.

@@ -60,11 +60,14 @@ def gemm_and_downcast(
     is_native = a.dtype == out.dtype and scale is None and compute_capability(a.device) >= 8
     if is_native and out.numel() >= _FILLS_THE_GPU:
         torch.mm(a, b, out=out)
-    elif is_native and 8 * out.numel() <= scratch and _suits_blas(a, a.dtype):
-        out.copy_(torch.mm(a, b, out_dtype=torch.float32))  # one strip, in fewer calls
-    else:
-        for rows, strip in gemm_in_strips(a, b, scratch, scale):
-            out[rows] = strip
+        return
+    if is_native and _suits_blas(a, a.dtype) and _suits_blas(b, b.dtype):
+        if 4 * out.numel() <= scratch:
+            out.copy_(torch.mm(a, b, out_dtype=torch.float32))  # one strip, in fewer calls
+            return
+        scratch *= 2  # No operand goes through tiles, so a strip may take their half too.
+    for rows, strip in gemm_in_strips(a, b, scratch, scale):
+        out[rows] = strip
 
 
 def gemm_and_add(a: Tensor, b: Tensor, out: Tensor, scratch: int, scale: Tensor | None) -> None:

@@ -18,6 +18,7 @@ from vp_xent.kernels.triton.gemm import GROUP_M
 from vp_xent.kernels.triton.launcher import launch, persistent_programs, suits_tma
 
 LAYOUT = gl.constexpr("NT")
+_HALF_N, _YES = gl.constexpr(BLOCK_N.value // 2), gl.constexpr(True)
 
 
 @gluon.jit(do_not_specialize=["first_row", "vocab_start", "n", "V"])
@@ -87,12 +88,16 @@ def launch_gemm(
         return
     (width, hidden_size), n = weight.shape, tokens.size
     tiles = ceil_div(n, BLOCK_M.value) * ceil_div(width, BLOCK_N.value)
+    out_cols = BLOCK_N
+    if out is None and args.logits is not None:  # TMA stores these faster than the threads do.
+        out, out_cols = args.logits.flatten(1), _HALF_N
+        args = args._replace(logits=None, STORES_LOGITS=_YES)
     launch(
         _gluon_forward_gemm_kernel,
         persistent_programs(tiles, x.device, block.shares_sms),
         pipeline.descriptor(x, HALF_M, BLOCK_K),
         pipeline.descriptor(weight, BLOCK_N, BLOCK_K),
-        None if out is None else pipeline.descriptor(out, HALF_M, BLOCK_N),
+        None if out is None else pipeline.descriptor(out, HALF_M, out_cols),
         *(args, tokens.first_row, block.start, n, width, hidden_size),
         **pipeline.LAUNCH_OPTIONS,
         **how,

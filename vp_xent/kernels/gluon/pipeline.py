@@ -138,10 +138,26 @@ def store(
 ) -> None:
     """Start the store of half a tile. Call `tma.store_wait(0)` before the program ends."""
     if matrix is not None:
-        tma.store_wait(0)  # The previous tile must have left `smem`.
-        smem.store(values)
-        hopper.fence_async_shared()
-        tma_store(matrix, [row, col], smem)
+        if values.shape[1] == smem.shape[1]:
+            _store_through(values, matrix, smem, row, col)
+        else:  # Shared memory has room for only half as many columns in float32.
+            left, right = gl.split(values.reshape(HALF_M, 2, BLOCK_N // 2).permute(0, 2, 1))
+            _store_through(left, matrix, smem, row, col)
+            _store_through(right, matrix, smem, row, col + BLOCK_N // 2)
+
+
+@gluon.jit
+def _store_through(
+    values: gl.tensor,
+    matrix: tma.tensor_descriptor,
+    smem: gl.shared_memory_descriptor,
+    row: gl.tensor,
+    col: gl.tensor,
+) -> None:
+    tma.store_wait(0)  # The previous tile must have left `smem`.
+    smem.store(values)
+    hopper.fence_async_shared()
+    tma_store(matrix, [row, col], smem)
 
 
 @gluon.jit

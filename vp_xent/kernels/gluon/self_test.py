@@ -36,6 +36,8 @@ def _results(backend: Backend, device: torch.device) -> dict[str, Tensor]:
     rows, row_scale = torch.arange(_N, device=device), random(_N, dtype=torch.float32)
     tokens = Tokens(rows, labels=3 * rows, num_valid=rows.new_full((1,), _N), size=_N)
     tiles = backend.forward_gemm(x, VocabBlock(weight, 0, Epilogue()), tokens, exp_logits=exps)
+    logits = backend.forward_gemm(x, VocabBlock(weight, 0, Epilogue(logits=True)), tokens).logits
+    assert logits is not None
 
     dx, scaled_x = random(_N, _H), random(_N, _H)
     run = dgrad.with_gluon if backend.name == "gluon" else backend.dgrad
@@ -47,4 +49,5 @@ def _results(backend: Backend, device: torch.device) -> dict[str, Tensor]:
     for add in False, True:
         backend.wgrad_block_scaled(exps, scaled_x, acc, scales, add=add, shares_sms=False)
     dw = acc * scales.repeat_interleave(SCALE_BLOCK, 1)[:, :_H]
-    return {"exp_logits": exps, "sum_exp": tiles.sum_exp, "dX": dx, "dW": dw}
+    forward = {"exp_logits": exps, "sum_exp": tiles.sum_exp, "logits": logits.flatten(1)[:, :_V]}
+    return forward | {"dX": dx, "dW": dw}

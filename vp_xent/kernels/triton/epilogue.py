@@ -32,6 +32,8 @@ class EpilogueArgs(NamedTuple):
     softcap_scale: Any
     bias: Any = None
     num_valid: Any = None
+    SMALL_CAP: Any = None  # See `Epilogue`.
+    STORES_LOGITS: Any = None  # The tile to store is the logits, which then have no pointer here.
     # Forward reads the first of these, and writes the others: see `TileStats`.
     max_estimate: Any = None
     tile_max: Any = None
@@ -79,7 +81,10 @@ def epilogue(
     if args.bias is not None:
         acc += tl.load(args.bias + first + cols, cols < V - first, 0.0)[None, :]
     class_weight = load_or(args.class_weight, first + cols, cols < V - first, 1.0)[None, :]
-    z = to_logits(acc, logit_scale, args.softcap_scale)
+    if args.SMALL_CAP:
+        z = tl.fma(_falling_sigmoid(acc, args.softcap_scale), -2.0 * logit_scale, logit_scale)
+    else:
+        z = to_logits(acc, logit_scale, args.softcap_scale)
 
     if args.row_stats is not None:
         rows_64 = rows.to(tl.int64)[:, None]
@@ -102,7 +107,9 @@ def epilogue(
             z = tl.where(static_col < V - first - lane_col, z, -INF)
         if args.max_logit is not None:
             tl.store(args.max_logit + at, tl.max(z, 1), in_rows)
-        if args.logits is not None:
+        if args.STORES_LOGITS:
+            store(z, *store_args)
+        elif args.logits is not None:
             tile_index = rows.to(tl.int64) * ((V + acc.shape[1] - 1) // acc.shape[1]) + pid_n
             tile_ptrs = args.logits + tile_index * acc.shape[1]
             tl.store(tile_ptrs[:, None] + cols[None, :], z, in_rows[:, None])
@@ -123,7 +130,8 @@ def epilogue(
             tl.store(args.entropy_sum + at, entropy_sum, in_rows)
         if args.square_sum is not None:
             tl.store(args.square_sum + at, tl.sum(exps * exps, 1) * unscale * unscale, in_rows)
-        store(tile, *store_args)
+        if not args.STORES_LOGITS:
+            store(tile, *store_args)
         tl.store(args.tile_max + at, tile_max, in_rows)
         tl.store(args.sum_exp + at, sum_exp, in_rows)
 
@@ -187,13 +195,19 @@ def entropy_factor(
 @triton.jit
 def _tanh(u: tl.tensor) -> tl.tensor:
     """Compute tanh to float32's precision. The hardware's has 11 bits, too few under a cap."""
-    denominator = tl.exp2(u * (2 * LOG2E)) + 1.0
+    far = tl.fma(_falling_sigmoid(u, 1.0), -2.0, 1.0)
+    s = u * u  # Near 0 that difference cancels, so the Taylor series takes over.
+    near = tl.fma(tl.fma(tl.fma(s, 62 / 2835, -17 / 315), s, 2 / 15), s, -1 / 3)
+    return tl.where(s < 1 / 16, tl.fma(near * s, u, u), far)
+
+
+@triton.jit
+def _falling_sigmoid(u: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Return `(1 - tanh(scale * u)) / 2`, to within about 1e-7."""
+    denominator = tl.exp2(u * (scale * (2 * LOG2E))) + 1.0
     if INTERPRETED:
         inverse = 1.0 / denominator
     else:  # This takes one instruction, where a division takes five.
         code: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
         inverse = tl.inline_asm_elementwise(code, "=f,f", [denominator], tl.float32, True, 1)
-    far = tl.fma(inverse, -2.0, 1.0)
-    s = u * u  # Near 0 that difference cancels, so the Taylor series takes over.
-    near = tl.fma(tl.fma(tl.fma(s, 62 / 2835, -17 / 315), s, 2 / 15), s, -1 / 3)
-    return tl.where(s < 1 / 16, tl.fma(near * s, u, u), far)
+    return inverse

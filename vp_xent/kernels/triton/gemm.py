@@ -227,6 +227,7 @@ def _epilogue_args(
         softcap_scale=block.epilogue.softcap_scale,
         bias=block.bias,
         num_valid=tokens.num_valid,
+        SMALL_CAP=_constexpr(block.epilogue.small_cap),
         **others,
     )
 
