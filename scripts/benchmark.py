@@ -3,6 +3,7 @@
 
     scripts/benchmark.py --json results.json --plot results.svg
     scripts/benchmark.py gemma-2b 4096,2048,50000 --option softcap=30
+    scripts/benchmark.py llama-8b --budgets 256MiB,1GiB,4GiB --plot budgets.svg
     scripts/benchmark.py llama-8b --logits
     scripts/benchmark.py llama-8b --call sft
     scripts/benchmark.py llama-1b --teacher 4096
@@ -34,7 +35,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # measure this che
 import torch
 
 from benchmarking.measure import Bench, Failure, Team, assembled, trace
-from benchmarking.peers import DISTILLATION_PEERS, LOGITS_PEERS, OURS, PEERS, TRAINER_PEERS
+from benchmarking.peers import DISTILLATION_PEERS, LOGITS_PEERS, OURS, PEERS, TRAINER_PEERS, Peer
 from benchmarking.problem import (
     DEFAULT_SHAPES,
     OPTIONS,
@@ -89,12 +90,19 @@ def _measure(shape: Shape, flags: argparse.Namespace, team: Team, report: Report
     except Failure as failure:
         report.add(shape, FLOOR, {"failure": str(failure)})
         return
-    for name in flags.peers or _suitable_peers(flags, team.world.group is not None):
+    names = flags.peers or _suitable_peers(flags, team.world.group is not None)
+    runs: list[tuple[str, Peer, dict[str, float]]] = [
+        (name, flags.known[name], {}) for name in names
+    ]
+    for text, budget in flags.budgets.items():
+        ours = Peer({"memory_budget": budget}, shards=True)
+        runs.append((f"{OURS} {text}", ours, {"budget_gib": budget / 2**30}))
+    for name, peer, more in runs:
         try:
-            figures = team.attempt(partial(bench.peer, flags.known[name]))
+            figures = team.attempt(partial(bench.peer, peer))
         except Failure as failure:
             figures = {"failure": str(failure)}
-        report.add(shape, name, {"exact": flags.known[name].exact, **figures})
+        report.add(shape, name, {"exact": peer.exact, **more, **figures})
 
 
 def _problem(shape: Shape, flags: argparse.Namespace, team: Team) -> Problem:
@@ -147,6 +155,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         flags.products == 2 or flags.bias or flags.grad_buffer or flags.settings.stats
     ):
         parser.error("--logits has no head and no statistics: give it only the loss's options")
+    if flags.budgets and (flags.logits or flags.call or flags.teacher):
+        parser.error("--budgets sweeps the plain call. Otherwise give --option memory_budget=SIZE")
     flags.problem, flags.known = (LogitsProblem, LOGITS_PEERS) if flags.logits else (Problem, PEERS)
     if flags.call:
         if flags.logits or flags.bias or flags.grad_buffer or flags.settings.stats:
@@ -190,6 +200,8 @@ def _parser() -> Parser:
         "(default: all that can do the step)"
     )
     add("--peers", type=_peers, metavar="A,B", help=peers)
+    budgets = "also time vp_xent with each of these memory budgets, which --plot joins in a line"
+    add("--budgets", type=_budgets, default={}, metavar="SIZE,SIZE", help=budgets)
     add("--rounds", type=positive_int, default=5, help="pairs of bursts (default: %(default)s)")
     add("--burst", type=seconds, default=0.3, metavar="SECONDS", help="default: %(default)s")
 
@@ -247,6 +259,10 @@ def _shape(text: str) -> Shape:
 
 def _peers(text: str) -> list[str]:
     return list(dict.fromkeys(text.split(",")))
+
+
+def _budgets(text: str) -> dict[str, int]:
+    return {size: read_bytes(size) for size in text.split(",")}
 
 
 def _option(text: str) -> tuple[str, Any]:

@@ -65,6 +65,18 @@ def test_the_step_and_its_reference_take_the_same_options(run, flags, results):
     assert max(rows["vp_xent"]["errors"].values()) < 2e-5
 
 
+def test_each_budget_gets_a_row_and_a_point_on_one_line(run, tmp_path):
+    rows = run("--peers=vp_xent", "--budgets=1MiB,2GiB")
+    assert [row.get("budget_gib") for row in rows.values()] == [None, None, 2**-10, 2]
+    assert rows["vp_xent 1MiB"]["errors"]["dX"] < 4.5e-3
+    record = saved(tmp_path)
+    record["rows"] = [row | {"gib": 0.5} for row in record["rows"][1:]]
+    (tmp_path / "saved.json").write_text(json.dumps(record))
+    assert benchmark.main([f"--load={tmp_path}/saved.json", f"--plot={tmp_path}/plot.svg"]) == 0
+    assert (plot := (tmp_path / "plot.svg").read_text()).count("by memory_budget") == 1
+    assert "1MiB" not in plot
+
+
 @each("beta", 0.0, slow(0.3), slow(1.0))
 def test_each_peer_computes_the_same_divergence(run, beta):
     peers = ["vp_xent", "compile"] + ["trl"] * bool(find_spec("trl"))

@@ -129,7 +129,52 @@ def test_a_plan_fits_whenever_a_small_one_would():
         assert plan.saved_cols == problem.classes or not plan.grad_in_forward
 
 
-def test_more_memory_is_never_slower():
-    costs = [cost(LARGE, make_plan(LARGE, mib * MIB)) for mib in range(512, 8192, 256)]
+HEADS = (16384, 4096, 128256), (8192, 2304, 256000), (16384, 1024, 151936), (10000, 1152, 262144)
+
+
+def head_of(tokens, hidden_size, classes):
+    return LARGE._replace(
+        tokens=tokens, local_tokens=tokens, hidden_size=hidden_size, classes=classes
+    )
+
+
+@each("shape", *HEADS)
+@each("in_forward", True, False)
+def test_more_memory_is_never_slower_and_no_step_is_a_cliff(shape, in_forward):
+    problem = head_of(*shape)._replace(can_grad_in_forward=in_forward)
+    plans = {x: make_plan(problem, x) for x in (int(2 ** (k / 4) * MIB) for k in range(24, 53))}
+    assert max(cost(problem, plan) for plan in plans.values()) < 4.5
+    costs = [cost(problem, plan) for x, plan in plans.items() if memory(problem, plan) <= x]
     assert costs == sorted(costs, reverse=True)
     assert costs[-1] == 3
+
+
+@each("shape", *HEADS)
+def test_the_default_keeps_to_a_gibibyte_where_that_costs_under_two_percent(shape):
+    problem = head_of(*shape)
+    default, small, large = (make_plan(problem, x) for x in (None, GIB, default_budget(problem)))
+    assert default == (small if shape == HEADS[0] else large)
+    assert cost(problem, default) <= 1.02 * cost(problem, large)
+
+
+def test_a_chunk_fills_whole_waves_where_that_makes_fewer_chunks():
+    assert make_plan(LARGE, GIB).chunk_size == 3072
+    assert make_plan(LARGE, 3 * GIB).chunk_size == 8192  # 10240 tokens would make two chunks too.
+
+
+def test_a_buffer_gets_the_block_scaled_accumulator_and_three_gemms():
+    problem = LARGE._replace(has_grad_buffer=True)
+    plan = make_plan(problem, None)
+    assert plan.grad_in_forward
+    assert plan.block_scaled
+    assert memory(problem, plan) <= 2.5 * GIB
+
+
+def test_recomputed_blocks_cover_the_classes_and_borrow_only_unwritten_rows():
+    for classes, saved, rows in itertools.product((700, 50257), (0, 512), (None, 0.3, 16)):
+        blocks = planner.recomputed_blocks(Plan(False, 1, saved, 512, MIB), classes, rows)
+        assert [x.stop for x in blocks] == [classes, *(x.start for x in blocks[:-1])]
+        assert blocks[-1].start == saved
+        wide = [x for x in blocks if x.stop - x.start > 512]
+        assert bool(wide) == (rows is not None and classes > 700)
+        assert all((x.stop - x.start + 63) // 64 * 64 * rows <= x.start for x in wide)

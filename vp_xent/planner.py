@@ -35,7 +35,9 @@ _BYTES_PER_TOKEN = 192  # for labels, positions, scales, losses, and the tempora
 _PER_WEIGHT, _PER_EXTRA_STATS, _PER_CANDIDATE, _PER_TOP_K, _PER_CLASS = 16, 56, 28, 16, 10
 _AMPLE = 8192  # From this many tokens or classes on, a larger block is not worth its memory.
 _AMPLE_BYTES = GIB  # The same holds for a chunk of dlogits, where there is no dW to add to.
-_STRIP_SIZES = [2**k for k in range(13, 2, -1)]
+_WAVE = 128 * 128 * 256  # the elements of dX in a tile on each SM. A GPU has 128, or a few more.
+_FRUGAL_BUDGET, _FRUGAL_COST = GIB, 1.02  # See `make_plan`.
+_STRIP_SIZES = 8192, 4096, 2048, 1024, 512, 384, 256, 128, 64, 32, 16, 8
 # Each chunk rounds the block-scaled sums to 11 bits. So many make a third of a bfloat16 rounding.
 MAX_BLOCK_SCALED_CHUNKS = 16
 
@@ -195,10 +197,19 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
     """Return the fastest plan within `budget`, or else within an eighth of the least memory.
 
     Without that eighth, a large accumulator would be paired with blocks so small that they save
-    next to nothing and cost a hundredfold in time.
+    next to nothing and cost a hundredfold in time. Without a `budget`, a gradient-in-forward step
+    keeps to 1 GiB wherever that is estimated to cost under 2% of its time.
     """
-    if budget is None:
-        budget = default_budget(problem)
+    if budget is not None:
+        return _plan_within(problem, budget)
+    plan = _plan_within(problem, default_budget(problem))
+    if not plan.grad_in_forward or problem.teacher_hidden_size or problem.stores_logits:
+        return plan
+    frugal = _plan_within(problem, _FRUGAL_BUDGET)
+    return frugal if cost(problem, frugal) <= _FRUGAL_COST * cost(problem, plan) else plan
+
+
+def _plan_within(problem: Problem, budget: int) -> Plan:
     if problem.teacher_hidden_size:
         plan = _best_distillation(problem, budget)
     else:
@@ -209,7 +220,7 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
 
 def _best_distillation(problem: Problem, budget: int) -> Plan:
     """Return the best of the plans for each size of strip."""
-    sizes = [x for x in _STRIP_SIZES if x <= 2048 or x * problem.strip_bytes <= _AMPLE_BYTES]
+    sizes = [x for x in _STRIP_SIZES if x <= _AMPLE // 4 or x * problem.strip_bytes <= _AMPLE_BYTES]
     plans = [_best_plan(problem, budget, size) for size in sizes]
     least = min(memory(problem, plan) for plan in plans)
     limit = budget if least <= budget else least + least // 8
@@ -244,7 +255,7 @@ def _best_plan(problem: Problem, budget: int, strip_size: int) -> Plan:
     )
 
     def grad_in_forward(size: int, block_scaled: bool = False) -> Plan:
-        chunk_size = _chunk_size(tokens, size)
+        chunk_size = _chunk_size(problem, size)
         return save_all._replace(
             grad_in_forward=True,
             chunk_size=chunk_size,
@@ -280,25 +291,25 @@ def _best_plan(problem: Problem, budget: int, strip_size: int) -> Plan:
 
     def square_blocks(side: int) -> Plan:
         block_cols = round_up(min(side, classes), _COLUMN_STEP)
-        return smallest._replace(chunk_size=_chunk_size(tokens, side), block_cols=block_cols)
+        return smallest._replace(chunk_size=_chunk_size(problem, side), block_cols=block_cols)
 
     only_searches = problem.stores_logits and not problem.needs_grad  # Wide blocks suit a search.
     chunked = largest(square_blocks, _TOKEN_STEP, _AMPLE // 4 if only_searches else _AMPLE)
     if not problem.needs_grad:
         return widen_blocks(chunked, classes)
-    plans = [save_none, widen_blocks(save_none, _AMPLE), widen_blocks(chunked, _AMPLE)]
+    # Narrow blocks can do for a single chunk, since most of them borrow dW's memory.
+    narrow = largest(lambda size: save_none._replace(forward_cols=size), _COLUMN_STEP, _AMPLE)
+    plans = [narrow, widen_blocks(narrow, _AMPLE), widen_blocks(chunked, _AMPLE)]
     if problem.can_save:
         plans = [save_all, *map(save_more, plans)]
     if in_forward:
         ample = tokens if problem.needs_dw else _AMPLE_BYTES // (classes * problem.operand_bytes)
         plans.append(largest(grad_in_forward, _TOKEN_STEP, ample))
     if block_scales:
-        plans.append(largest(lambda size: grad_in_forward(size, True), least_chunk, tokens))
-    best = min(plans, key=lambda plan: (not fits(plan), cost(problem, plan)))
-    if best.saved_cols == classes:
-        return best
-    limit = memory(problem, best)  # Forward's blocks may grow into what backward needs anyway.
-    return largest(lambda size: best._replace(forward_cols=size), _COLUMN_STEP, classes)
+        plans.append(
+            largest(lambda size: grad_in_forward(max(size, least_chunk), True), _TOKEN_STEP, tokens)
+        )
+    return min(plans, key=lambda plan: (not fits(plan), cost(problem, plan)))
 
 
 def recomputed_blocks(plan: Plan, classes: int, dw_rows_per_class: float | None) -> list[slice]:
@@ -343,13 +354,19 @@ def plan_for_many_lengths(config: LossConfig, shapes: Shapes, tokens: int) -> Pl
     return plan_for(next(length for length in longest if tokens <= length))
 
 
-def _chunk_size(tokens: int, most: int) -> int:
-    """Return all `tokens`, or else the largest power of two up to `most`.
+def _chunk_size(problem: Problem, most: int) -> int:
+    """Return all tokens, or else a good size up to `most`.
 
-    A chunk's dgrad has few tiles, so it matters that they fill the last wave of SMs. GPUs have a
-    power of two of those, or a few more.
+    A chunk's dgrad has few tiles, so it matters that they fill the last wave of SMs. A power of two
+    does, and so do whole waves. Those are taken only where they make fewer chunks.
     """
-    return tokens if tokens <= most else 1 << most.bit_length() - 1
+    tokens, power = max(problem.tokens, 1), 1 << most.bit_length() - 1
+    if tokens <= most:
+        return tokens
+    wave = max(_WAVE // round_up(problem.hidden_size, 256) // _TOKEN_STEP, 1) * _TOKEN_STEP
+    waves = max(most // wave * wave, power)
+    fewest = round_up(ceil_div(tokens, ceil_div(tokens, waves)), wave)  # for as many chunks
+    return min(fewest, waves) if ceil_div(tokens, waves) < ceil_div(tokens, power) else power
 
 
 def memory(problem: Problem, plan: Plan) -> int:

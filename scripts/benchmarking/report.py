@@ -1,4 +1,4 @@
-"""Print the results as a table, save them as JSON, and plot time against memory."""
+"""Print the results as a table, save them as JSON, and plot time against memory or its budget."""
 
 import json
 import math
@@ -130,7 +130,13 @@ def _panel(axes: Any, points: dict[str, Row]) -> dict[str, Any]:
         axes.text(0.5, 0.5, "no memory was measured", ha="center")
         return {}
     handles = {"floor": axes.axhline(1, color="grey", linestyle="--", linewidth=1)}
+    # A budget that the smallest plan exceeds is drawn at what that plan took.
+    budgets = {peer: row for peer, row in points.items() if "budget_gib" in row}
+    if line := sorted((max(x["budget_gib"], x["gib"]), x["time"]) for x in budgets.values()):
+        (handles[f"{OURS}, by memory_budget"],) = axes.loglog(*zip(*line, strict=True), "C3.-")
     for peer, row in points.items():
+        if peer in budgets:
+            continue
         marker, colour = _STYLES.get(peer, ("x", "k"))
         (handles[peer if row["exact"] else f"{peer} (approximate)"],) = axes.loglog(
             max(row["gib"], _LEAST_GIB),
