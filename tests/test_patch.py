@@ -175,17 +175,63 @@ def test_in_a_compiled_forward_such_a_read_restarts_or_raises(read, where):
             torch._dynamo.graph_break()
         mean = (torch.compiler.disable(read) if where == "between graphs" else read)(z).mean()
         if where == "into a buffer":
-            total.add_(mean.detach())
+            torch._foreach_add_([total], [mean.detach()])
         return plain(z, y) + (0 if where == "into a buffer" else mean)
 
     torch.compiler.reset()
     compiled = torch.compile(model := Model(ending), backend="aot_eager")
-    if read is torch.tensor or where in ("after a break", "between graphs"):
+    try:
         assert_like_stock(model, compiled)
+    except RuntimeError as failure:  # Releases differ in which reads break the graph.
+        refusal = str(failure)
     else:
-        with pytest.raises(RuntimeError, match=r"vp_xent .* logits\.clone\(\)"):
-            step(patch(model), compiled)
+        refusal = None
+    assert refusal is None or (where != "between graphs" and "Pass them logits.clone()" in refusal)
     assert total.isfinite()
+
+
+@pytest.mark.filterwarnings("ignore:vp_xent")
+def test_torchscript_in_a_compiled_forward_restarts_it():
+    torch.compiler.reset()
+    sin = torch.jit.CompilationUnit("def sin(z):\n    return z.sin()\n").sin
+    model = Model(lambda z, y: plain(z, y) + torch.compiler.disable(lambda: sin(z))().mean())
+    assert_like_stock(model, torch.compile(model, backend="aot_eager"))
+
+
+class Overwriting(Model):
+    def forward(self, states, labels):
+        logits = self.lm_head(hidden := self.body(states))
+        self.ending(self, hidden)
+        return {"loss": plain(logits, labels), "logits": logits}
+
+
+@each("written", "hidden", "weight", slow("the weight's data"))
+@torch.no_grad()
+def test_a_compiled_forward_that_overwrites_an_operand_is_right_or_raises(written):
+    writes = {
+        "hidden": lambda _, hidden: hidden.mul_(2),
+        "weight": lambda model, _: model.lm_head.weight[3].mul_(2),
+        "the weight's data": lambda model, _: model.lm_head.weight.data.mul_(2),
+    }
+    torch.compiler.reset()
+    inputs, model = draw((3, 5), 16, V)[::2], patch(Overwriting(writes[written]))
+    compiled, want = (
+        torch.compile(model, backend="aot_eager"),
+        Overwriting(writes[written])(*inputs),
+    )
+    if written == "hidden":
+        assert all(error(value, want[name]) < 2e-5 for name, value in compiled(*inputs).items())
+    else:
+        with pytest.raises(RuntimeError, match=r"vp_xent .* in place"):
+            compiled(*inputs)
+
+
+def test_the_head_may_get_hidden_states_of_any_strides():
+    model = Model()
+    model.body = nn.Linear(16, 32, device=DEVICE)
+    model.body.register_forward_hook(lambda *call: call[2][..., ::2])
+    with fused():
+        assert_like_stock(model)
 
 
 def test_logits_that_get_no_loss_are_returned():
@@ -753,14 +799,17 @@ def test_logits_that_can_no_longer_be_those_of_the_forward_raise(write, compiled
         logits.sum()
 
 
-@each("dtype", BF16, torch.float32)
+@each("dtype", BF16, torch.float32, torch.float64)
 @each("offset", 0, 1)
-def test_the_fingerprint_notices_any_write_to_a_large_head(dtype, offset):
-    weight = torch.randn(offset + 300 * 64, device=DEVICE).to(dtype)[offset:].view(300, 64)
+@each("rows", 300, 2042)  # The second fills the table, and leaves no bytes to be copied.
+def test_the_fingerprint_notices_any_write_to_a_large_head(dtype, offset, rows):
+    torch.manual_seed(0)
+    weight = torch.randn(offset + rows * 64, device=DEVICE).to(dtype)[offset:].view(rows, 64)
     (fingerprint := Fingerprint()).take([weight])
     before, data = weight.clone(), weight.data
     writes = [data.neg_, lambda: data.mul_(2), lambda: data.copy_(before.roll(64, 0))]
-    writes += [data.view(-1)[at].neg_ for at in range(0, data.numel(), 73)]
+    writes += [data.view(-1)[at].neg_ for at in range(0, data.numel(), rows)]
+    writes += [data[:, column].neg_ for column in range(4)]
     writes.append(lambda: data[9, :5].copy_(before[9, [4, 1, 2, 3, 0]]))
     for write in writes:
         write()

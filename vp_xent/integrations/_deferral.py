@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._dynamo.comptime import comptime
 
 from vp_xent import cross_entropy
 from vp_xent.config import spans
-from vp_xent.integrations import _logits
+from vp_xent.integrations import _logits, _placeholder
 from vp_xent.integrations._gate import Gate, LazyGradient, Route
 from vp_xent.integrations._logits import LazyState, RecordedOp, TracedLogits
 from vp_xent.integrations._patching import UNDER_TRL, Function, Patch, redirected
-from vp_xent.integrations._placeholder import UNREADABLE
 
 _STRIP_BYTES = 2**28  # for an argmax, without a memory budget
 
@@ -45,6 +45,8 @@ def run(find: Function, patch: Patch, model: nn.Module, stock: Any, args: Any, k
     called, hooks = [], _logits.saved_tensor_hooks()
 
     def defer(hidden: Tensor, shape: Sequence[int], *others: Any, **named: Any) -> Tensor:
+        if torch.compiler.is_compiling():  # The compiler drops this copy unless the model writes.
+            hidden = hidden.clone()
         calls.append(call := HeadCall(patch, hidden, *others, **named))
         return call.logits(LazyState(call, 0, hidden, shape, call.autocast or hidden.dtype))
 
@@ -67,14 +69,15 @@ def run(find: Function, patch: Patch, model: nn.Module, stock: Any, args: Any, k
     try:
         with redirected(head.owner._modules, head.name, head.module, deferred_head):
             output = stock(*args, **kwargs)
+        comptime(_placeholder.check_writes)
         if not called:
             report(f"its loss does not come from a call of {head.name}. {UNDER_TRL}")
-        # Under torch.compile, nn.CrossEntropyLoss reads its input unseen.
+        # Under torch.compile, nn.CrossEntropyLoss may read its input unseen.
         if not all([each.num_losses + len(each.attached) > 0 for each in calls]):
             patch.restart_reason = "its logits are not seen to go into a cross-entropy"
     except Exception as error:
-        if UNREADABLE in str(error):
-            patch.restart_reason = "its logits go into vmap, torch.tensor or TorchScript"
+        if _placeholder.UNREADABLE in str(error):
+            patch.restart_reason = _placeholder.RESTART_REASON
         if not patch.restart_reason:
             raise
     finally:
@@ -134,6 +137,8 @@ class HeadCall:
     def logits(self, state: LazyState) -> Tensor:
         """Return what the head would have returned."""
         if self.traced:
+            for operand in self.parameters:  # noqa: B007
+                comptime(_placeholder.mark_deferred)
             return TracedLogits.of(state)
         state.outlives_step = not self.has_grad
         if not (self.repeatable and self.has_grad):
@@ -279,10 +284,12 @@ class HeadCall:
     def _check_inputs(self, is_stale: bool = False) -> None:
         if not (self.running or self.repeatable):
             self._fail("its head is sharded or offloaded, and so runs only inside the forward")
-        # During the forward, only a head's hooks can have written to the operands unseen.
+        # Within the forward, only a head's hooks are worth a wait to look for writes by `.data`.
         may_wait = not self.running or (self.with_hooks and self._may_wait())
         if is_stale or not self.fingerprint.matches(self.inputs, may_wait):
-            self._fail("its head or input has changed in place", "Take logits.clone() earlier, ")
+            self._fail(
+                "its head or input has changed in place", "Either take logits.clone() earlier, or "
+            )
 
     def _may_wait(self) -> bool:
         is_captured = self.inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()

@@ -41,7 +41,7 @@ _DIM_ARGUMENTS = {
     **dict.fromkeys([aten.squeeze.dim, aten.unsqueeze.default], 1),
     aten.transpose.int: 2,
 }
-_TABLE_WIDTH = 1024  # See `_checksums`.
+_TABLE_WIDTH = 1021  # In `_checksums`, a prime spreads a weight's column over the table's columns.
 _must_outlive_step: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
@@ -108,18 +108,20 @@ def _version(tensor: Tensor) -> tuple[int, ...]:
 
 
 def _checksums(tensor: Tensor) -> Tensor:
-    """Lay out a tensor's bytes as a table of int64, and return its rows' and its columns' sums.
+    """Lay out a tensor's bytes as a table of int64, and return its columns' and its rows' sums.
 
-    A change to any one element alters two sums. The few bytes outside the table are copied.
+    A change to any one element alters a column's sum. Two changes of sign can cancel there, so the
+    rows are summed as floats. The few bytes outside the table are copied.
     """
-    data = tensor.detach().flatten().view(torch.uint8)
+    data = tensor.detach().flatten()
+    data = (data if data.stride(0) == 1 else torch.slice_copy(data)).view(torch.uint8)
     start = min(-data.storage_offset() % 8, len(data))
     stop = len(data) - (len(data) - start) % (8 * _TABLE_WIDTH)
     parts = [data[:start], data[stop:]]
     if start < stop:
-        table = data[start:stop].view(torch.int64).view(-1, _TABLE_WIDTH)
-        parts += [table.sum(dim).view(torch.uint8) for dim in (0, 1)]
-    return torch.cat(parts)
+        table = data[start:stop].view(-1, 8 * _TABLE_WIDTH)
+        parts += [table.view(torch.int64).sum(0), table.view(tensor.dtype).sum(1)]
+    return torch.cat([part.view(torch.uint8) for part in parts])
 
 
 class TracedLogits(Tensor):
@@ -134,8 +136,8 @@ class TracedLogits(Tensor):
         logits = element.expand(state.shape).as_subclass(TracedLogits)
         logits.state, logits.element = state, element
         if (call := state.call).running:
-            comptime(_placeholder.check_graph)
-            logits.seal_after_graph = element
+            comptime(_placeholder.check_reads)
+            logits.seal_after_graph = call.fingerprint, call.inputs
         else:
             logits.become_lazy_after_graph = state, call.fingerprint, call.inputs
         return logits
@@ -145,8 +147,13 @@ class TracedLogits(Tensor):
         if name == "become_lazy_after_graph":  # The graph itself cannot build `LazyLogits`.
             return self._become_lazy(*value)  # type: ignore[no-any-return]
         if name == "seal_after_graph":
-            return _placeholder.seal(self)  # type: ignore[no-any-return]
+            return self._seal(*value)  # type: ignore[no-any-return]
         return super().__setattr__(name, value)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _seal(self, fingerprint: Fingerprint, inputs: Any) -> None:
+        fingerprint.take(inputs)
+        _placeholder.seal(self)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _become_lazy(self, state: LazyState, fingerprint: Fingerprint, inputs: Any) -> None:
@@ -165,7 +172,7 @@ class TracedLogits(Tensor):
         name, kwargs = _name(func), kwargs or {}
         logits, others = args[0] if args else None, args[1:]
         if name == "dim":  # vmap asks this of logits that an earlier graph may have made.
-            comptime(_placeholder.check_graph)
+            comptime(_placeholder.check_reads)
         if name in _METADATA or name.startswith("is_"):
             return Tensor.__torch_function__(func, (Tensor,), args, kwargs)
         _watch_gradients(name, args, kwargs)
