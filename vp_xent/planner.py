@@ -35,10 +35,12 @@ _BYTES_PER_TOKEN = 192  # for labels, positions, scales, losses, and the tempora
 _PER_WEIGHT, _PER_EXTRA_STATS, _PER_CANDIDATE, _PER_TOP_K, _PER_CLASS = 16, 56, 28, 16, 10
 _AMPLE = 8192  # From this many tokens or classes on, a larger block is not worth its memory.
 _AMPLE_BYTES = GIB  # The same holds for a chunk of dlogits, where there is no dW to add to.
-_WAVE = 128 * 128 * 256  # the elements of dX in a tile on each SM. A GPU has 128, or a few more.
-_FRUGAL_BUDGET, _FRUGAL_COST = GIB, 1.02  # See `make_plan`.
+# A wave of dgrad computes this many elements of dX: a tile of 128 x 256 on each of about 128 SMs.
+_WAVE_ELEMENTS = 128 * 128 * 256
+_SMALL_BUDGET, _SMALL_BUDGETS_COST = GIB, 1.02  # See `make_plan`.
 _STRIP_SIZES = 8192, 4096, 2048, 1024, 512, 384, 256, 128, 64, 32, 16, 8
-# Each chunk rounds the block-scaled sums to 11 bits. So many make a third of a bfloat16 rounding.
+# Each chunk rounds the block-scaled sums to 11 bits. Sixteen such errors add up to a third of
+# one rounding to bfloat16.
 MAX_BLOCK_SCALED_CHUNKS = 16
 
 
@@ -89,9 +91,7 @@ class Plan(NamedTuple):
     top_k_bytes: int = MIB  # the bytes for the search for a top k. Its logits get twice as many.
     strip_size: int = _TOKEN_STEP  # the tokens whose logits a distillation holds at a time
     forward_cols: int = 0  # Forward stores no block, so it may take more than `block_cols` at once.
-    saves_hidden: bool = (
-        False  # Sequence mode gathers all tokens once, and keeps them for backward.
-    )
+    saves_hidden: bool = False  # Sequence mode gathers only once, and saves that for backward.
 
     def top_k_cols(self, acc_bytes: int) -> int:
         """Return the classes whose logits are stored at a time."""
@@ -194,7 +194,7 @@ def default_budget(problem: Problem) -> int:
 
 @lru_cache(maxsize=1024)
 def make_plan(problem: Problem, budget: int | None) -> Plan:
-    """Return the fastest plan within `budget`, or else within an eighth of the least memory.
+    """Return the fastest plan within `budget`, or else within the least memory plus an eighth.
 
     Without that eighth, a large accumulator would be paired with blocks so small that they save
     next to nothing and cost a hundredfold in time. Without a `budget`, a gradient-in-forward step
@@ -205,8 +205,8 @@ def make_plan(problem: Problem, budget: int | None) -> Plan:
     plan = _plan_within(problem, default_budget(problem))
     if not plan.grad_in_forward or problem.teacher_hidden_size or problem.stores_logits:
         return plan
-    frugal = _plan_within(problem, _FRUGAL_BUDGET)
-    return frugal if cost(problem, frugal) <= _FRUGAL_COST * cost(problem, plan) else plan
+    small = _plan_within(problem, _SMALL_BUDGET)
+    return small if cost(problem, small) <= _SMALL_BUDGETS_COST * cost(problem, plan) else plan
 
 
 def _plan_within(problem: Problem, budget: int) -> Plan:
@@ -238,11 +238,16 @@ def _best_plan(problem: Problem, budget: int, strip_size: int) -> Plan:
     tokens, classes = max(problem.tokens, 1), problem.classes
     scratch = min(max(budget // 32, MIB), 64 * MIB)
     # A top k gets a share of the budget: two thirds of it for logits, and one third for the search.
-    room = (
-        min(budget // (15 if problem.needs_grad else 5), _AMPLE_BYTES // 2) * problem.stores_logits
+    share = min(budget // (15 if problem.needs_grad else 5), _AMPLE_BYTES // 2)
+    save_all = Plan(
+        grad_in_forward=False,
+        chunk_size=tokens,
+        saved_cols=classes,
+        block_cols=_COLUMN_STEP,
+        scratch=scratch,
+        top_k_bytes=max(share, MIB) if problem.stores_logits else MIB,
+        strip_size=strip_size,
     )
-    save_all = Plan(False, tokens, classes, _COLUMN_STEP, scratch)
-    save_all = save_all._replace(top_k_bytes=max(room, MIB), strip_size=strip_size)
     if problem.needs_grad and problem.can_save and memory(problem, save_all) <= budget:
         return save_all
 
@@ -250,18 +255,15 @@ def _best_plan(problem: Problem, budget: int, strip_size: int) -> Plan:
     smallest = save_none._replace(chunk_size=min(tokens, _TOKEN_STEP))
     in_forward = problem.can_save and problem.can_grad_in_forward
     block_scales = in_forward and problem.can_block_scale
-    least_chunk = (
-        1 << max(ceil_div(tokens, MAX_BLOCK_SCALED_CHUNKS) - 1, _TOKEN_STEP - 1).bit_length()
-    )
+    least_chunk = max(ceil_div(tokens, MAX_BLOCK_SCALED_CHUNKS), _TOKEN_STEP)
+    least_chunk = 1 << (least_chunk - 1).bit_length()  # rounded up to a power of two
 
     def grad_in_forward(size: int, block_scaled: bool = False) -> Plan:
-        chunk_size = _chunk_size(problem, size)
+        block_cols = round_up(min(ceil_div(classes, 2), _AMPLE), _COLUMN_STEP)
         return save_all._replace(
             grad_in_forward=True,
-            chunk_size=chunk_size,
-            block_cols=round_up(
-                min(ceil_div(classes, 2), _AMPLE), _COLUMN_STEP
-            ),  # See `as_recomputed`.
+            chunk_size=_chunk_size(problem, size),
+            block_cols=block_cols,  # Only `as_recomputed` needs these.
             block_scaled=block_scaled,
         )
 
@@ -297,7 +299,7 @@ def _best_plan(problem: Problem, budget: int, strip_size: int) -> Plan:
     chunked = largest(square_blocks, _TOKEN_STEP, _AMPLE // 4 if only_searches else _AMPLE)
     if not problem.needs_grad:
         return widen_blocks(chunked, classes)
-    # Narrow blocks can do for a single chunk, since most of them borrow dW's memory.
+    # A single chunk can do with the least `block_cols`, since most of its blocks borrow from dW.
     narrow = largest(lambda size: save_none._replace(forward_cols=size), _COLUMN_STEP, _AMPLE)
     plans = [narrow, widen_blocks(narrow, _AMPLE), widen_blocks(chunked, _AMPLE)]
     if problem.can_save:
@@ -363,21 +365,20 @@ def _chunk_size(problem: Problem, most: int) -> int:
     tokens, power = max(problem.tokens, 1), 1 << most.bit_length() - 1
     if tokens <= most:
         return tokens
-    wave = max(_WAVE // round_up(problem.hidden_size, 256) // _TOKEN_STEP, 1) * _TOKEN_STEP
-    waves = max(most // wave * wave, power)
-    fewest = round_up(ceil_div(tokens, ceil_div(tokens, waves)), wave)  # for as many chunks
-    return min(fewest, waves) if ceil_div(tokens, waves) < ceil_div(tokens, power) else power
+    wave_tokens = _WAVE_ELEMENTS // round_up(problem.hidden_size, 256)
+    wave_tokens = max(wave_tokens // _TOKEN_STEP, 1) * _TOKEN_STEP
+    num_chunks = ceil_div(tokens, max(most // wave_tokens * wave_tokens, power))
+    if num_chunks == ceil_div(tokens, power):
+        return power
+    return round_up(ceil_div(tokens, num_chunks), wave_tokens)
 
 
 def memory(problem: Problem, plan: Plan) -> int:
     """Return an upper bound on the bytes that a step allocates beyond the gradients it returns."""
     p, acc_bytes = problem, max(problem.operand_bytes, 4)
-    is_chunked, block = (
-        plan.chunk_size < p.tokens,
-        min(plan.block_cols, p.classes - plan.saved_cols),
-    )
-
-    forward_block = min(max(plan.forward_cols, block), p.classes - plan.saved_cols)
+    is_chunked, unsaved_cols = plan.chunk_size < p.tokens, p.classes - plan.saved_cols
+    block = min(plan.block_cols, unsaved_cols)
+    forward_block = min(max(plan.forward_cols, block), unsaved_cols)
 
     def row_bytes(cols: int) -> int:
         return round_up(cols, ROW_ALIGNMENT) * p.operand_bytes
@@ -397,15 +398,16 @@ def memory(problem: Problem, plan: Plan) -> int:
     may_recompute = block > 0 or (p.fixes_in_backward and not p.needs_dw)
     operands = x * p.needs_dw + x * (may_recompute and p.needs_grad)
 
-    exp_logits = (plan.chunk_size if plan.grad_in_forward else p.tokens) * row_bytes(
-        plan.saved_cols
-    )
+    # These are held throughout the step.
+    saved_rows = plan.chunk_size if plan.grad_in_forward else p.tokens
+    exp_logits = saved_rows * row_bytes(plan.saved_cols)
     if p.fixes_in_backward and not plan.grad_in_forward:
         exp_logits += exp_logits * p.copies_saved + p.tokens * (1 + saved_tiles) * acc_bytes
     cast_rows = p.classes if p.teacher_hidden_size else max(plan.saved_cols, forward_block)
     cast_weight = cast_rows * p.hidden_size * p.operand_bytes * p.casts_weight
     grad_hidden = p.local_tokens * p.hidden_size * p.hidden_bytes * p.needs_dx
-    grad_weight = p.classes * p.hidden_size * p.weight_bytes * (p.needs_dw - p.has_grad_buffer)
+    returns_dw = p.needs_dw and not p.has_grad_buffer
+    grad_weight = p.classes * p.hidden_size * p.weight_bytes * returns_dw
     side_storage = 0  # as in `accumulators.allocate_side_storage`
     if plan.block_scaled:  # the scales, those times `grad_output`, and any sums for a buffer
         side_storage = 2 * p.classes * ceil_div(p.hidden_size, SCALE_BLOCK) * acc_bytes
@@ -444,9 +446,8 @@ def cost(problem: Problem, plan: Plan) -> float:
     traffic = 512 if problem.operand_bytes == 2 else 64
     is_chunked, recomputed = plan.chunk_size < problem.tokens, 1 - plan.saved_cols / problem.classes
     revisits_dw = traffic / (1 + plan.block_scaled) / plan.chunk_size if is_chunked else 0
-    borrows = problem.needs_dw and not (
-        is_chunked or problem.has_grad_buffer or problem.casts_weight
-    )
+    returns_dw = problem.needs_dw and not problem.has_grad_buffer
+    borrows = returns_dw and not (is_chunked or problem.casts_weight)
     rows = problem.tokens / problem.hidden_size if borrows else None
     revisits_dx = traffic * len(recomputed_blocks(plan, problem.classes, rows)) / problem.classes
     total = gemms(problem, plan) + revisits_dw + revisits_dx

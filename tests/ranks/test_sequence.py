@@ -60,14 +60,15 @@ def test_backward_counts_the_valid_tokens_again_if_a_hook_has_copied_them(world,
     assert all(map(torch.equal, got, want))
 
 
+@each("with_dx", False, True)
 @cannot_take("saved", "recomputed", "in_forward")
-def test_ranks_that_gather_for_different_calls_get_no_weight_gradient(several, schedule):
+def test_ranks_that_gather_for_different_calls_get_no_weight_gradient(several, schedule, with_dx):
     hidden, weight, target = draw(N, H, V, ignored=0)
-    own, weight, shard = own_part(several, hidden.detach(), weight)
+    own, weight, shard = own_part(several, leaf(hidden, with_dx), weight)
     options = {"shard": shard, "hidden_mode": "sequence"}
     losses = [vp_xent.linear_cross_entropy(k * own, weight, target, **options) for k in (1, 2)]
     for loss in losses[:: 1 if several.rank else -1]:
-        assert torch.autograd.grad(loss, weight)[0].isnan().all()
+        assert torch.autograd.grad(loss, [weight] + [own] * with_dx)[0].isnan().all()
     with pytest.raises(RuntimeError, match="an earlier backward gave NaN"):
         vp_xent.linear_cross_entropy(own, weight, target, **options)
 

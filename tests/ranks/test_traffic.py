@@ -127,8 +127,10 @@ def test_sequence_gathers_one_chunk_ahead_and_scatters_each(world, schedule, ign
         rounds = zip([*hidden[1:], None], *others, strict=True)
         return [hidden[0], *(message for each in rounds for message in each if message)]
 
-    expected = one_ahead(stats, dx) if plan.grad_in_forward else one_ahead(stats) + one_ahead(dx)
-    assert sent == [HEADER, *expected]
+    if plan.grad_in_forward:
+        assert sent == [HEADER, *one_ahead(stats, dx)]
+    else:
+        assert sent == [HEADER, *one_ahead(stats), (REDUCE, 9 * 4), *one_ahead(dx)]
 
 
 @each("ignored", 0.0, 0.4)
@@ -231,7 +233,8 @@ def test_dw_is_issued_between_the_start_of_the_sum_and_the_wait(world, schedule,
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     order = "".join(map(word, events))
     earlier = "(dW )*" * (schedule == "chunked")  # dX is whole only with the last block of columns.
-    assert re.fullmatch(f"((wait )*{earlier}sum (dW )+wait ){{{len(sizes)}}}", order), order
+    stamp = "(wait )+sum wait " * (mode == "sequence" and schedule == "chunked")
+    assert re.fullmatch(f"{stamp}((wait )*{earlier}sum (dW )+wait ){{{len(sizes)}}}", order), order
 
 
 @cannot_take("saved")

@@ -144,7 +144,7 @@ def predict(
     sent += each_chunk(stats, gathers)
     needs_x = p.needs_dw or (p.needs_grad and plan.saved_cols < p.classes)
     gathers &= needs_x and not plan.saves_hidden
-    if gathers and chunks and not p.needs_dx:
+    if gathers and chunks:
         sent.append(Message(ALL_REDUCE, "a stamp", (1 + STAMP_SIZE) * acc_bytes))
     return sent + each_chunk(dx, gathers)
 
@@ -153,9 +153,9 @@ def _chunks(problem: Problem, plan: Plan, hidden_mode: str, valid: Tensor | None
     if hidden_mode != "sequence":
         num_valid = problem.tokens if valid is None else int(valid.sum())
         return [_Chunk(rows.stop - rows.start) for rows in spans(0, num_valid, plan.chunk_size)]
-    ranks, local_tokens, step = Windows.of(problem.tokens, problem.ranks, plan.chunk_size)
+    windows, ranks = Windows.of(problem.tokens, problem.ranks, plan.chunk_size), problem.ranks
     chunks = []
-    for window in spans(0, local_tokens, step):
+    for window in spans(0, windows.local_tokens, windows.length):
         length = window.stop - window.start
         count = ranks * length if valid is None else int(valid.view(ranks, -1)[:, window].sum())
         chunks += [_Chunk(count, length)] * (count > 0)

@@ -114,7 +114,7 @@ def _work(step: Forecast) -> _Column:
 def _traffic(step: Forecast) -> _Column:
     """Show how often each collective is sent, and the bytes that a rank puts in each time."""
     entries: dict[str, list[str]] = {}
-    for message, count in Counter(step.messages).items():
+    for message, count in Counter(x._replace(beside=0) for x in step.messages).items():
         label = f"{message.collective} of {message.content}"
         entries.setdefault(label, []).append(f"{count} x {show_bytes(message.size)}")
     return {label: " + ".join(terms) for label, terms in entries.items()}

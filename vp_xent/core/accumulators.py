@@ -115,12 +115,10 @@ class DenseAccumulator(WgradAccumulator):
             out[head.batch.local_vocab :].zero_()
 
     def add_to(self, buffer: Tensor, grad_output: Tensor) -> None:
-        """Go by strips, since the CPU makes copies where the dtypes differ."""
         (_, sums), head = self._parts[0], self._head
         scale = grad_output if self.scale is None else self.scale * grad_output
-        for rows in spans(
-            0, len(sums), head.plan.scratch // (2 * head.hidden_size * sums.itemsize)
-        ):
+        strip = head.plan.scratch // (2 * head.hidden_size * sums.itemsize)
+        for rows in spans(0, len(sums), strip):  # The CPU makes copies where the dtypes differ.
             buffer[rows].addcmul_(sums[rows], scale)
 
 
@@ -197,7 +195,7 @@ def wgrad_scale(head: Head, tokens: Tokens, row_scale: Tensor) -> Tensor | None:
     """Return the scale that keeps `row_scale * x` in float16's range, if dW is in float16."""
     if not (head.batch.config.weight_requires_grad and tokens.size):
         return None
-    peaks = head.gathered.row_absmax() if head.is_sequence else row_absmax(head.hidden).flatten()
+    peaks = head.gathered.peaks if head.is_sequence else row_absmax(head.hidden).flatten()
     peaks = peaks[tokens.positions] * row_scale.abs()
     return fp16_scale_for(torch.where(tokens.labels >= 0, peaks, 0).max().clamp(min=1e-37))
 

@@ -57,7 +57,7 @@ def backward_chunk(
 
     # wgrad: dW += dlogits.T @ (row_scale * X), while the all-reduce is under way.
     if dw is not None and scaled_x is not None:
-        dw.add(head.saved_cols, dlogits, scaled_x.out, is_first=tokens.first_row == tokens.skipped)
+        dw.add(head.saved_cols, dlogits, scaled_x.out, is_first=tokens.is_first)
     if sinks.dbias is not None and head.saved_cols.stop:
         backend.bias_grad(dlogits, row_scale, tokens.labels, sinks.dbias)
 
@@ -78,16 +78,16 @@ def _backward_in_blocks(
 
     # The blocks run from the last class down, so that they can borrow dW's unwritten first rows.
     # The saved classes come last, so that the all-reduce overlaps the largest wgrad.
-    free = None if sinks.dw is None else sinks.dw.free_memory()
-    widens = free is not None and free.dtype == head.dtype
-    order = recomputed_blocks(
-        head.plan, head.batch.local_vocab, tokens.size / head.hidden_size if widens else None
-    )
+    grad_weight = None if sinks.dw is None else sinks.dw.free_memory()
+    dw_rows_per_class = None  # A weight that has to be cast gives no room for wider blocks.
+    if grad_weight is not None and grad_weight.dtype == head.dtype:
+        dw_rows_per_class = tokens.size / head.hidden_size
+    order = recomputed_blocks(head.plan, head.batch.local_vocab, dw_rows_per_class)
     order += [head.saved_cols] * (head.saved_cols.stop > 0)
     for cols in order:
         is_saved, dlogits = cols is head.saved_cols, saved_dlogits
         if not is_saved:
-            room = None if free is None else free[: cols.start].view(-1)
+            room = None if grad_weight is None else grad_weight[: cols.start].view(-1)
             dlogits = head.new_matrix(tokens.size, cols.stop - cols.start, room)
         block = head.block(cols, cast=dx is not None or not is_saved)
         if not is_saved:
@@ -100,7 +100,7 @@ def _backward_in_blocks(
         if sinks.dw is not None:
             if scaled_x is None:
                 backend.gather_rows(scaled_x := head.gather(tokens, x_scale))
-            sinks.dw.add(cols, dlogits, scaled_x.out, is_first=tokens.first_row == tokens.skipped)
+            sinks.dw.add(cols, dlogits, scaled_x.out, is_first=tokens.is_first)
         if sinks.dbias is not None:
             backend.bias_grad(dlogits, row_scale, tokens.labels, sinks.dbias[cols])
 
@@ -209,9 +209,10 @@ class DgradReducer:
         if self._out_scales is not None:
             scale = torch.ones_like(dx[:, 0]) if scale is None else scale
             powers = fp16_scale_for(row_absmax(dx) * scale)
-            self._out_scales[self._head.local_positions][window or tokens.positions] *= powers
+            rows = tokens.positions if window is None else window
+            self._out_scales[self._head.local_positions][rows] *= powers
             scale = scale / powers
-        batch.backend.scale_rows(dx, scale, out, None if window else tokens)
+        batch.backend.scale_rows(dx, scale, out, tokens if window is None else None)
 
     def finish(self, num_valid: int) -> Tensor:
         """Return the gradient of `hidden`, with zeros for the tokens that no chunk has written."""

@@ -15,7 +15,7 @@ from vp_xent.kernels import selection
 from vp_xent.kernels.api import Backend, Epilogue, IndexedRows, Tokens, cut
 from vp_xent.kernels.selection import WORST_FIRST, load_backend, running_backend
 
-_SMALL_CAP = 50  # times the error of the shorter tanh is about 1e-5
+_SMALL_CAP = 50  # Up to this cap, the shorter tanh moves a logit by at most about 1e-5.
 
 
 class Batch:

@@ -31,13 +31,12 @@ from vp_xent.core.batch import Batch
 from vp_xent.core.forward import SoftmaxStats
 from vp_xent.core.head import Head
 from vp_xent.core.objectives import Objective, Results
-from vp_xent.core.sequence import with_hidden
+from vp_xent.core.sequence import gather_each
 from vp_xent.distributed import collectives
 from vp_xent.distributed.rank_check import Header, call_number, may_wait, stamped_all_reduce
 from vp_xent.kernels.api import DlogitsCoefs, StoredLogits, Tokens, cut
 from vp_xent.planner import MIN_BLOCK_N, widest_shard
 
-_GATHERED = "gathered_hidden", "gathered_teacher"  # the fields of `Saved`, for each of `_heads`
 _known_counts = WeakTensorKeyDictionary()  # the values of `Saved.num_rows` that are on a device
 
 
@@ -110,12 +109,12 @@ def backward_and_recompute(
     else:
         num_rows, divisor = int(saved.num_rows), saved.divisor
     has_gaps = head.is_sequence and not head.windows.is_whole  # Each chunk is compacted by itself.
-    valid = batch.tokens if has_gaps else batch.tokens.chunk(0, num_rows)
-    stats = SoftmaxStats(saved.row_stats, saved.extra_stats).chunk(valid.rows)
-    coefs, row_scale = objective.dlogits(valid, stats, grad_outputs, divisor, head)
+    used = batch.tokens if has_gaps else batch.tokens.chunk(0, num_rows)
+    stats = SoftmaxStats(saved.row_stats, saved.extra_stats).chunk(used.rows)
+    coefs, row_scale = objective.dlogits(used, stats, grad_outputs, divisor, head)
     chunks, gathers = _backward_chunks(head, saved, num_rows)
-    if gathers and not config.hidden_requires_grad and saved.headers is not None:
-        # Without dX's stamp, nothing would show that the ranks gather for different calls.
+    if gathers and saved.headers is not None:
+        # If the ranks are in different calls, they will mix up their hidden states. This adds NaN.
         group, number = collectives.require(config.group), call_number(saved.headers)
         row_scale = row_scale + stamped_all_reduce(
             batch.empty().zero_(), number, None, group, config.host_sync
@@ -124,9 +123,9 @@ def backward_and_recompute(
     dx, grad_weight = None, None
     dw: WgradAccumulator | None = None
     if config.hidden_requires_grad:
-        stamped = None if saved.headers is None else _flat_grad_output(batch, valid, grad_outputs)
+        stamped = None if saved.headers is None else _flat_grad_output(batch, used, grad_outputs)
         dx = DgradReducer(head, saved.headers, stamped, saved.grad_hidden)
-    scale = wgrad_scale(head, valid, row_scale) if head.fp16_shift else None
+    scale = wgrad_scale(head, used, row_scale) if head.fp16_shift else None
     if buffer is not None:
         dw = accumulators.BufferAccumulator(head, buffer, scale)
     elif config.weight_requires_grad:
@@ -136,7 +135,7 @@ def backward_and_recompute(
 
     for tokens in chunks:
         dlogits = _saved_rows(head, saved, tokens)
-        own = coefs if tokens.size == valid.size else coefs.chunk(tokens.rows)
+        own = coefs if tokens.size == used.size else coefs.chunk(tokens.rows)
         if saved.exp_logits is not None and saved.maxima is not None and head.saved_cols.stop:
             table = saved.maxima[:, tokens.rows]
             estimate = table[0] if head.uses_max_estimate else None
@@ -289,8 +288,9 @@ def allocate_saved(
         else:
             fields["dlogits"] = batch.empty(n, width, dtype=head.dtype)
         fields["row_stats"], fields["extra_stats"] = stats.row_stats, stats.extra
-        for name, each in zip(_GATHERED, _heads(head) * head.plan.saves_hidden, strict=False):
-            fields[name] = batch.empty(batch.num_ranks, *each.hidden.shape, dtype=each.dtype)
+        if head.plan.saves_hidden:
+            for name, each in _heads_by_field(head).items():
+                fields[name] = batch.empty(batch.num_ranks, *each.hidden.shape, dtype=each.dtype)
         count_device = divisor.device if config.compiled else "cpu"
         fields["num_rows"] = torch.empty((), dtype=torch.int64, device=count_device)
         if head.is_sequence or (config.hidden_requires_grad and config.hidden_mode != "partial"):
@@ -298,8 +298,11 @@ def allocate_saved(
     return Saved(tokens.positions, tokens.labels, tokens.num_valid, divisor, **fields)
 
 
-def _heads(head: Head) -> list[Head]:
-    return [head] if head.batch.targets.teacher_weight is None else [head, head.teacher]
+def _heads_by_field(head: Head) -> dict[str, Head]:
+    """Return the call's heads, each by the field of `Saved` for its gathered hidden states."""
+    if head.batch.targets.teacher_weight is None:
+        return {"gathered_hidden": head}
+    return {"gathered_hidden": head, "gathered_teacher": head.teacher}
 
 
 def _forward_chunks(head: Head, header: Header, saved: Saved) -> Iterator[Tokens]:
@@ -308,11 +311,12 @@ def _forward_chunks(head: Head, header: Header, saved: Saved) -> Iterator[Tokens
     if not head.is_sequence:  # The wait, in the first chunk, may lower `num_valid`.
         starts = takewhile(lambda start: start < header.num_valid, range(0, tokens.size, size))
         return (tokens.chunk(start, min(start + size, header.num_valid)) for start in starts)
-    sources = [each.gathered for each in _heads(head)]
-    for source, name in zip(sources, _GATHERED, strict=False):
-        source.saved = getattr(saved, name)
+    sources = []
+    for name, each in _heads_by_field(head).items():
+        each.gathered.saved = getattr(saved, name)
+        sources.append(each.gathered)
     header.wait()  # The ranks must agree before any collective whose size could differ.
-    return with_hidden(head.windows.chunks(tokens, header.num_valid, in_forward=True), sources)
+    return gather_each(head.windows.chunks(tokens, header.num_valid, in_forward=True), sources)
 
 
 def _backward_chunks(head: Head, saved: Saved, num_valid: int) -> tuple[Iterable[Tokens], bool]:
@@ -323,14 +327,15 @@ def _backward_chunks(head: Head, saved: Saved, num_valid: int) -> tuple[Iterable
     tokens, config, plan = head.batch.tokens, head.batch.config, head.plan
     if not head.is_sequence:
         return [tokens.chunk(x.start, x.stop) for x in spans(0, num_valid, plan.chunk_size)], False
-    chunks, heads = head.windows.chunks(tokens, num_valid, in_forward=False), _heads(head)
+    chunks, heads = head.windows.chunks(tokens, num_valid, in_forward=False), _heads_by_field(head)
     if plan.saves_hidden:
-        for each, name in zip(heads, _GATHERED, strict=False):
-            each.gathered.resume(getattr(saved, name))
-        return chunks, False
-    if plan.saved_cols == widest_shard(config):  # Only wgrad and the entropy's gradient need X.
-        heads = [head] * (config.weight_requires_grad or (config.entropy and config.returns_stats))
-    return with_hidden(chunks, [each.gathered for each in heads]), bool(chunks and heads)
+        for name, each in heads.items():
+            each.gathered.use_saved(getattr(saved, name))
+    elif plan.saved_cols < widest_shard(config):
+        return gather_each(chunks, [each.gathered for each in heads.values()]), bool(chunks)
+    elif config.weight_requires_grad or (config.entropy and config.returns_stats):
+        return gather_each(chunks, [head.gathered]), bool(chunks)  # for wgrad, or `_fix_dlogits`
+    return chunks, False
 
 
 def _finish_forward(batch: Batch, num_rows: int, stats: SoftmaxStats, saved: Saved) -> None:

@@ -8,6 +8,7 @@ reduce-scatter have equal pieces. The tokens are compacted within each chunk.
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -22,48 +23,50 @@ from vp_xent.distributed import collectives
 from vp_xent.kernels.api import IndexedRows, Tokens
 from vp_xent.kernels.logit_math import row_absmax
 
-# Forward leaves each chunk's count of valid tokens under the labels, so backward need not wait.
-_known_counts = WeakTensorKeyDictionary()
+# Maps a call's `Tokens.labels` to each chunk's count of valid tokens, so backward need not wait.
+_valid_by_chunk = WeakTensorKeyDictionary()
 
 
 class Windows(NamedTuple):
-    """Cuts each rank's `local_tokens` into windows of `step`. Only the last may be shorter."""
+    """Cuts each rank's `local_tokens` into windows of `length`. Only the last may be shorter."""
 
     ranks: int
     local_tokens: int
-    step: int
+    length: int
 
     @classmethod
     def of(cls, num_tokens: int, ranks: int, chunk_size: int) -> "Windows":
-        step = max(min(chunk_size, num_tokens) // ranks, 1)
-        if chunk_size < num_tokens and step > 8:
-            step -= step % 8  # All chunks are then aligned alike, and share their compiled kernels.
-        return cls(ranks, num_tokens // ranks, step)
+        length = max(min(chunk_size, num_tokens) // ranks, 1)
+        if chunk_size < num_tokens and length > 8:
+            length -= length % 8  # The chunks are then aligned alike, and share compiled kernels.
+        return cls(ranks, num_tokens // ranks, length)
 
     @property
     def is_whole(self) -> bool:
-        return self.step >= self.local_tokens
+        """Say whether one window takes all tokens."""
+        return self.length >= self.local_tokens
 
     def reorder(self, tokens: Tokens) -> Tokens:
         """Sort a call's compacted tokens by chunk. Each chunk keeps its valid tokens first."""
         if self.is_whole:
             return tokens
-        order = (tokens.positions % self.local_tokens // self.step).argsort(stable=True)
-        everyone = torch.full_like(tokens.num_valid, tokens.size)  # The GEMM may skip no last rows.
+        order = (tokens.positions % self.local_tokens // self.length).argsort(stable=True)
+        # The forward GEMM skips the rows from `num_valid` on, but now some of those are valid.
+        everyone = torch.full_like(tokens.num_valid, tokens.size)
         return tokens._replace(
             positions=tokens.positions[order], labels=tokens.labels[order], num_valid=everyone
         )
 
     def chunks(self, tokens: Tokens, num_valid: int, in_forward: bool) -> list[Tokens]:
         """Return the valid rows of each chunk that has any."""
-        size = self.ranks * self.step
+        size = self.ranks * self.length
         if self.is_whole or num_valid == tokens.size:
             return [tokens.chunk(rows.start, rows.stop) for rows in spans(0, num_valid, size)]
-        if (counts := _known_counts.get(tokens.labels)) is None:
+        if (counts := _valid_by_chunk.get(tokens.labels)) is None:
             counts = F.pad(tokens.labels >= 0, (0, -tokens.size % size)).view(-1, size).sum(1)
             counts = counts.tolist()
         if in_forward:
-            _known_counts[tokens.labels] = counts
+            _valid_by_chunk[tokens.labels] = counts
         chunks, skipped = [], 0
         for index, count in enumerate(counts):
             if count:
@@ -74,16 +77,17 @@ class Windows(NamedTuple):
 
     def window_of(self, tokens: Tokens) -> slice:
         """Return the part of each rank's tokens that the chunk of these `tokens` takes."""
-        start = tokens.first_row // (self.ranks * self.step) * self.step
-        return slice(start, min(start + self.step, self.local_tokens))
+        start = tokens.first_row // (self.ranks * self.length) * self.length
+        return slice(start, min(start + self.length, self.local_tokens))
 
     def rows_in_message(self, tokens: Tokens, extra_rows: int = 0) -> Tensor:
         """Return each token's row in its chunk's [ranks * (window + extra_rows), H], [n]."""
         window = self.window_of(tokens)
-        shift = window.stop - window.start + extra_rows - self.local_tokens  # for each lower rank
-        if not shift and not window.start:
+        # A rank's piece has this many rows more than it has tokens, which moves all later ranks'.
+        surplus = window.stop - window.start + extra_rows - self.local_tokens
+        if not surplus and not window.start:
             return tokens.positions
-        rows = tokens.positions.add(tokens.positions // self.local_tokens, alpha=shift)
+        rows = tokens.positions.add(tokens.positions // self.local_tokens, alpha=surplus)
         return rows.sub_(window.start) if window.start else rows
 
 
@@ -96,7 +100,7 @@ class GatheredHidden:
         self._hidden, self._dtype, self._windows, self._group = hidden, dtype, windows, group
         self.saved: Tensor | None = None  # A step of one chunk gathers into this, for backward.
         self._arriving: tuple[Tensor, Work] | None = None
-        self._present: Tensor | None = None
+        self._present: Tensor | None = None  # [ranks, window, H]
 
     def start(self, tokens: Tokens) -> None:
         """Start the all-gather for the chunk of these `tokens`."""
@@ -108,7 +112,7 @@ class GatheredHidden:
         hidden = hidden.to(self._dtype)
         self._arriving = collectives.all_gather_async(hidden, self._group, self.saved)
 
-    def resume(self, saved: Tensor) -> None:
+    def use_saved(self, saved: Tensor) -> None:
         """In backward, take what the forward of a single chunk has gathered."""
         self._present = self.saved = saved
 
@@ -123,14 +127,15 @@ class GatheredHidden:
         matrix = self._present.view(-1, self._hidden.shape[-1])
         return IndexedRows(matrix, self._windows.rows_in_message(tokens))
 
-    def row_absmax(self) -> Tensor:
+    @cached_property
+    def peaks(self) -> Tensor:
         """Return the largest magnitude in each of all ranks' hidden states, [N]."""
         if self.saved is not None:
             return row_absmax(self.saved).flatten()
         return collectives.all_gather(row_absmax(self._hidden), self._group).flatten()
 
 
-def with_hidden(chunks: list[Tokens], sources: list[GatheredHidden]) -> Iterator[Tokens]:
+def gather_each(chunks: list[Tokens], sources: list[GatheredHidden]) -> Iterator[Tokens]:
     """Yield each chunk once its hidden states are gathered, and the next one's are under way."""
     for present, following in pairwise([None, *chunks, None]):
         for source in sources:

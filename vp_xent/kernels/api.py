@@ -95,7 +95,8 @@ class Tokens(NamedTuple):
     logit_scale: Tensor | None = None  # [n]: see `Epilogue`
     picked_ids: Tensor | None = None  # [n, 1 + K] int64: the label, then the candidates, or -1
     mean_divisor: Tensor | None = None  # 0-d, from `compact_tokens` only: max(num_valid, 1)
-    skipped: int = 0  # the ignored rows before these. Only sequence mode has any.
+    # Sequence mode leaves ignored rows between its chunks. So many of those come before these rows.
+    skipped: int = 0
 
     def chunk(self, start: int, stop: int) -> "Tokens":
         if start == 0 and stop >= self.size:
@@ -119,6 +120,11 @@ class Tokens(NamedTuple):
     @property
     def rows(self) -> slice:
         return slice(self.first_row, self.first_row + self.size)
+
+    @property
+    def is_first(self) -> bool:
+        """Say whether no valid token comes before these."""
+        return self.first_row == self.skipped
 
     @property
     def ids(self) -> Tensor:

@@ -65,7 +65,7 @@ def gemm_and_downcast(
         if 4 * out.numel() <= scratch:
             out.copy_(torch.mm(a, b, out_dtype=torch.float32))  # one strip, in fewer calls
             return
-        scratch *= 2  # No operand goes through tiles, so a strip may take their half too.
+        scratch *= 2  # The half that `gemm` would need to copy operands is free for the strip.
     for rows, strip in gemm_in_strips(a, b, scratch, scale):
         out[rows] = strip
 

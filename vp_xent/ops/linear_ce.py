@@ -280,7 +280,10 @@ def _saved_for_this_pass(
 
 
 class _FirstHalf(NamedTuple):
-    """Holds the `dlogits` for these `grads`. Saved-tensor hooks would unpack `exp_logits`."""
+    """Holds the `dlogits` that a first pass has made for these `grads`.
+
+    They are kept here, because a saved-tensor hook would hand the second pass a fresh `exp_logits`.
+    """
 
     saved: Saved
     grads: Results

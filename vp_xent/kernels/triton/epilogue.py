@@ -33,7 +33,7 @@ class EpilogueArgs(NamedTuple):
     bias: Any = None
     num_valid: Any = None
     SMALL_CAP: Any = None  # See `Epilogue`.
-    STORES_LOGITS: Any = None  # The tile to store is the logits, which then have no pointer here.
+    STORES_LOGITS: Any = None  # `store` gets the logits themselves, and `logits` is None.
     # Forward reads the first of these, and writes the others: see `TileStats`.
     max_estimate: Any = None
     tile_max: Any = None

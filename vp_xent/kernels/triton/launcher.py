@@ -57,7 +57,7 @@ def gemm_config(major: int, dtype: torch.dtype) -> GemmConfig:
 def persistent_programs(tiles: int, device: torch.device, shares_sms: bool) -> int:
     """Return one program for each SM, or more and shorter ones if NCCL needs some of the SMs.
 
-    A program's tiles are fixed. If it had to wait for its SM, the whole GEMM would end as late.
+    A program's tiles are fixed, so a long program that waited for its SM would delay the GEMM.
     """
     return max(min(tiles, gpu_of(device).num_sms), tiles // _TILES_WHEN_SHARING * shares_sms)
 
