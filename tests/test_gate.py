@@ -13,7 +13,7 @@ from vp_xent.kernels import drift, selection
 
 pytestmark = pytest.mark.quick
 
-ONLY_ON_HOPPER = {
+ONLY_ON_HOPPER = {"_add_block_scaled_kernel"} | {
     f"_{x}_kernel" for x in ("gluon_forward_gemm", "gluon_dgrad", "gluon_wgrad", "wgrad")
 }
 
@@ -59,7 +59,10 @@ CASES = {
     "float16": (fused("in_forward", FP16), ""),
     "float32": (fused("chunked", FP32), "forward_gemm fix_dlogits"),
     "options": (fused("saved", bias=RANDOM, softcap=30.0, z_loss=0.01), "bias_grad"),
-    "smoothing": (fused("in_forward", label_smoothing=0.1, weight_grad_buffer=RANDOM), ""),
+    "smoothing": (
+        fused("in_forward", label_smoothing=0.1, weight_grad_buffer=RANDOM),
+        "add_block_scaled",
+    ),
     "statistics": (fused("saved", BF16, DIFFERENTIABLE, **STATS), ""),
     "metrics": (fused("saved", BF16, ("logprob",), entropy=True, **LOGGED), ""),
     "token loss": (fused("in_forward", BF16, DIFFERENTIABLE, objective=True, entropy=True), ""),

@@ -9,6 +9,7 @@ import torch
 import vp_xent
 from tests.harness import BF16, each
 from vp_xent import planner
+from vp_xent.cli.forecast import forecast
 from vp_xent.planner import GIB, MIB, Plan, Problem, cost, default_budget, make_plan, memory
 
 LARGE = Problem(
@@ -178,3 +179,11 @@ def test_recomputed_blocks_cover_the_classes_and_borrow_only_unwritten_rows():
         wide = [x for x in blocks if x.stop - x.start > 512]
         assert bool(wide) == (rows is not None and classes > 700)
         assert all((x.stop - x.start + 63) // 64 * 64 * rows <= x.start for x in wide)
+
+
+@each("reduction", "mean", "none")
+def test_sequence_mode_keeps_a_budget_that_all_tokens_hidden_states_would_break(reduction):
+    options = {"hidden_mode": "sequence", "reduction": reduction, "budget": GIB // 2}
+    step = forecast(131072, 4096, 128256, 8, **options)  # The hidden states alone take 1 GiB.
+    assert step.memory <= GIB // 2
+    assert max(message.size for message in step.messages) < GIB // 4

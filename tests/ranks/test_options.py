@@ -10,9 +10,7 @@ from tests.cases import LOGGED, Case, check_case, own_rows
 from tests.harness import BF16, FP16, draw, each, error, exact, fused, leaf, scheduled, with_logits
 from tests.ranks.test_loss import check_sharded, uneven
 from tests.recipes import RECIPES, check_recipe
-from tests.test_memory import measure
 from vp_xent import VocabShard, reference
-from vp_xent.planner import MIB
 
 
 def test_smoothing_is_over_the_whole_vocabulary(world, backend):
@@ -70,14 +68,6 @@ def test_a_frozen_heads_statistics_with_the_gradient_in_forward(world, names, mo
     rows, frozen = [600, 40, 0, 20][: world.size], (True, False, False)
     with scheduled("in_forward"):
         check_case(Case((3, 72), 64, rows, sum(rows), BF16, options, names, frozen), world.group)
-
-
-@each("reduction", "mean", "none")
-def test_the_budget_holds_in_sequence_mode(world, reduction):
-    shard, (hidden, weight, target) = uneven(world, 4200), draw(1536, 256, 4200, BF16, ignored=0.02)
-    inputs = leaf(hidden.chunk(world.size)[world.rank]), own_rows(weight, shard), target
-    options = {"shard": shard, "hidden_mode": "sequence", "reduction": reduction}
-    assert measure(*inputs, **options, memory_budget=14 * MIB)[1] <= 14 * MIB
 
 
 def test_sequence_mode_compiles_to_one_graph(world):

@@ -73,9 +73,12 @@ def test_ranks_that_gather_for_different_calls_get_no_weight_gradient(several, s
         vp_xent.linear_cross_entropy(own, weight, target, **options)
 
 
-@each("call", "mean", "none")
-def test_the_budget_holds_where_all_tokens_hidden_states_would_break_it(world, call):
-    hidden, weight, target = draw(6144, 512, 96, BF16, ignored=0.02)  # 6 MiB, and 12 for dX
+@pytest.mark.gpu  # gloo's own threads free the messages, where the profiler does not see that.
+@each("reduction", "mean", "none")
+@pytest.mark.parametrize(("shape", "mib"), [((6144, 512, 96), 6), ((1536, 256, 4200), 8)])
+def test_the_budget_holds(world, reduction, shape, mib):
+    """In the first shape, all tokens' hidden states and dX would take three times the budget."""
+    hidden, weight, target = draw(*shape, BF16, ignored=0.02)
     *inputs, shard = own_part(world, hidden, weight)
-    options = {"shard": shard, "hidden_mode": "sequence", "memory_budget": 6 * MIB}
-    assert measure(*inputs, target, reduction=call, **options)[1] <= 6 * MIB
+    options = {"shard": shard, "hidden_mode": "sequence", "memory_budget": mib * MIB}
+    assert measure(*inputs, target, reduction=reduction, **options)[1] <= mib * MIB
