@@ -135,11 +135,13 @@ def main(capability, chosen):
     bias, weights = harness.leaf(torch.zeros(1301, dtype=BF16)), torch.ones(1301)
     on_tokens = {"class_weight": weights, "softcap": 30, "label_smoothing": 0.1}
     options = on_tokens | {"bias": bias}
+    buffered = {"weight_grad_buffer": torch.zeros(1301, 64), "softcap": 30}
     statistics = {"top_k": 5, "candidates": 3, "is_top1": True}
     statistics |= {"mean_logit": True, "log_sum_sq_prob": True}
     cases = {
         "recomputed": partial(step, dtype=BF16, schedule="recomputed"),
         "in_forward": partial(step, dtype=BF16, schedule="in_forward"),
+        "a buffer and a cap": partial(step, dtype=BF16, schedule="in_forward", **buffered),
         "without Gluon": partial(portably, dtype=BF16, schedule="in_forward"),
         "drift": drift_kernels,
         "float16": partial(step, dtype=FP16, schedule="saved"),

@@ -23,7 +23,7 @@ PASSES.add("_sweep_logits_kernel")
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
 WITHOUT_TMA = "odd width", "transposed"
 REACH_EVERY_KERNEL = "in_forward", "without Gluon", "transposed", "every option", "drift", "logits"
-REACH_EVERY_KERNEL += ("portable statistics", "forward KL")
+REACH_EVERY_KERNEL += ("portable statistics", "forward KL", "a buffer and a cap")
 
 
 @each("capability", slow(80), 90, slow(100))

@@ -15,7 +15,7 @@ from vp_xent.kernels.triton import gemm
 from vp_xent.kernels.triton.common import grouped_tile
 from vp_xent.kernels.triton.epilogue import EpilogueArgs, epilogue, load_row_inputs
 from vp_xent.kernels.triton.gemm import GROUP_M
-from vp_xent.kernels.triton.launcher import launch, persistent_programs, suits_tma
+from vp_xent.kernels.triton.launcher import gpu_of, launch, persistent_programs, suits_tma
 
 LAYOUT = gl.constexpr("NT")
 _HALF_N, _YES = gl.constexpr(BLOCK_N.value // 2), gl.constexpr(True)
@@ -94,7 +94,7 @@ def launch_gemm(
         args = args._replace(logits=None, STORES_LOGITS=_YES)
     launch(
         _gluon_forward_gemm_kernel,
-        persistent_programs(tiles, x.device, block.shares_sms),
+        persistent_programs(tiles, gpu_of(x.device), block.shares_sms),
         pipeline.descriptor(x, HALF_M, BLOCK_K),
         pipeline.descriptor(weight, BLOCK_N, BLOCK_K),
         None if out is None else pipeline.descriptor(out, HALF_M, out_cols),

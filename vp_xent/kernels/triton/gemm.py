@@ -147,7 +147,7 @@ def launch_gemm(
     describe, tiles = TensorDescriptor.from_tensor, ceil_div(n, block_m) * ceil_div(width, block_n)
     launch(
         _forward_gemm_kernel,
-        persistent_programs(tiles, x.device, block.shares_sms),
+        persistent_programs(tiles, gpu, block.shares_sms),
         describe(x, [block_m, block_k]) if tma else x,
         describe(weight, [block_n, block_k]) if tma else weight,
         describe(out, [block_m, block_n]) if tma and out is not None else out,

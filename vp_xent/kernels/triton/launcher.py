@@ -54,12 +54,12 @@ def gemm_config(major: int, dtype: torch.dtype) -> GemmConfig:
     return LARGEST_TILES if major in LARGE_SMEM else GemmConfig(128, 128, 32, num_stages=4)
 
 
-def persistent_programs(tiles: int, device: torch.device, shares_sms: bool) -> int:
+def persistent_programs(tiles: int, gpu: Gpu, shares_sms: bool) -> int:
     """Return one program for each SM, or more and shorter ones if NCCL needs some of the SMs.
 
     A program's tiles are fixed, so a long program that waited for its SM would delay the GEMM.
     """
-    return max(min(tiles, gpu_of(device).num_sms), tiles // _TILES_WHEN_SHARING * shares_sms)
+    return max(min(tiles, gpu.num_sms), tiles // _TILES_WHEN_SHARING * shares_sms)
 
 
 def suits_tma(matrix: Tensor) -> bool:
