@@ -1,5 +1,6 @@
 """These tests check what only a GPU can show."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -119,10 +120,10 @@ def test_a_profilers_hook_sees_every_launch():
 
 
 def test_the_tiles_and_loads_of_a_gpu_without_tma(schedule, monkeypatch):
-    from vp_xent.kernels.triton import gemm, launcher, prologue, rows
+    from vp_xent.kernels.triton import gemm, launcher, lse, prologue, rows
 
     monkeypatch.setattr(selection, "_gluon_runs", lambda device: False)
-    for module in gemm, prologue, rows:
+    for module in gemm, lse, prologue, rows:
         monkeypatch.setattr(module, "gpu_of", lambda device: launcher.Gpu(8, 20))
     check(*draw(700, 256, 3001, BF16, spread=15))
 
@@ -304,6 +305,7 @@ def test_a_call_works_after_the_gpu_has_run_out_of_memory():
         torch.cuda.get_device_properties(0).total_memory // 2**20
     )  # exp_logits would fill it twice
     many = leaf(hidden[:1].expand(tokens, 64)), weight, target[:1].expand(tokens)
+    gc.collect()  # of what earlier tests have left
     want, before = fused(hidden, weight, target), torch.cuda.memory_allocated()
     with pytest.raises(torch.OutOfMemoryError):
         fused(*many, memory_budget=float("inf"))

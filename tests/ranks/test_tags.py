@@ -49,7 +49,8 @@ def folder(world):
     names = [tempfile.mkdtemp() if world.rank == 0 else None]
     dist.broadcast_object_list(names, group=world.group, device=world.device)
     yield names[0]
-    dist.all_reduce(torch.zeros(1, device=world.device), group=world.group)
+    dist.all_reduce(done := torch.zeros(1, device=world.device), group=world.group)
+    done.item()  # NCCL returns before the other ranks have arrived.
     if world.rank == 0:
         shutil.rmtree(names[0])
 
@@ -302,8 +303,8 @@ def test_a_loss_finds_the_shard_of_a_derived_weight(world, name, where):
 
 def test_a_whole_head_on_a_sharded_embedding_stays_whole(world):
     """This holds even if it is made from the embedding's output."""
-    model = Model(32, world.group, world.device)
-    ids = torch.arange(32, device=world.device)
+    model = Model(36, world.group, world.device)  # 1 to 4 ranks get equal shards.
+    ids = torch.arange(36, device=world.device)
     hidden, _, target = draw(9, 64, 4, ignored=0)
     for function in linear_cross_entropy, torch.compile(linear_cross_entropy, backend="aot_eager"):
         if world.size > 1:  # With the shape of the embedding's shard, it could be either.
