@@ -288,8 +288,10 @@ def finalize_lse(
     exp_logits, block_m, block_n = stored.exp_logits, 128 if tiles is None else _REDUCED_ROWS, 0
     maxima = stored.tile_maxima if tiles is None else tiles.tile_max
     width = 0 if exp_logits is None else exp_logits.shape[1]
-    if exp_logits is not None:
+    # A rank with an empty shard has no `exp_logits`, but must add in the same order as the others.
+    if exp_logits is not None or (extra_stats is None and len(all_stats) > 1):
         block_m = FIXED_ROWS
+    if exp_logits is not None:
         block_n = gemm_config(gpu_of(exp_logits.device).major, exp_logits.dtype).block_n
     launch(
         _finalize_lse_kernel,
