@@ -49,6 +49,7 @@ from benchmarking.problem import (
 )
 from benchmarking.report import FLOOR, Report, draw
 from vp_xent.cli.usage import Parser, complain, number, positive_int, read_bytes
+from vp_xent.config import MAX_TOP_K
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -179,7 +180,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     if options:
         settings = replace(flags.settings, options=options)
         try:
-            flags.problem(Shape("", 2, 1, 32), settings, torch.device("cpu"), None).ours()
+            flags.problem(Shape("", 2, 1, MAX_TOP_K), settings, torch.device("cpu"), None).ours()
         except (TypeError, ValueError) as error:
             parser.error(f"argument --option: {error}")
     return flags

@@ -65,6 +65,11 @@ def test_the_step_and_its_reference_take_the_same_options(run, flags, results):
     assert max(rows["vp_xent"]["errors"].values()) < 2e-5
 
 
+def test_a_large_top_k_is_judged_by_the_shape_that_is_measured(run):
+    rows = run("--no-grad", "--option=top_k=256", shape="8,8,300")
+    assert rows["vp_xent"]["errors"]["loss"] < 2e-5
+
+
 def test_each_budget_gets_a_row_and_a_point_on_one_line(run, tmp_path):
     rows = run("--peers=vp_xent", "--budgets=1MiB,2GiB")
     assert [row.get("budget_gib") for row in rows.values()] == [None, None, 2**-10, 2]
