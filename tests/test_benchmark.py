@@ -74,6 +74,7 @@ def test_each_budget_gets_a_row_and_a_point_on_one_line(run, tmp_path):
     rows = run("--peers=vp_xent", "--budgets=1MiB,2GiB")
     assert [row.get("budget_gib") for row in rows.values()] == [None, None, 2**-10, 2]
     assert rows["vp_xent 1MiB"]["errors"]["dX"] < 4.5e-3
+    pytest.importorskip("matplotlib")
     record = saved(tmp_path)
     record["rows"] = [row | {"gib": 0.5} for row in record["rows"][1:]]
     (tmp_path / "saved.json").write_text(json.dumps(record))
