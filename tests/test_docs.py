@@ -107,7 +107,7 @@ def test_every_relative_link_resolves():
 if __name__ == "__main__":
     # The training page imports this. After `init_process_group`, that would bind the group for good
     # to the default arguments in `torch.distributed.nn`.
-    import torch.distributed.checkpoint  # noqa: F401
+    import torch.distributed.checkpoint
 
     dist.init_process_group("gloo")
     check_the_method()

@@ -12,7 +12,7 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.nn.parallel import DistributedDataParallel
 
 import vp_xent
-from tests.harness import BF16, DEVICE, FP32, cannot_take, draw, each, error, leaf
+from tests.harness import BF16, DEVICE, FP32, cannot_take, draw, each, error, leaf, scheduled
 from tests.ranks.test_errors import raises_everywhere
 from tests.subjects import Subject
 from vp_xent.distributed import collectives
@@ -140,8 +140,71 @@ def test_backward_at_another_scale(several, name, mode):
         vp_xent.clip_grad_norm_(subject.weight, 1.0)
 
 
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        pytest.param("loss", "replicated", marks=pytest.mark.quick),
+        ("loss", "sequence"),
+        ("distillation", "replicated"),
+    ],
+)
+def test_gradient_in_forward_at_another_scale(several, name, mode):
+    """Its backward sends nothing, so each rank gets the exact gradients for its own scale."""
+    subject, hidden, target = subject_of(several, name, mode, hidden_mode=mode)
+    with scheduled("in_forward"):
+        _, want, _ = subject.step(hidden, target)  # This scales the loss by 100.
+        hidden, loss = leaf(hidden), lambda: subject.function(hidden, target)
+        ((1 + 0.004 * (several.rank % 2)) * loss()).backward()
+        hidden.grad = None
+        (2**several.rank * loss()).backward()
+    assert error(hidden.grad, want * 2**several.rank / 100) < 1e-5
+    with raises_everywhere(several, RuntimeError, "earlier backward.*ShardedGradScaler"):
+        vp_xent.clip_grad_norm_(subject.weight, 1.0)
+
+
+WITHOUT_A_SUM_OF_DX = {
+    "logits": ("logits", {}, True),
+    "partial": ("loss", {"hidden_mode": "partial"}, True),
+    "partial statistics": ("stats", {"hidden_mode": "partial"}, True),
+    "a frozen body": ("loss", {}, False),
+}
+
+
+@each("case", *WITHOUT_A_SUM_OF_DX)
+@each("scale", 1e-30, 1.0, 1e30)
+def test_a_backward_without_a_sum_of_dx_at_another_scale(several, case, scale):
+    name, options, trains_body = WITHOUT_A_SUM_OF_DX[case]
+    subject, hidden, target = subject_of(several, name, **options)
+    hidden = hidden.detach().requires_grad_(trains_body)
+    (scale * subject.function(hidden, target)).backward()
+    (scale * 1.1**several.rank * subject.function(hidden, target)).backward()
+    with raises_everywhere(several, RuntimeError, "earlier backward.*different grad_outputs"):
+        subject.function(hidden, target)
+
+
+def test_what_may_differ_in_a_backward_that_sends_nothing(several):
+    """That is the order, an ignored token's `grad_output`, and a pass that one rank runs alone."""
+    subject = Subject("logits", several.group, FP32, reduction="none")
+    hidden, target = subject.batch(24, ignored=0.5)
+    _, _, want = subject.step(hidden, target, lambda *batch: subject.function(*batch).sum())
+    subject.weight.grad = None
+    losses = [(scale, subject.function(hidden, target)) for scale in (1.0, 99.0)]
+    for scale, loss in losses[:: -1 if several.rank == 1 else 1]:
+        loss.backward(torch.where(target < 0, 1e3 * several.rank, scale))
+    assert error(subject.weight.grad, want) < 1e-5
+
+    for everyone_follows in True, False:
+        loss = subject.function(hidden, target).sum()
+        if several.rank == 0:
+            torch.autograd.grad(loss, subject.weight, retain_graph=True)
+        if everyone_follows:
+            loss.backward()
+    assert subject.function(hidden, target).isfinite().all()
+
+
 @each("sharded", False, True)
-def test_a_grad_scaler_after_an_overflow_on_one_rank(several, sharded):
+@cannot_take("recomputed", "chunked")
+def test_a_grad_scaler_after_an_overflow_on_one_rank(several, schedule, sharded):
     model = Model(several.group)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     scaler = ShardedGradScaler(DEVICE) if sharded else torch.amp.GradScaler(DEVICE)

@@ -1,5 +1,6 @@
 """The tokens of one call: their compaction, their options, and the header that opens the call."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
 import torch
@@ -26,7 +27,7 @@ class Batch:
     ) -> None:
         self.targets, self.config, self.backend = targets, config, backend
         self.num_tokens, self.acc_dtype = tokens.size, acc_dtype_of(config.dtype)
-        self.group = collectives.resolve(config.group) if config.group else None
+        self.group = collectives.resolve(config.group)
         self.num_ranks = len(config.bounds) - 1
         # These are this rank's real classes. Its padding is never read.
         self.vocab_start = min(config.bounds[config.rank], config.vocab_size)
@@ -84,6 +85,24 @@ class Batch:
         values.view(rows.shape).index_copy_(0, self.tokens.positions, rows)
         return values
 
+    def flat_grad_output(self, tokens: Tokens, grads: Iterable[Tensor | None]) -> Tensor | None:
+        """Return what the ranks compare: a scalar's gradient, or else all results', [n, values].
+
+        An ignored token's gradient may be anything, so it counts as 0.
+        """
+        given = [each for each in grads if each is not None]
+        if not given or (len(given) == 1 and not given[0].dim()):
+            return given[0] if given else None
+        by_token = [self.compact(each, tokens).unsqueeze(-1).flatten(1) for each in given]
+        return torch.cat(by_token, 1).masked_fill_(tokens.labels[:, None] < 0, 0)
+
+    def compare_in_next_call(self, grads: Iterable[Tensor | None]) -> None:
+        """Have the next call check that all ranks got these `grads`, where no stamp can show it."""
+        if self.group is None or not self.config.host_sync:
+            return
+        if (flat := self.flat_grad_output(self.tokens, grads)) is not None:
+            rank_check.compare_in_next_call(flat, self.group)
+
 
 def _has_small_cap(targets: Targets, config: LossConfig) -> bool:
     """Say whether a shorter tanh will do, whose error does not shrink for a logit near 0.
@@ -106,7 +125,7 @@ def begin_batch(
 ) -> tuple[Batch, Header]:
     """Compact the tokens, and send the call's header. The caller must wait for that header."""
     target = targets.target.contiguous()
-    device, group = target.device, collectives.resolve(config.group) if config.group else None
+    device, group = target.device, collectives.resolve(config.group)
     backend = running_backend(config.backend, device, group, config.requires_triton, scratch)
     signature = None if group is None else signature_of(config, shapes)
     header = Header(
@@ -176,7 +195,7 @@ def resume_batch(
     targets: Targets, config: LossConfig, saved: _SavedTokens, scratch: int = 0
 ) -> Batch:
     """Return the batch again in backward, from the tokens that forward saved."""
-    group, labels = collectives.resolve(config.group) if config.group else None, saved.labels
+    group, labels = collectives.resolve(config.group), saved.labels
     backend = running_backend(config.backend, labels.device, group, config.requires_triton, scratch)
     tokens = Tokens(saved.positions, labels, saved.num_valid, size=labels.shape[0])
     return Batch(targets, config, backend, tokens)

@@ -123,7 +123,7 @@ def backward_and_recompute(
     dx, grad_weight = None, None
     dw: WgradAccumulator | None = None
     if config.hidden_requires_grad:
-        stamped = None if saved.headers is None else _flat_grad_output(batch, used, grad_outputs)
+        stamped = None if saved.headers is None else batch.flat_grad_output(used, grad_outputs)
         dx = DgradReducer(head, saved.headers, stamped, saved.grad_hidden)
     scale = wgrad_scale(head, used, row_scale) if head.fp16_shift else None
     if buffer is not None:
@@ -239,7 +239,7 @@ def backward_of_frozen_stats(
     )
     if batch.group is not None and saved.headers is not None:
         # Only a recomputation sums dX. The ranks first compare stamps, so that none sums it alone.
-        stamped = _flat_grad_output(batch, batch.tokens, grad_outputs)
+        stamped = batch.flat_grad_output(batch.tokens, grad_outputs)
         number, host_sync = call_number(saved.headers), batch.config.host_sync
         vote = batch.empty().fill_(recomputes)
         agree = stamped_all_reduce(vote, number, stamped, batch.group, host_sync)
@@ -391,15 +391,6 @@ def _rows_of_compiled_forward(batch: Batch, count: Tensor, divisor: Tensor) -> t
         return batch.num_tokens, torch.where(count == batch.num_tokens, divisor, torch.nan)
     known = _known_counts.get(count)
     return int(count) if known is None else known, divisor
-
-
-def _flat_grad_output(batch: Batch, tokens: Tokens, grad_outputs: Results) -> Tensor | None:
-    """Return the valid tokens' gradients of all results in one contiguous tensor, for the stamp."""
-    given = [each for each in grad_outputs if each is not None]
-    if not given or (len(given) == 1 and not given[0].dim()):
-        return given[0] if given else None
-    by_token = [batch.compact(each, tokens).unsqueeze(-1).flatten(1) for each in given]
-    return torch.cat(by_token, 1).masked_fill_(tokens.labels[:, None] < 0, 0)
 
 
 def _accumulator_in(head: Head, saved: Saved) -> WgradAccumulator | None:

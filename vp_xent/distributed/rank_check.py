@@ -7,6 +7,9 @@ So every rank sees any mismatch before a collective whose size could differ.
 
 The host waits for the headers once in each call, and also learns the count of valid tokens that
 way. A call that may not wait checks them on the device instead, and gives NaN.
+
+Backward has no header, so its sum of dX carries a stamp. A backward without such a sum leaves the
+norm of its `grad_output` for the next call's header.
 """
 
 import itertools
@@ -26,10 +29,11 @@ from vp_xent.kernels import drift
 from vp_xent.kernels.api import IndexedRows
 from vp_xent.kernels.checksums import checksum
 
-# These are a header's int64 fields. `summarize_ids` gives the first four, and each checksum takes
-# two. _DIGEST packs the digest, whether the rank waits, and the call's number in its lowest bits.
+# These are a header's int64 fields. `summarize_ids` gives the first four, and each of up to four
+# checksums takes two. _DIGEST packs the digest, whether the rank waits, and the call's number in
+# its lowest bits.
 _COUNT, _LOWEST, _HIGHEST, _IDS_CHECKSUM, _CHECKSUMS = range(5)
-_VOTE, _DIGEST, _TEACHER_SKETCH = 14, 15, 16
+_NUM_GRAD_NORMS, _GRAD_NORM_SUM, _VOTE, _DIGEST, _TEACHER_SKETCH = range(12, 17)
 _SKETCH = _TEACHER_SKETCH + drift.SAMPLED_TOKENS
 _SKETCH_OF = {"hidden": _SKETCH, "teacher.hidden": _TEACHER_SKETCH}
 NUM_FIELDS = _SKETCH + drift.SKETCH_SIZE // 2
@@ -42,6 +46,8 @@ _SAME_TOKENS = (
 _call_numbers = itertools.cycle(range(drift.CALL_NUMBERS))
 # For each group, these are the verdicts of backward that are on their way to the host.
 _verdicts: WeakKeyDictionary[ProcessGroup, list["_HostCopy"]] = WeakKeyDictionary()
+# For each group, these are the norms of `grad_output` in the backward passes that had no stamp.
+_grad_norms: WeakKeyDictionary[ProcessGroup, list["_HostCopy"]] = WeakKeyDictionary()
 
 
 class _Checksum(NamedTuple):
@@ -73,7 +79,7 @@ class Header:
         self._ids_name, self._vocab_size = ids_name, vocab_size
         self._checksums: list[_Checksum] = []
         self._sketched: list[str] = []  # the hidden states
-        self._has_weight = self._has_vote = False
+        self._has_weight = self._has_vote = self._has_grad_norms = False
         self._copy: _HostCopy | None = None
 
     def add_checksum(
@@ -81,6 +87,7 @@ class Header:
     ) -> None:
         """Add (0, checksum of `values`), or (1, the bits of a value outside the `limits`)."""
         at, flat = _CHECKSUMS + 2 * len(self._checksums), values.flatten().double()
+        assert at < _NUM_GRAD_NORMS
         self._checksums.append(_Checksum(name, limits))
         bits, out = flat.view(torch.int64), self.fields[at : at + 2]
         if len(flat) == 1 and limits is not None:  # A scalar's own bits take far fewer launches.
@@ -117,6 +124,11 @@ class Header:
     def send(self) -> None:
         """Start the all-gather, and the copy of its result, `all_fields`, to the host."""
         group, fields = self._group, self.fields
+        if self.waits and group is not None and (norms := _grad_norms.pop(group, None)):
+            # These copies were queued before the header, for which this call waits anyway.
+            fields[_NUM_GRAD_NORMS].fill_(len(norms))
+            fields.view(torch.float64)[_GRAD_NORM_SUM].fill_(sum([each.read() for each in norms]))
+            self._has_grad_norms = True
         self.all_fields = fields[None] if group is None else collectives.all_gather(fields, group)
         self._copy = _HostCopy(self.all_fields) if self.waits else None
 
@@ -131,6 +143,8 @@ class Header:
         if self._group is not None and self._signature is not None:
             _require_same_signature(headers, self._signature, self._group, self.fields.device)
             self.votes = [header[_VOTE] for header in headers]
+        if self._has_grad_norms:
+            _require_same_grad_norms(headers)
         if self._ids_name:
             _require_same_ids(headers, self._ids_name, self._vocab_size)
             self.num_valid = headers[0][_COUNT]
@@ -225,6 +239,13 @@ def raise_in_next_call(verdict: Tensor, group: ProcessGroup, host_sync: bool) ->
         _verdicts.setdefault(group, []).append(_HostCopy(verdict))
 
 
+def compare_in_next_call(grad_output: Tensor, group: ProcessGroup) -> None:
+    """Have the group's next wait raise if the norm of `grad_output` differs between the ranks."""
+    if may_wait(grad_output.device):
+        norm = torch.linalg.vector_norm(grad_output, dtype=torch.float64)
+        _grad_norms.setdefault(group, []).append(_HostCopy(norm))
+
+
 class _HostCopy:
     """Copies a small tensor to the host, so that reading it waits for no work queued later."""
 
@@ -276,6 +297,15 @@ def _require_same_signature(
     raise ValueError("ranks disagree: they are out of step, in different collectives")
 
 
+def _require_same_grad_norms(headers: list[list[int]]) -> None:
+    # Without a collective, one rank may run a backward alone, as for a gradient that it logs.
+    if len({header[_NUM_GRAD_NORMS] for header in headers}) > 1:
+        return
+    norms = [_as_float(header[_GRAD_NORM_SUM]) for header in headers]
+    if max(norms) - min(norms) > 2 * drift.GRAD_TOLERANCE * max(norms):
+        raise RuntimeError(f"in an earlier backward, {drift.FAULTS[drift.OTHER_SCALE]}")
+
+
 def _require_same_ids(headers: list[list[int]], name: str, vocab_size: int) -> None:
     all_equal = all([header[:_CHECKSUMS] == headers[0][:_CHECKSUMS] for header in headers])
     for rank, header in enumerate(headers):
@@ -300,7 +330,7 @@ def _require_same_values(headers: list[list[int]], at: int, tensor: _Checksum) -
     all_equal = pairs.count(pairs[0]) == len(pairs)
     for rank, (is_bad, bits) in enumerate(pairs):
         if is_bad and tensor.limits is not None:
-            (value,), (least, most) = struct.unpack("d", struct.pack("q", bits)), tensor.limits
+            value, (least, most) = _as_float(bits), tensor.limits
             raise ValueError(
                 f"{tensor.name} holds {value:.9g}{'' if all_equal else f' on rank {rank}'}: "
                 f"it must lie from {least:.9g} to {most:.9g}"
@@ -336,6 +366,10 @@ def _require_distinct_shards(headers: list[list[int]]) -> None:
             "broadcasts overwrite the shards unless they run over data-parallel ranks only. To "
             "initialise the weight yourself, seed each rank differently or use reset_parameters()"
         )
+
+
+def _as_float(bits: int) -> float:
+    return float(struct.unpack("d", struct.pack("q", bits))[0])
 
 
 def _sketches(headers: list[list[int]], start: int = _SKETCH) -> Tensor:

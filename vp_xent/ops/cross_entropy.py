@@ -83,8 +83,9 @@ def cross_entropy_backward(
 ) -> Tensor:
     """Return the gradient of `logits`. Only a call that is not traced may work `in_place`."""
     out = logits.detach() if in_place else _new_gradient(logits, targets, config)
+    batch = resume_batch(targets, config, saved)
+    batch.compare_in_next_call([grad])
     if out.numel():
-        batch = resume_batch(targets, config, saved)
         tokens, stats = batch.tokens, SoftmaxStats(saved.row_stats, saved.extra_stats)
         coefs, row_scale = Loss(batch).dlogits(tokens, stats, Results(loss=grad), saved.divisor)
         rows = IndexedRows.of(out, tokens.positions)
