@@ -119,7 +119,7 @@ def test_under_a_cap_a_masked_class_has_the_lowest_logit(backend, schedule, give
     ("softcap", "temperature", "allowed"), [(50, 1, 2e-5), (1e4, 1, 2e-6), (50, 0.01, 2e-6)]
 )
 def test_logits_near_zero_keep_their_accuracy_under_any_cap(backend, softcap, temperature, allowed):
-    """Only a small cap takes the shorter tanh, whose error grows with the cap."""
+    """Only a small cap takes the faster tanh, whose error grows with the cap."""
     inputs = draw(64, 64, 5, BF16, spread=0.1 * temperature, ignored=0)
     options = {"softcap": softcap, "temperature": temperature, "reduction": "none"}
     got, want = fused(*inputs, backend=backend, **options)[0], exact(*inputs, **options)[0]

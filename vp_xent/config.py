@@ -1,7 +1,7 @@
 """Define the values that describe a call, and the size arithmetic that all layers share.
 
 A config's fields become the arguments of a custom operator, and the ranks must agree on them. So a
-new option needs only a new field.
+new field reaches the operators and the rank check without further code.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,7 @@ MAX_RANKS = 2**12
 ROW_ALIGNMENT = 64  # in elements; rows that start on a cache line suit both TMA and cuBLAS
 SCALE_BLOCK = 256  # the columns of a row that share one scale in the block-scaled accumulator
 FP16_SHIFT = 14  # float16 values are multiplied by 2**14, which puts 1 near the top of their range
-SWEEP_COPIES = 16  # of a row of logits, which the torch backend may hold in distillation
+SWEEP_COPIES = 16  # In distillation, the torch backend holds at most this many copies of a row.
 
 MAX_TOP_K = 1024
 
@@ -83,7 +83,7 @@ class DistillationLoss(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """Holds the differentiable inputs of a head, or their gradients."""
+    """Holds the differentiable inputs of a head."""
 
     hidden: Tensor  # [..., H]
     weight: Tensor  # [V, H]: this rank's rows
@@ -91,14 +91,17 @@ class Operands(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """Holds the tensors that get no gradient. Per-token options are shifted and in rank order."""
+    """Holds the tensors that get no gradient. Those of the tokens are in rank order.
+
+    `shift` has already moved `target` and `token_weight`.
+    """
 
     target: Tensor  # [...], int64
-    temperatures: Tensor | None  # [...]
-    token_weight: Tensor | None  # [...]
-    class_weight: Tensor | None  # [whole vocabulary]
-    normalizer: Tensor | None  # 0-d
-    candidates: Tensor | None  # [..., K], int64
+    temperatures: Tensor | None = None  # [...]
+    token_weight: Tensor | None = None  # [...]
+    class_weight: Tensor | None = None  # [whole vocabulary]
+    normalizer: Tensor | None = None  # 0-d
+    candidates: Tensor | None = None  # [..., K], int64
     teacher_hidden: Tensor | None = None  # These three are like the student's `Operands`.
     teacher_weight: Tensor | None = None
     teacher_bias: Tensor | None = None
@@ -164,11 +167,15 @@ class LossConfig(NamedTuple):
     @property
     def has_extra_stats(self) -> bool:
         """Say whether the result needs more of the logits than each token's cross-entropy."""
-        return self.reduction in (STATS, TOKEN_LOSS) or self.label_smoothing > 0 or self.z_loss > 0
+        return self.returns_stats or self.label_smoothing > 0 or self.z_loss > 0
 
     @property
     def requires_grad(self) -> bool:
         return self.hidden_requires_grad or self.weight_requires_grad or self.bias_requires_grad
+
+    def for_caches(self) -> "LossConfig":
+        """Drop the field that is new in each call, and which no plan or signature depends on."""
+        return self._replace(token_function=0) if self.token_function else self
 
 
 class Shapes(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -71,8 +71,8 @@ def linear_cross_entropy(
         shift: give each position the label and the `token_weight` of the next position.
         normalizer: a number or a 0-d tensor, such as the tokens of all micro-batches.
         token_weight: shaped like `target`, of either sign.
-        class_weight: `[V]` on every rank; `weight` in `F.cross_entropy`.
-        label_smoothing: as in `F.cross_entropy`, over all V classes.
+        class_weight: `[vocab_size]` on every rank; `weight` in `F.cross_entropy`.
+        label_smoothing: as in `F.cross_entropy`, over the whole vocabulary.
         z_loss: the weight of the squared log-sum-exp. Class weights do not apply to it.
         logit_scale: a positive number.
         softcap: makes `cap(u)` equal to `softcap * tanh(u / softcap)`.
@@ -154,7 +154,7 @@ def linear_token_stats(
 
     Args:
         entropy: whether to return the entropy.
-        top_k: how many of the likeliest classes to return; at most 1024, and at most V.
+        top_k: how many of the likeliest classes to return; at most 1024, and at most `vocab_size`.
         candidates: `[..., K]`, global ids whose log-probabilities to return. They may repeat, and
             stay with their position under `shift`. -1 is padding, whose log-probability is -inf.
             An ignored token's may be anything.
@@ -219,9 +219,10 @@ def linear_token_loss(
 ) -> tuple[Tensor, TokenStats]:
     """Return the mean over the valid tokens of your own loss, and the statistics that it read.
 
-    Each chunk of tokens goes backward as soon as its loss is known, so a step takes three GEMMs at
-    any length. It recomputes logits only for a float16 weight, or if the budget cannot hold dW's
-    float32 sums. The call breaks a `torch.compile` graph. The options are `linear_token_stats`'s.
+    Each chunk of tokens can go backward as soon as its loss is known, so three GEMMs serve any
+    length. A step recomputes logits instead if it trains the weight in float16, or if the planner
+    finds that faster within the budget. The call breaks a `torch.compile` graph. The options are
+    those of `linear_token_stats`.
 
     Args:
         function: `function(stats, *tensors)` returns the loss of ONE token as a 0-d tensor. It runs
@@ -246,7 +247,7 @@ def linear_token_loss(
         hidden,
         weight,
         target,
-        (function, tensors),
+        per_token=_PerToken(function, tensors),
         bias=bias,
         shard=shard,
         hidden_mode=hidden_mode,
@@ -320,12 +321,9 @@ def linear_distillation_loss(
         hidden,
         weight,
         target,
-        of_teacher={
-            "teacher": teacher,
-            "beta": beta,
-            "hard_weight": hard_weight,
-            "vocab_size": vocab_size,
-        },
+        distillation=validation.DistillationArgs(
+            teacher=teacher, beta=beta, hard_weight=hard_weight, vocab_size=vocab_size
+        ),
         bias=bias,
         shard=shard,
         hidden_mode=hidden_mode,
@@ -348,12 +346,20 @@ def linear_distillation_loss(
     return DistillationLoss(*[getattr(results, name) for name in DistillationLoss._fields])
 
 
+class _PerToken(NamedTuple):
+    """Holds the arguments that only `linear_token_loss` has."""
+
+    function: Callable[..., Tensor]
+    tensors: tuple[Tensor, ...]
+
+
 def _linear(
     hidden: Tensor,
     weight: Tensor,
     target: Tensor,
-    per_token: tuple[Callable[..., Tensor], tuple[Tensor, ...]] | None = None,
-    of_teacher: dict[str, Any] | None = None,
+    *,
+    per_token: _PerToken | None = None,
+    distillation: validation.DistillationArgs | None = None,
     **options: Any,
 ) -> Results:
     """Find the shard, check the arguments, run the operator, and restore the tokens' order."""
@@ -364,25 +370,29 @@ def _linear(
         elif tags.needs_eager(weight):
             from vp_xent.distributed.tracing import run_eagerly  # imports Dynamo, which is slow
 
-            return Results(
-                *run_eagerly(_linear, hidden, weight, target, None, of_teacher, **options)
-            )
+            options |= {"per_token": per_token, "distillation": distillation}
+            return Results(*run_eagerly(_linear, hidden, weight, target, **options))
     elif group is not None:
         tags.note_own_rows(options["shard"], weight, options["bias"])
     try:
         call = validation.check_linear_call(hidden, weight, target, **options)
         if per_token is not None:
-            tensors = validation.check_token_function(*per_token, target, call.split)
-        if of_teacher is not None:
+            function = per_token.function
+            tensors = validation.check_token_function(
+                function, per_token.tensors, target, call.split
+            )
+        if distillation is not None:
             shard, mode = options["shard"], options["hidden_mode"]
-            call = validation.check_teacher(call, shard=shard, hidden_mode=mode, **of_teacher)
+            call = validation.check_teacher(call, distillation, shard, mode)
     except (TypeError, ValueError) as error:
         rank_check.raise_on_all_ranks(error, group, options["host_sync"], weight, hidden, target)
 
-    checked = call.operands, call.buffer, call.targets, call.config
-    results = (
-        linear_ce(*checked) if per_token is None else token_loss(*checked, per_token[0], tensors)
-    )
+    if per_token is None:
+        results = linear_ce(call.operands, call.buffer, call.targets, call.config)
+    else:
+        results = token_loss(
+            call.operands, call.buffer, call.targets, call.config, function, tensors
+        )
     if call.split is None:
         return results
     return Results(

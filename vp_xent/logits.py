@@ -85,8 +85,8 @@ def softmax(
 ) -> Tensor:
     """Return this rank's slice of the softmax over all ranks' classes, in the dtype of `logits`.
 
-    With a `shard`, forward sends two small all-gathers and backward one, so every rank must run
-    both. Backward gives the gradient of the sum of all ranks' losses. Padding gets 0.
+    With a `shard`, forward sends two small all-gathers and backward an all-reduce, so every rank
+    must run both. Backward gives the gradient of the sum of all ranks' losses. Padding gets 0.
 
     Args:
         logits: any shape and strides, with `shard`'s classes along `dim`. The result has its shape.

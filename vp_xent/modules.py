@@ -306,7 +306,7 @@ class VocabParallelHead(_ShardedRows):
         return result
 
     def _with_own(self, options: dict[str, Any], of: str) -> dict[str, Any]:
-        """Add this head's shard and bias to the caller's options, which may name neither."""
+        """Add this head's shard and bias to the caller's options, which must not replace them."""
         own: dict[str, Any] = {"shard": self.shard}
         if self.bias is not None:
             own["bias"] = self.bias

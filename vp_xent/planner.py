@@ -87,7 +87,7 @@ class Plan(NamedTuple):
     saved_cols: int  # the first classes, whose `exp_logits` forward stores
     block_cols: int  # the further classes that are recomputed at a time
     scratch: int  # the bytes that one of the backend's methods may take for temporaries
-    block_scaled: bool = False  # dW is summed in float16, in the gradient's own memory.
+    block_scaled: bool = False  # dW is summed in the block-scaled accumulator.
     top_k_bytes: int = MIB  # the bytes for the search for a top k. Its logits get twice as many.
     strip_size: int = _TOKEN_STEP  # the tokens whose logits a distillation holds at a time
     forward_cols: int = 0  # Forward stores no block, so it may take more than `block_cols` at once.
@@ -123,7 +123,8 @@ def problem_of(config: LossConfig, shapes: Shapes, tokens: int) -> Problem:
     per_class = 3 * classes * (shapes.bias_dtype is not None)
     per_class += _PER_CLASS * config.vocab_size * ("class_weight" in shapes.given)
     option_bytes, local_tokens = acc_bytes * (tokens * per_token + per_class), tokens
-    copies = 0.0  # of a chunk's hidden states or dX: all ranks', this rank's, and any of gloo's
+    # Sequence mode holds a chunk of all ranks, this rank's part, and one more copy under gloo.
+    copies = 0.0
     if config.hidden_mode == "sequence":
         local_tokens, copies = tokens // ranks, 1 + 1 / ranks + shapes.on_cpu
     gathered_row = hidden_size * dtype.itemsize
@@ -226,7 +227,7 @@ def _best_distillation(problem: Problem, budget: int) -> Plan:
     limit = budget if least <= budget else least + least // 8
 
     def order(plan: Plan) -> tuple[bool, bool, float]:
-        # Prefer four GEMMs to tall strips, unless a strip is so short that memory bounds its GEMMs.
+        # Prefer a plan that recomputes nothing, unless its strips are too short for a fast GEMM.
         saves_all = plan.saved_cols == problem.classes and plan.strip_size > _TOKEN_STEP
         return memory(problem, plan) > limit, not saves_all, cost(problem, plan)
 
@@ -335,8 +336,8 @@ def plan_for_many_lengths(config: LossConfig, shapes: Shapes, tokens: int) -> Pl
     """Return the plan of the next power of two, so that one compiled graph serves many lengths.
 
     `tokens` may be symbolic, and each comparison with it narrows what the graph serves. So it is
-    compared only with the lengths at which the saved tensors change, and only their shapes are
-    right.
+    compared only with the lengths at which the saved tensors change. Only the fields that fix
+    those tensors' shapes are then valid.
     """
     assert shapes.hidden is not None
     static = shapes._replace(target=(), hidden=(int(shapes.hidden[-1]),))
@@ -441,7 +442,7 @@ def gemms(problem: Problem, plan: Plan) -> float:
 
 
 def cost(problem: Problem, plan: Plan) -> float:
-    """Estimate the time of a step, in such GEMMs."""
+    """Estimate the time of a step, in GEMMs of all tokens with all classes."""
     # A GEMM that adds into float32 pays for that traffic as if its K were longer by this much.
     traffic = 512 if problem.operand_bytes == 2 else 64
     is_chunked, recomputed = plan.chunk_size < problem.tokens, 1 - plan.saved_cols / problem.classes

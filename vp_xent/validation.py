@@ -116,18 +116,20 @@ def check_linear_call(
     return LinearCall(Operands(hidden, weight, bias), buffer, targets, config, split)
 
 
+class DistillationArgs(NamedTuple):
+    """Holds the unchecked arguments that only `linear_distillation_loss` has."""
+
+    teacher: Teacher
+    beta: float
+    hard_weight: float
+    vocab_size: int | None
+
+
 def check_teacher(
-    call: LinearCall,
-    teacher: Teacher,
-    shard: VocabShard | None,
-    *,
-    beta: float,
-    hard_weight: float,
-    vocab_size: int | None,
-    hidden_mode: str,
+    call: LinearCall, given: DistillationArgs, shard: VocabShard | None, hidden_mode: str
 ) -> LinearCall:
     """Check a distillation's own arguments, and add them to the student's checked `call`."""
-    if not isinstance(teacher, Teacher):
+    if not isinstance(teacher := given.teacher, Teacher):
         raise TypeError(f"teacher must be a vp_xent.Teacher, got {type(teacher).__name__}")
     if call.targets.temperatures is not None:
         raise TypeError("temperature must be a number for a distillation, got a tensor")
@@ -160,10 +162,10 @@ def check_teacher(
     # Both heads' logits are compared in one dtype.
     is_mixed = (dtype == torch.float64) != (config.dtype == torch.float64)
     config = config._replace(
-        beta=options.number("beta", beta, 0, 1),
-        hard_weight=options.number("hard_weight", hard_weight, 0, 1),
+        beta=options.number("beta", given.beta, 0, 1),
+        hard_weight=options.number("hard_weight", given.hard_weight, 0, 1),
         teacher_dtype=acc_dtype_of(config.dtype) if is_mixed else dtype,
-        vocab_size=_shared_vocab_size(config, teacher.weight, weight.shape[0], vocab_size),
+        vocab_size=_shared_vocab_size(config, teacher.weight, weight.shape[0], given.vocab_size),
     )
     targets = call.targets._replace(
         teacher_hidden=_detached(hidden),

@@ -240,7 +240,7 @@ def test_dw_is_issued_between_the_start_of_the_sum_and_the_wait(world, schedule,
 @cannot_take("saved")
 def test_a_chunks_gemms_are_issued_while_the_next_chunk_is_gathered(world, schedule):
     *inputs, shard = sharded(world, "sequence")
-    order, gather = [], Head.gather
+    order, gather = [], Head.row_gather
 
     def started(*arguments):
         out, work = all_gather_async(*arguments)
@@ -249,7 +249,7 @@ def test_a_chunks_gemms_are_issued_while_the_next_chunk_is_gathered(world, sched
 
     with (
         mock.patch.object(collectives, "all_gather_async", started),
-        mock.patch.object(Head, "gather", lambda *x: order.append("GEMM") or gather(*x)),
+        mock.patch.object(Head, "row_gather", lambda *x: order.append("GEMM") or gather(*x)),
     ):
         fused(*inputs, shard=shard, hidden_mode="sequence")
     one_pass = "start (wait start (GEMM )+){2,}wait (GEMM )+"

@@ -37,7 +37,6 @@ class Forecast(NamedTuple):
     classes: int
     plan: Plan
     schedule: str
-    block_scaled: bool  # whether dW is summed in the block-scaled accumulator
     recomputed: int  # classes whose logits backward computes again
     memory: int
     budget: int
@@ -94,7 +93,6 @@ def forecast(
         classes=classes,
         plan=plan,
         schedule="gradient-in-forward" if plan.grad_in_forward else "save-and-recompute",
-        block_scaled=plan.block_scaled,
         recomputed=classes - plan.saved_cols,
         memory=memory(problem, plan),
         budget=default_budget(problem) if budget is None else budget,

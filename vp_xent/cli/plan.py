@@ -100,7 +100,7 @@ def _work(step: Forecast) -> _Column:
         "ranks": str(step.ranks),
         "classes": f"{step.classes:,}",
         "schedule": step.schedule,
-        "block-scaled accumulator": "yes" if step.block_scaled else "no",
+        "block-scaled accumulator": "yes" if step.plan.block_scaled else "no",
         "tokens in a chunk": f"{step.plan.chunk_size:,}",
         "classes recomputed": f"{step.recomputed:,}",
         "memory, at most": show_bytes(step.memory),

@@ -1,4 +1,4 @@
-"""dW's accumulators, which sum the chunks' wgrads in little more than the gradient's memory."""
+"""dW's accumulators, which sum the chunks' wgrads, using the gradient's own memory if they can."""
 
 from abc import ABC, abstractmethod
 
@@ -33,7 +33,7 @@ class WgradAccumulator(ABC):
         return
 
     def add_to(self, buffer: Tensor, grad_output: Tensor) -> None:
-        """In the place of `finish`, add the sum times `grad_output` to the caller's `buffer`."""
+        """In the place of `finish`, add the sum times `grad_output` to a `buffer`, [V, H]."""
         raise NotImplementedError
 
 
@@ -192,7 +192,7 @@ def fp16_scale_for(magnitude: Tensor) -> Tensor:
 
 
 def wgrad_scale(head: Head, tokens: Tokens, row_scale: Tensor) -> Tensor | None:
-    """Return the scale that keeps `row_scale * x` in float16's range, if dW is in float16."""
+    """Return the 0-d scale that keeps `row_scale * x`, [n, H], in float16's range for wgrad."""
     if not (head.batch.config.weight_requires_grad and tokens.size):
         return None
     peaks = head.gathered.peaks if head.is_sequence else row_absmax(head.hidden).flatten()

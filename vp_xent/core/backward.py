@@ -36,8 +36,8 @@ def backward_chunk(
 ) -> None:
     """Add a chunk's gradients to `sinks`. The logits' gradient is `row_scale[:, None] * dlogits`.
 
-    `dlogits`, [n, saved classes], covers the first classes. For each further block,
-    `recompute(x, block, out)` must write them. Afterwards, call `sinks.dx.wait_and_store()`.
+    `row_scale` is [n]. `dlogits`, [n, saved classes], covers the first classes. For each further
+    block, `recompute(x, block, out)` must write them. Afterwards, call `sinks.dx.wait_and_store()`.
     """
     backend, dx, dw = head.batch.backend, sinks.dx, sinks.dw
     x_scale = row_scale if dw is None or dw.scale is None else row_scale / dw.scale
@@ -46,7 +46,7 @@ def backward_chunk(
         return
 
     # dgrad: dX = row_scale * (dlogits @ W). Its kernel also gathers wgrad's operand.
-    scaled_x = None if dw is None else head.gather(tokens, x_scale)
+    scaled_x = None if dw is None else head.row_gather(tokens, x_scale)
     if dx is not None:
         weight = head.block(head.saved_cols).weight
         dgrad = partial(backend.dgrad, dlogits, weight, row_scale, scaled_x, head.plan.scratch)
@@ -74,7 +74,7 @@ def _backward_in_blocks(
     """Do the same a block of classes at a time, where forward has not saved all of them."""
     backend, scaled_x = head.batch.backend, None
     dx = None if sinks.dx is None else sinks.dx.allocate(tokens)
-    backend.gather_rows(x := head.gather(tokens))
+    backend.gather_rows(x := head.row_gather(tokens))
 
     # The blocks run from the last class down, so that they can borrow dW's unwritten first rows.
     # The saved classes come last, so that the all-reduce overlaps the largest wgrad.
@@ -99,7 +99,7 @@ def _backward_in_blocks(
         del block
         if sinks.dw is not None:
             if scaled_x is None:
-                backend.gather_rows(scaled_x := head.gather(tokens, x_scale))
+                backend.gather_rows(scaled_x := head.row_gather(tokens, x_scale))
             sinks.dw.add(cols, dlogits, scaled_x.out, is_first=tokens.is_first)
         if sinks.dbias is not None:
             backend.bias_grad(dlogits, row_scale, tokens.labels, sinks.dbias[cols])
@@ -139,7 +139,7 @@ class DgradReducer:
         self._stamp_rows = 0 if self._mode == "partial" else stamp_rows(head.hidden_size)
         self._message: Tensor | None = None
         self._pending: _Pending | None = None
-        self._num_stored = 0  # In sequence mode, so many of the gradient's first rows are written.
+        self._num_stored = 0  # In sequence mode, this counts the gradient's rows written so far.
 
     def allocate(self, tokens: Tokens) -> Tensor:
         """Return room for this rank's term of a chunk's dX, [n, H]."""
@@ -163,7 +163,7 @@ class DgradReducer:
         tokens: Tokens,
         room: Tensor | None = None,
     ) -> None:
-        """Have `write(out, tokens)` store the chunk's term, as `scale_rows` does. Start its sum."""
+        """Have `write(out, tokens)` store the chunk's term of dX, [n, H], and start its sum."""
         batch, head = self._batch, self._head
         if self._mode == "sequence" and batch.group is not None:
             window = head.windows.window_of(tokens)

@@ -16,7 +16,7 @@ from vp_xent.kernels import selection
 from vp_xent.kernels.api import Backend, Epilogue, IndexedRows, Tokens, cut
 from vp_xent.kernels.selection import WORST_FIRST, load_backend, running_backend
 
-_SMALL_CAP = 50  # Up to this cap, the shorter tanh moves a logit by at most about 1e-5.
+_SMALL_CAP = 50  # Up to this cap, the faster tanh moves a logit by at most about 1e-5.
 
 
 class Batch:
@@ -105,7 +105,7 @@ class Batch:
 
 
 def _has_small_cap(targets: Targets, config: LossConfig) -> bool:
-    """Say whether a shorter tanh will do, whose error does not shrink for a logit near 0.
+    """Say whether a faster approximation of tanh will do, whose error does not shrink near 0.
 
     It will for 16-bit operands, unless the call compares logits, or returns their mean.
     """
@@ -127,9 +127,15 @@ def begin_batch(
     target = targets.target.contiguous()
     device, group = target.device, collectives.resolve(config.group)
     backend = running_backend(config.backend, device, group, config.requires_triton, scratch)
-    signature = None if group is None else signature_of(config, shapes)
+    signature = None if group is None else signature_of(config.for_caches(), shapes)
     header = Header(
-        signature, group, device, config.host_sync, "target", target.numel(), config.vocab_size
+        signature,
+        group,
+        device,
+        config.host_sync,
+        ids_name="target",
+        num_ids=target.numel(),
+        vocab_size=config.vocab_size,
     )
     flat = target if target.dim() == 1 else target.view(-1)
     tokens = backend.compact_tokens(flat, config.ignore_index, header.fields)

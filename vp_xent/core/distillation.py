@@ -106,7 +106,7 @@ class Distillation(Loss):
         blocks = block, head.teacher.block(slice(first, first + width))
         pivots = batch.empty(tokens.size, 1, dtype=torch.int64).fill_(-1)
         # A block has fewer classes than forward's strips had, so the same memory holds more tokens.
-        # A class takes two float32 logits, and a hidden feature at most half as many bytes.
+        # A token takes at most 8 * classes + 4 * (H + the teacher's H) bytes, which is 8 * cols.
         cols = max(width, head.plan.block_cols) + (head.hidden_size + head.teacher.hidden_size) // 2
         for rows in spans(0, tokens.size, head.plan.strip_size * max(batch.local_vocab // cols, 1)):
             strip = tokens.chunk(rows.start, rows.stop)
@@ -159,7 +159,7 @@ def _both_logits(
     logits, width = [batch.empty(strip.size, 0)] * 2, len(blocks[0].weight)
     no_target = torch.full_like(strip.labels, -1)  # These sums leave out no class.
     for index, each in enumerate((head, head.teacher) if width else ()):
-        backend.gather_rows(x := each.gather(strip))
+        backend.gather_rows(x := each.row_gather(strip))
         logit_scale = cut(each.batch.tokens.logit_scale, strip.rows)
         tokens = strip._replace(labels=no_target, logit_scale=logit_scale)
         tiles = backend.forward_gemm(x.out, blocks[index], tokens)

@@ -26,7 +26,7 @@ def forward_chunk(
     batch, backend, num_saved = head.batch, head.batch.backend, head.saved_cols.stop
 
     # The prologue gathers x, takes each target's logit, and estimates each row's maximum.
-    gather = head.gather(tokens)
+    gather = head.row_gather(tokens)
     max_estimate = batch.empty(tokens.size) if num_saved and head.uses_max_estimate else None
     all_classes = head.block(slice(0, batch.local_vocab), cast=False)
     partial_stats, x = backend.prologue(gather, all_classes, tokens, max_estimate), gather.out
@@ -108,7 +108,8 @@ class SoftmaxStats(NamedTuple):
     """
 
     row_stats: Tensor  # [N, NUM_ROW_STATS]
-    extra: Tensor | None = None  # the `extra_stats`, [N, 9 + K], if the config `has_extra_stats`
+    # These are the `extra_stats`, [N, 9 + K], or a distillation's `pair_stats`, [N, 12].
+    extra: Tensor | None = None
     top_logits: Tensor | None = None  # [N, top_k]
     top_ids: Tensor | None = None
 
@@ -152,13 +153,13 @@ class SoftmaxStats(NamedTuple):
         return total_weight * self.column(api.LOG_SUM) - above_max
 
     def logprobs(self, logits: Tensor, ids: Tensor, tokens: Tokens) -> Tensor:
-        """Return those of the classes `ids`, [n, k]. The target's is as accurate as the loss."""
-        logprob, top, log_sum = (self.column(slice(at, at + 1)) for at in _FOR_LOGPROBS)
-        others = (logits - top).sub_(log_sum).clamp_(max=0)
+        """Return the log-probabilities of `ids`, [n, k]. The target's is as exact as the loss."""
+        logprob, row_max, log_sum = (self.column(slice(at, at + 1)) for at in _FOR_LOGPROBS)
+        others = (logits - row_max).sub_(log_sum).clamp_(max=0)
         return torch.where(ids == tokens.labels[:, None], logprob, others)
 
     def picked_logprobs(self, tokens: Tokens) -> Tensor:
-        """Return those of the target and the candidates, [n, 1 + K], with -inf for padding."""
+        """Return the target's and candidates' log-probabilities, [n, 1 + K]. Padding has -inf."""
         logprobs = self.logprobs(self.picked_logits, tokens.ids, tokens)
         return logprobs.masked_fill_(tokens.ids < 0, -torch.inf)
 

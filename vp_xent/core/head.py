@@ -56,7 +56,7 @@ class Head:
         bias, shares_sms = cut(self.bias, cols), self.is_sequence and not self.windows.is_whole
         return VocabBlock(weight, start, batch.epilogue, bias, class_weight, shares_sms)
 
-    def gather(self, tokens: Tokens, row_scale: Tensor | None = None) -> RowGather:
+    def row_gather(self, tokens: Tokens, row_scale: Tensor | None = None) -> RowGather:
         """Describe the copy of these tokens' hidden states into a new operand, [n, H]."""
         if self.is_sequence:
             matrix, rows = self.gathered.rows_of(tokens)

@@ -46,7 +46,10 @@ _MAX_LOG_ERROR = 0.5
 
 
 class Results(NamedTuple):
-    """Holds a call's results, or their gradients: the loss, and the public tuples' fields."""
+    """Holds a call's results, or their gradients.
+
+    `loss` is 0-d or like `target`. `TokenStats` and `DistillationLoss` give the other shapes.
+    """
 
     loss: Tensor | None = None
     logprob: Tensor | None = None
@@ -104,7 +107,7 @@ class Objective(ABC):
         block: VocabBlock,
         out: Tensor,
     ) -> None:
-        """Write a chunk's `dlogits` for a block of classes that forward has not saved."""
+        """Write to `out`, [n, V], the `dlogits` of a block that was not saved. `x` is [n, H]."""
         self.batch.backend.recompute_dlogits(x, block, tokens, coefs, out)
         self.batch.backend.fix_dlogits(out, block, tokens, coefs)
 
@@ -147,7 +150,7 @@ class Objective(ABC):
                 row_scale = stats.row_stats[:, ROW_SCALE] * g.loss
             else:
                 coefs, row_scale = _general_dlogits(self.batch, head, tokens, stats, g)
-        return coefs, row_scale if tokens.logit_scale is None else self._chain(tokens, row_scale)
+        return coefs, self._chain(tokens, row_scale)
 
     def _chain(self, tokens: Tokens, grad: Tensor) -> Tensor:
         """Go from the logits back to the GEMM's result. `dlogits` hold the softcap's slope."""
@@ -167,13 +170,14 @@ class Objective(ABC):
 
 
 class Loss(Objective):
-    """Computes the cross-entropy with its weights, label smoothing `s` and z-loss `z`.
+    """Computes the cross-entropy with its weights, label smoothing `s` and z-loss.
 
-    A token's loss is `token_weight * ((1 - s) * class_weight * ce + s / V * smoothing + z * lse^2)`
+    loss = token_weight * ((1 - s) * class_weight * ce + s / vocab_size * smoothing + z_loss * lse²)
     """
 
     def __init__(self, batch: Batch) -> None:
-        self.batch, self.config = batch, (config := batch.config)
+        super().__init__(batch)
+        config = batch.config
         given, self._token_weight, self._label_weight = batch.targets.token_weight, None, None
         if given is not None:
             self._token_weight = batch.compact(given.to(batch.acc_dtype), batch.tokens)
@@ -321,8 +325,9 @@ class TokenLoss(Stats):
     def stat_grads(
         self, tokens: Tokens, stats: SoftmaxStats, grads: Results, divisor: Tensor
     ) -> StatGrads:
-        scale, kept = self._grad_of(grads.loss, tokens) / divisor, token_function.find(self.config)
-        g = {name: scale * cut(each, tokens.rows) for name, each in kept.grads.items()}
+        scale = self._grad_of(grads.loss, tokens) / divisor
+        function = token_function.find(self.config)
+        g = {name: scale * cut(each, tokens.rows) for name, each in function.grads.items()}
         return StatGrads(
             loss=-g.get("logprob", 0 * scale),
             lse=g.get("lse"),

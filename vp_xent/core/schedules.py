@@ -10,8 +10,8 @@ must be one number, or the weight and the bias must be frozen. Backward only sca
 For the statistics of a frozen head, forward assumes that only `logprob` will get a gradient. If
 another does, backward falls back on the other schedule, with no column saved.
 
-Neither knows an option. The `objective` turns forward's statistics into results, and their
-gradients into `dlogits`.
+The options' arithmetic is left to the `objective`. It turns forward's statistics into results, and
+their gradients into `dlogits`. `Saved` and `Grads` give the shapes of what the schedules return.
 """
 
 from collections.abc import Iterable, Iterator
@@ -31,7 +31,7 @@ from vp_xent.core.batch import Batch
 from vp_xent.core.forward import SoftmaxStats
 from vp_xent.core.head import Head
 from vp_xent.core.objectives import Objective, Results
-from vp_xent.core.sequence import gather_each
+from vp_xent.core.sequence import all_gather_each
 from vp_xent.distributed import collectives
 from vp_xent.distributed.rank_check import Header, call_number, may_wait, stamped_all_reduce
 from vp_xent.kernels.api import DlogitsCoefs, StoredLogits, Tokens, cut
@@ -52,7 +52,8 @@ class Saved(NamedTuple):
     dlogits: Tensor | None = None
     exp_logits: Tensor | None = None
     maxima: Tensor | None = None  # [1 + tiles, N]: max_estimate, then each tile_max
-    row_stats: Tensor | None = None
+    # It has these too, and so do a frozen head's statistics on gradient in forward.
+    row_stats: Tensor | None = None  # These two are the `SoftmaxStats`.
     extra_stats: Tensor | None = None
     gathered_hidden: Tensor | None = None  # [ranks, ..., H], if the plan `saves_hidden`
     gathered_teacher: Tensor | None = None
@@ -62,17 +63,17 @@ class Saved(NamedTuple):
     grad_hidden: Tensor | None = None  # [local tokens, H]
     # These bytes hold the accumulator's sums. A compiler's copy of 16-bit floats could alter them.
     grad_weight: Tensor | None = None
-    buffer_sums: Tensor | None = None  # the same, where they are bound for a `weight_grad_buffer`
+    buffer_sums: Tensor | None = None  # dW's sums, which backward adds to a `weight_grad_buffer`
     wgrad_storage: Tensor | None = None  # from `allocate_side_storage`
     grad_bias: Tensor | None = None
     hidden_scales: Tensor | None = None  # [N]: multiplies each row of dX; 0 if it is ignored
-    weight_scale: Tensor | None = None  # 0-d: the accumulator's
+    weight_scale: Tensor | None = None  # 0-d: dW's fp16 scale
 
 
 class Grads(NamedTuple):
-    hidden: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None  # in acc_dtype
+    hidden: Tensor | None  # [..., H]
+    weight: Tensor | None  # [V, H]
+    bias: Tensor | None  # [V], in acc_dtype
 
 
 def forward_and_save(
@@ -164,19 +165,19 @@ def forward_with_grads(
     """Run forward for gradient in forward, which does all the work."""
     stats, divisor = objective.allocate_stats(), header.nan_if_invalid(objective.divisor())
     saved = allocate_saved(batch, head, stats, header.all_fields, divisor)
-    everyone, one = batch.tokens, batch.empty().fill_(1)
+    all_tokens, one = batch.tokens, batch.empty().fill_(1)
     chunks = _forward_chunks(head, header, saved)
     unit_grad = Results(logprob=one) if batch.config.reduction == STATS else Results(loss=one)
 
     dx = None
     if saved.hidden_scales is not None:
-        saved.hidden_scales[everyone.positions] = (everyone.labels >= 0).to(batch.acc_dtype)
+        saved.hidden_scales[all_tokens.positions] = (all_tokens.labels >= 0).to(batch.acc_dtype)
         scales = saved.hidden_scales if head.hidden.dtype == torch.float16 else None
         dx = DgradReducer(head, header.all_fields, None, saved.grad_hidden, scales)
     # A float16 dW has one scale for all chunks. It comes from a bound, or else grows as they come.
     bound = None if saved.weight_scale is None else objective.row_scale_bound(divisor)
     if saved.weight_scale is not None and bound is not None:
-        scale = wgrad_scale(head, everyone, bound / 2**head.fp16_shift)
+        scale = wgrad_scale(head, all_tokens, bound / 2**head.fp16_shift)
         saved.weight_scale.fill_(1 if scale is None else scale)
     elif saved.weight_scale is not None:
         saved.weight_scale.zero_()
@@ -316,7 +317,7 @@ def _forward_chunks(head: Head, header: Header, saved: Saved) -> Iterator[Tokens
         each.gathered.saved = getattr(saved, name)
         sources.append(each.gathered)
     header.wait()  # The ranks must agree before any collective whose size could differ.
-    return gather_each(head.windows.chunks(tokens, header.num_valid, in_forward=True), sources)
+    return all_gather_each(head.windows.chunks(tokens, header.num_valid, in_forward=True), sources)
 
 
 def _backward_chunks(head: Head, saved: Saved, num_valid: int) -> tuple[Iterable[Tokens], bool]:
@@ -332,9 +333,11 @@ def _backward_chunks(head: Head, saved: Saved, num_valid: int) -> tuple[Iterable
         for name, each in heads.items():
             each.gathered.use_saved(getattr(saved, name))
     elif plan.saved_cols < widest_shard(config):
-        return gather_each(chunks, [each.gathered for each in heads.values()]), bool(chunks)
+        return all_gather_each(chunks, [each.gathered for each in heads.values()]), bool(chunks)
     elif config.weight_requires_grad or (config.entropy and config.returns_stats):
-        return gather_each(chunks, [head.gathered]), bool(chunks)  # for wgrad, or `_fix_dlogits`
+        return all_gather_each(chunks, [head.gathered]), bool(
+            chunks
+        )  # for wgrad, or `_fix_dlogits`
     return chunks, False
 
 
@@ -364,7 +367,7 @@ def _fix_dlogits(
     head.batch.backend.fix_dlogits(exp_logits, block, tokens, coefs, stored)
     if coefs.needs_logits is not None:
         # The entropy's gradient may need the logits again. If it does not, the GEMM gets 0 rows.
-        head.batch.backend.gather_rows(x := head.gather(tokens))
+        head.batch.backend.gather_rows(x := head.row_gather(tokens))
         tokens = tokens._replace(num_valid=tokens.num_valid[:1] * coefs.needs_logits)
         head.batch.backend.recompute_dlogits(
             x.out, head.block(head.saved_cols), tokens, coefs, exp_logits

@@ -52,9 +52,9 @@ class Windows(NamedTuple):
             return tokens
         order = (tokens.positions % self.local_tokens // self.length).argsort(stable=True)
         # The forward GEMM skips the rows from `num_valid` on, but now some of those are valid.
-        everyone = torch.full_like(tokens.num_valid, tokens.size)
+        all_rows = torch.full_like(tokens.num_valid, tokens.size)
         return tokens._replace(
-            positions=tokens.positions[order], labels=tokens.labels[order], num_valid=everyone
+            positions=tokens.positions[order], labels=tokens.labels[order], num_valid=all_rows
         )
 
     def chunks(self, tokens: Tokens, num_valid: int, in_forward: bool) -> list[Tokens]:
@@ -83,11 +83,11 @@ class Windows(NamedTuple):
     def rows_in_message(self, tokens: Tokens, extra_rows: int = 0) -> Tensor:
         """Return each token's row in its chunk's [ranks * (window + extra_rows), H], [n]."""
         window = self.window_of(tokens)
-        # A rank's piece has this many rows more than it has tokens, which moves all later ranks'.
-        surplus = window.stop - window.start + extra_rows - self.local_tokens
-        if not surplus and not window.start:
+        # row = position + rank * (the rows of a rank's piece - local_tokens) - window.start
+        step_per_rank = window.stop - window.start + extra_rows - self.local_tokens
+        if not step_per_rank and not window.start:
             return tokens.positions
-        rows = tokens.positions.add(tokens.positions // self.local_tokens, alpha=surplus)
+        rows = tokens.positions.add(tokens.positions // self.local_tokens, alpha=step_per_rank)
         return rows.sub_(window.start) if window.start else rows
 
 
@@ -135,7 +135,7 @@ class GatheredHidden:
         return collectives.all_gather(row_absmax(self._hidden), self._group).flatten()
 
 
-def gather_each(chunks: list[Tokens], sources: list[GatheredHidden]) -> Iterator[Tokens]:
+def all_gather_each(chunks: list[Tokens], sources: list[GatheredHidden]) -> Iterator[Tokens]:
     """Yield each chunk once its hidden states are gathered, and the next one's are under way."""
     for present, following in pairwise([None, *chunks, None]):
         for source in sources:

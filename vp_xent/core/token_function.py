@@ -1,7 +1,7 @@
 """Run the caller's per-token loss under `vmap`, and keep its values and its gradients.
 
 The function is called only while the call's forward runs for the first time. Backward reads the
-kept gradients, so it does not matter what the function's captured variables hold by then.
+saved gradients, so it does not matter what the function's captured variables hold by then.
 """
 
 from collections.abc import Callable, Iterator
@@ -88,7 +88,7 @@ class TokenFunction:
             return loss
         if error is None:
             used = "what the function differentiates", ", ".join(self.grads)
-            signature = signatures.signature_of(config, (used,))
+            signature = signatures.signature_of(config.for_caches(), (used,))
         else:
             text = f"the function raised {type(error).__name__}: {error}"
             signature = signatures.signature_of_error(ValueError(text))
@@ -124,8 +124,8 @@ class TokenFunction:
             return loss
 
         with self._as_the_caller(stats["lse"].device):
-            trained = [name for name in DIFFERENTIABLE_STATS if name in stats and self._needs_grads]
-            leaves = {name: stats[name].detach().requires_grad_() for name in trained}
+            names = [name for name in DIFFERENTIABLE_STATS if name in stats and self._needs_grads]
+            leaves = {name: stats[name].detach().requires_grad_() for name in names}
             copies = {name: each.clone() for name, each in (stats | leaves).items()}
             losses = torch.vmap(one_token)(copies, *tensors)  # It may write to the copies.
             if not losses.requires_grad:

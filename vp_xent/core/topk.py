@@ -1,8 +1,8 @@
 """The exact top k: of each block of classes, then of a rank's blocks, and then of all ranks.
 
 The forward GEMM stores a block's float32 logits and each tile's maximum. Only the k tiles with the
-largest maxima can have a part in the top k, so no other tile is read. Candidates always stay in the
-order of their classes, so a stable sort gives ties to the lower id.
+largest maxima can have a part in the top k, so no other tile is read. The values that are searched
+stay in the order of their classes, so a stable sort gives ties to the lower id.
 """
 
 from itertools import pairwise
@@ -33,8 +33,9 @@ def extend(
     """Add a block to the top k of the classes before it, with `max_bytes` bytes for temporaries."""
     assert tiles.logits is not None and tiles.max_logit is not None
     (n, count, size), own_k = tiles.logits.shape, min(k, block.weight.shape[0])
-    kept = min(count, own_k) * size
-    row_bytes = kept * tiles.logits.itemsize + _SORT_BYTES * (count + kept // _GROUP + _GROUP * k)
+    searched = min(count, own_k) * size
+    num_sorted = count + searched // _GROUP + _GROUP * k
+    row_bytes = searched * tiles.logits.itemsize + _SORT_BYTES * num_sorted
     maxima, strips = tiles.max_logit.T, spans(0, n, max_bytes // row_bytes)
     best = _stacked([_search(cut(tiles.logits, s), cut(maxima, s), own_k) for s in strips])
     if block.start:

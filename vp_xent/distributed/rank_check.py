@@ -64,6 +64,7 @@ class Header:
         group: ProcessGroup | None,
         device: torch.device,
         host_sync: bool,
+        *,
         ids_name: str = "",
         num_ids: int = 0,
         vocab_size: int = 0,

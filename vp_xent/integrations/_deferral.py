@@ -21,11 +21,12 @@ from vp_xent.integrations._patching import UNDER_TRL, Function, Patch, redirecte
 _STRIP_BYTES = 2**28  # for an argmax, without a memory budget
 
 
-class Head(NamedTuple):
-    """`module` is `owner`'s child `name`. It is replaced by `call(defer, *args, **kwargs)`.
+class HeadSlot(NamedTuple):
+    """Says where a model keeps its head: `module` is `owner`'s child `name`.
 
-    That passes the arguments of `HeadCall` to `defer`, and returns what `module` would return with
-    the resulting logits. For arguments that it does not understand, it returns None.
+    `call(defer, *args, **kwargs)` takes its place. That passes the arguments of `HeadCall` to
+    `defer`, and returns what `module` would return with the resulting logits. For arguments that it
+    does not understand, it returns None.
     """
 
     owner: nn.Module
@@ -35,7 +36,7 @@ class Head(NamedTuple):
 
 
 def run(find: Function, patch: Patch, model: nn.Module, stock: Any, args: Any, kwargs: Any) -> Any:
-    """Run the forward `stock`. `find(model)` returns the `Head`, or why it cannot be fused."""
+    """Run the forward `stock`. `find(model)` returns a `HeadSlot`, or why none is fused."""
     head, has_grad = patch.restart_reason or find(model), torch.is_grad_enabled()
     report = patch.report_unfused if has_grad else patch.report_logits
     if isinstance(head, str):

@@ -86,7 +86,7 @@ def _are_unset(*arguments: Any) -> bool:
     return all([each is None or each is False for each in arguments])
 
 
-def _find_head(model: Any) -> _deferral.Head | str:
+def _find_head(model: Any) -> _deferral.HeadSlot | str:
     kind = type(layer := undirected(model.output_layer))
     inherited = getattr(type(model), _LOSS) is getattr(LanguageModule, _LOSS)
     if undirected(model.__dict__.get(_LOSS)) is not None or not inherited:
@@ -112,7 +112,7 @@ def _find_head(model: Any) -> _deferral.Head | str:
         return "defer_embedding_wgrad_compute has been turned on"
     if getattr(layer, "gtp_remat_size", 1) > 1:
         return "the weight of its output layer is gathered for each use"
-    return _deferral.Head(model, "output_layer", layer, partial(_call, layer))
+    return _deferral.HeadSlot(model, "output_layer", layer, partial(_call, layer))
 
 
 def _is_stock(cross_entropy: Any) -> bool:

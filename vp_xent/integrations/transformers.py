@@ -60,7 +60,7 @@ def _pretrained(model: object) -> nn.Module:
     raise TypeError(f"model must be or wrap a PreTrainedModel, got {type(model).__name__}")
 
 
-def _find_head(model: Any) -> _deferral.Head | str:
+def _find_head(model: Any) -> _deferral.HeadSlot | str:
     """Return the head, or why it is not fused. PEFT or FSDP may wrap it after the patch."""
     module = undirected(model.get_output_embeddings())
     if not (path := _path(model, module)):
@@ -86,12 +86,12 @@ def _find_head(model: Any) -> _deferral.Head | str:
             isinstance(each, nn.Linear) and _is_split_by_classes(each)
         )
     if is_known and not any([count_hooks(owner) > 0 for owner, _ in path[1:]]):
-        return _deferral.Head(*path[-1], module, partial(_defer_known_head, module, inner))
+        return _deferral.HeadSlot(*path[-1], module, partial(_defer_known_head, module, inner))
     if torch.compiler.is_compiling():
         return "its head has hooks or is not a plain nn.Linear, and torch.compile is tracing it"
     if isinstance(module, units) or isinstance(inner, units):
         return "its head is an FSDP unit of its own, and has other hooks or wrappers too"
-    return _deferral.Head(*path[-1], module, partial(_defer_inner_linear, module, inner))
+    return _deferral.HeadSlot(*path[-1], module, partial(_defer_inner_linear, module, inner))
 
 
 def _backbone(model: Any) -> list[nn.Module]:

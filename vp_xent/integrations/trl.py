@@ -92,10 +92,10 @@ class _LogProbs:
         )
         logprobs, scores = stats.logprob, stats.candidate_logprobs
         if support_ids is not None and scores is not None:
-            kept, scores = scores.clamp(min=_NO_MASS).tensor_split([support_ids.shape[1]], 1)
-            others = kept.masked_fill(support_ids == targets[:, None], _NO_MASS).logsumexp(1)
+            support, scores = scores.clamp(min=_NO_MASS).tensor_split([support_ids.shape[1]], 1)
+            others = support.masked_fill(support_ids == targets[:, None], _NO_MASS).logsumexp(1)
             logprobs = F.logsigmoid(logprobs - others)  # This is exact for a confident target.
-            scores = scores - kept.logsumexp(1, keepdim=True)
+            scores = scores - support.logsumexp(1, keepdim=True)
         scores = None if score_ids is None else cast(Tensor, scores).masked_fill(score_ids < 0, 0)
         logged = stats.log_sum_sq_prob, stats.mean_logit, stats.is_top1
         return logprobs, stats.entropy, *logged, scores
@@ -151,11 +151,11 @@ def _operands(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Operands:
     A view keeps the gathered values until backward, though ZeRO-3 empties the parameter itself.
     """
 
-    def kept(parameter: Tensor) -> Tensor:
+    def cast_view(parameter: Tensor) -> Tensor:
         view = parameter.view_as(parameter)
         return view if torch.is_autocast_enabled(hidden.device.type) else view.to(hidden.dtype)
 
-    return Operands(hidden, kept(weight), None if bias is None else kept(bias))
+    return Operands(hidden, cast_view(weight), None if bias is None else cast_view(bias))
 
 
 def _distinct(ids: Tensor) -> Tensor:

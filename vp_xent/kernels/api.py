@@ -85,17 +85,21 @@ def num_partial_stats(extra: bool, num_candidates: int = 0) -> int:
 
 
 class Tokens(NamedTuple):
-    """Describes n consecutive *compacted rows*: valid tokens come first, and ignored ones last."""
+    """Describes n consecutive *compacted rows*: valid tokens come first, and ignored ones last.
+
+    Where sequence mode has several chunks, that order holds within each chunk.
+    """
 
     positions: Tensor  # [n] int64: each row's index in the flattened target
     labels: Tensor  # [n] int64: its global class, or -1 if it is ignored
-    num_valid: Tensor  # int64, on the device. Its first element counts the call's valid tokens.
+    # In a loss this is the call's header, on the device. No row from `num_valid[0]` on is valid.
+    num_valid: Tensor
     size: int  # n
     first_row: int = 0  # the number of rows before these
     logit_scale: Tensor | None = None  # [n]: see `Epilogue`
     picked_ids: Tensor | None = None  # [n, 1 + K] int64: the label, then the candidates, or -1
     mean_divisor: Tensor | None = None  # 0-d, from `compact_tokens` only: max(num_valid, 1)
-    # Sequence mode leaves ignored rows between its chunks. So many of those come before these rows.
+    # Sequence mode leaves ignored rows between its chunks. This counts those before these rows.
     skipped: int = 0
 
     def chunk(self, start: int, stop: int) -> "Tokens":
@@ -403,7 +407,8 @@ class Backend(Protocol):
     ) -> None:
         """Do `scale_rows(dlogits @ weight, row_scale, out, tokens)`, and any `gather` for wgrad.
 
-        Without `tokens`, `out` is in acc_dtype.
+        `dlogits` is [n, V], `weight` [V, H] and `row_scale` [n]. Without `tokens`, `out` is [n, H],
+        in acc_dtype.
         """
 
     def gather_rows(self, gather: RowGather) -> None:
@@ -486,10 +491,10 @@ class Backend(Protocol):
     def write_sketch(
         self, hidden: IndexedRows | None, count: Tensor, weight: Tensor | None, out: Tensor
     ) -> None:
-        """Write random projections of a few hidden states and weight rows to a header."""
+        """Write projections of a few hidden states and weight rows to `out`, [SKETCH_SIZE]."""
 
     def write_stamp(self, call_number: Tensor, grad_output: Tensor | None, out: Tensor) -> None:
-        """Write the values that are summed over the ranks along with dX."""
+        """Write the values that are summed along with dX to `out`, [copies, STAMP_SIZE]."""
 
     def judge_stamp(self, summed: Tensor, ranks: int) -> Tensor:
-        """Return the factor for the summed dX, 1 or NaN, and the fault that the stamps show."""
+        """From the ranks' `summed` stamps, return [2]: dX's factor, 1 or NaN, and the fault."""

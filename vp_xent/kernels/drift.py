@@ -22,8 +22,8 @@ SKETCH_SIZE = 2 * SAMPLED_TOKENS + SAMPLED_ROWS  # float32: projections, norms, 
 # Replicas have drifted if most sampled projections differ by more than this part of their norm.
 HIDDEN_TOLERANCE = 0.05
 
-# A stamp is 1; then x and x**2 for the call's number, and for a random projection and the 2-norm of
-# `grad_output`.
+# A stamp is [1, x, x**2, padding], where x has three values: the call's number, and a random
+# projection and the 2-norm of `grad_output`.
 STAMP_SIZE = 8
 CALL_NUMBERS = 64  # They wrap round early, so that 4096 ranks' squares add up exactly in float32.
 GRAD_TOLERANCE = 0.03  # the standard deviation over the ranks, relative to the 2-norm

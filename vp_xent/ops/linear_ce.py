@@ -35,7 +35,7 @@ from vp_xent.core.distillation import Distillation, require_teacher
 from vp_xent.core.head import Head
 from vp_xent.core.objectives import Loss, Objective, Results, Stats, TokenLoss
 from vp_xent.core.schedules import Grads, Saved
-from vp_xent.distributed.rank_check import may_wait
+from vp_xent.distributed.rank_check import NUM_FIELDS, may_wait
 from vp_xent.ops.library import differentiable, operator, save_tuples, saved_tuples
 from vp_xent.planner import Plan
 
@@ -52,8 +52,17 @@ class Wanted(NamedTuple):
     weight: bool
     bias: bool
 
+    @classmethod
+    def all_of(cls, config: LossConfig) -> "Wanted":
+        return cls(
+            hidden=config.hidden_requires_grad,
+            weight=config.weight_requires_grad,
+            bias=config.bias_requires_grad,
+        )
+
 
 def _plan(config: LossConfig, shapes: Shapes, num_tokens: int) -> Plan:
+    config = config.for_caches()
     if config.dynamic:
         return planner.plan_for_many_lengths(config, shapes, num_tokens)
     return planner.make_plan(planner.problem_of(config, shapes, num_tokens), config.memory_budget)
@@ -73,7 +82,7 @@ def _fake_forward(operands: Operands, targets: Targets, config: LossConfig) -> F
     plan = _plan(config, shapes, batch.num_tokens if config.dynamic else int(batch.num_tokens))
     head, objective = Head(batch, operands, plan), objective_of(batch)
     stats = objective.allocate_stats()
-    headers = batch.empty(batch.num_ranks, len(batch.tokens.num_valid), dtype=torch.int64)
+    headers = batch.empty(batch.num_ranks, NUM_FIELDS, dtype=torch.int64)
     saved = schedules.allocate_saved(batch, head, stats, headers, divisor=batch.empty())
     return ForwardOutputs(objective.results(stats, saved.divisor), saved)
 
@@ -106,9 +115,14 @@ def linear_ce_forward(operands: Operands, targets: Targets, config: LossConfig) 
 
 
 def _fake_backward(
-    operands: Operands, targets: Targets, config: LossConfig, saved: Saved, *others: Any
+    operands: Operands,
+    targets: Targets,
+    config: LossConfig,
+    saved: Saved,
+    grad_outputs: Results,
+    wanted: Wanted,
+    buffer: Tensor | None,
 ) -> Grads:
-    *_, wanted, buffer = others
     hidden, weight = operands.hidden, operands.weight
     returns_dw = wanted.weight and saved.grad_weight is None and buffer is None
     return Grads(
@@ -120,8 +134,15 @@ def _fake_backward(
     )
 
 
-def _backward_flops(operands: Operands, targets: Targets, *others: Any) -> int:
-    *_, wanted, _ = others
+def _backward_flops(
+    operands: Operands,
+    targets: Targets,
+    config: LossConfig,
+    saved: Saved,
+    grad_outputs: Results,
+    wanted: Wanted,
+    buffer: Tensor | None,
+) -> int:
     return int(wanted.hidden + wanted.weight) * _gemm_flops(operands, targets)
 
 
@@ -141,11 +162,7 @@ def linear_ce_backward(
 ) -> Grads:
     """Return the `wanted` gradients, except those left in `saved` or added to `buffer`."""
     plan = _plan(config, Shapes.of(targets, operands), targets.target.numel())
-    if wanted != (
-        config.hidden_requires_grad,
-        config.weight_requires_grad,
-        config.bias_requires_grad,
-    ):
+    if wanted != Wanted.all_of(config):
         config = config._replace(
             hidden_requires_grad=wanted.hidden,
             weight_requires_grad=wanted.weight,
@@ -221,7 +238,7 @@ _apply = differentiable(LinearCrossEntropy)
 def linear_ce(
     operands: Operands, buffer: Tensor | None, targets: Targets, config: LossConfig
 ) -> Results:
-    """Return a checked call's results, attached to the autograd graph."""
+    """Return a checked call's results, attached to the autograd graph. `buffer` is [V, H]."""
     # Under `autograd.grad`, the engine does not answer `_wanted` for a leaf, but does for its view.
     needs_views = not config.compiled and torch.is_grad_enabled()
     hidden, weight, bias = [
@@ -237,9 +254,8 @@ def _wanted(ctx: Any) -> Wanted:
 
     A compiled graph always computes all gradients.
     """
-    config = ctx.config
-    wanted = [config.hidden_requires_grad, config.weight_requires_grad, config.bias_requires_grad]
-    if sum(wanted) > 1 and not config.compiled and not torch.compiler.is_compiling():
+    wanted = list(Wanted.all_of(ctx.config))
+    if sum(wanted) > 1 and not ctx.config.compiled and not torch.compiler.is_compiling():
         for index, (node, _) in enumerate(ctx.next_functions[:3]):
             wanted[index] = wanted[index] and torch._C._will_engine_execute_node(node)
     return Wanted(*wanted)
@@ -267,8 +283,7 @@ def _saved_for_this_pass(
         saved = linear_ce_forward(operands, targets, config).saved
     ctx.overwritten |= written
 
-    trained = config.hidden_requires_grad + config.weight_requires_grad + config.bias_requires_grad
-    is_half = "exp_logits" in written and sum(wanted) < trained
+    is_half = "exp_logits" in written and wanted != Wanted.all_of(config)
     can_compare = is_half and may_wait(operands.hidden.device, config.host_sync)
     if can_compare and torch._C._autograd._get_current_graph_task_keep_graph():
         dlogits = saved.dlogits if saved.exp_logits is None else saved.exp_logits

@@ -59,9 +59,8 @@ def check_module_call(given: Tensor, weight: Tensor, config: ModuleConfig) -> Ch
         group,
         given.device,
         config.host_sync,
-        "" if is_hidden else name,
-        0,
-        config.vocab_size,
+        ids_name="" if is_hidden else name,
+        vocab_size=config.vocab_size,
     )
     hidden, count = None, given.numel() // config.hidden_size
     if not is_hidden:

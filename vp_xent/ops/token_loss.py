@@ -39,5 +39,5 @@ def _empty_stats(targets: Targets, config: LossConfig) -> dict[str, Tensor]:
     """Return the statistics that the call asks for, for 0 tokens: each is [0, ...]."""
     ids = targets.candidates
     ids = None if ids is None else ids.new_empty(0, ids.shape[-1])
-    batch = fake_batch(Targets(targets.target.new_empty(0), None, None, None, None, ids), config)
+    batch = fake_batch(Targets(targets.target.new_empty(0), candidates=ids), config)
     return TokenLoss(batch).fields_by_row(batch.tokens, SoftmaxStats.allocate(batch))

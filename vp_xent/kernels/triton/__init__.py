@@ -1,7 +1,7 @@
-"""The portable Triton backend. `api.Backend` defines each method, and each kernel follows its
-launcher's name.
+"""The portable Triton backend. `api.Backend` defines each method.
 
-No kernel is specialised on a number of tokens, so a new batch recompiles nothing.
+A function `foo` launches `_foo_kernel`. No kernel is specialised on a number of tokens, so a new
+batch recompiles nothing.
 """
 
 from vp_xent.kernels.api import Backend

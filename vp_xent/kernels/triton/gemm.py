@@ -140,6 +140,7 @@ def _round_to_tf32(tile: tl.tensor) -> tl.tensor:
 def launch_gemm(
     x: Tensor, block: VocabBlock, tokens: Tokens, out: Tensor | None, args: EpilogueArgs, **how: Any
 ) -> None:
+    """Multiply `x`, [n, H], with the block's weight. The epilogue writes `out`, [n, V], if any."""
     weight, gpu = block.weight, gpu_of(x.device)
     (width, hidden_size), n, config = weight.shape, tokens.size, gemm_config(gpu.major, x.dtype)
     block_m, block_n, block_k = config.block_m, config.block_n, config.block_k

@@ -32,7 +32,7 @@ from vp_xent.kernels.triton.common import (
 )
 from vp_xent.kernels.triton.epilogue import softcap_grad
 from vp_xent.kernels.triton.launcher import gemm_config, gpu_of, launch
-from vp_xent.kernels.triton.rows import FIXED_ROWS, _fix_dlogits_kernel
+from vp_xent.kernels.triton.rows import FIX_DLOGITS_BLOCK_M, _fix_dlogits_kernel
 
 _REDUCED_ROWS = rows_per_program(32)
 # The columns of `extra_stats`.
@@ -290,7 +290,7 @@ def finalize_lse(
     width = 0 if exp_logits is None else exp_logits.shape[1]
     # A rank with an empty shard has no `exp_logits`, but must add in the same order as the others.
     if exp_logits is not None or (extra_stats is None and len(all_stats) > 1):
-        block_m = FIXED_ROWS
+        block_m = FIX_DLOGITS_BLOCK_M
     if exp_logits is not None:
         block_n = gemm_config(gpu_of(exp_logits.device).major, exp_logits.dtype).block_n
     launch(

@@ -24,7 +24,7 @@ from vp_xent.kernels.triton.common import (
 from vp_xent.kernels.triton.epilogue import above_offset, dlogits_of, entropy_factor, softcap_grad
 from vp_xent.kernels.triton.launcher import gemm_config, gpu_of, launch
 
-FIXED_ROWS = rows_per_program(8)
+FIX_DLOGITS_BLOCK_M = rows_per_program(8)
 _COPY_M, _COPY_N = tl.constexpr(rows_per_program(16)), tl.constexpr(SCALE_BLOCK)
 
 
@@ -131,7 +131,7 @@ def fix_dlogits(
     tile_maxima = None if stored is None else stored.tile_maxima
     launch(
         _fix_dlogits_kernel,
-        ceil_div(n, FIXED_ROWS),
+        ceil_div(n, FIX_DLOGITS_BLOCK_M),
         *(dlogits, tokens.labels, tokens.logit_scale, block.class_weight),
         *(coefs.row_stats, coefs.abc, coefs.center, coefs.ids, coefs.id_grads),
         tile_maxima,
@@ -146,7 +146,7 @@ def fix_dlogits(
         STORES_SHIFTED=block.epilogue.stores_shifted,
         FP16_SHIFT=FP16_SHIFT * (dtype == torch.float16),
         BLOCK_N=gemm_config(gpu_of(dlogits.device).major, dtype).block_n,
-        BLOCK_M=FIXED_ROWS,
+        BLOCK_M=FIX_DLOGITS_BLOCK_M,
         TILES=4,
         num_warps=8,
     )
