@@ -158,6 +158,10 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         parser.error("--logits has no head and no statistics: give it only the loss's options")
     if flags.budgets and (flags.logits or flags.call or flags.teacher):
         parser.error("--budgets sweeps the plain call. Otherwise give --option memory_budget=SIZE")
+    if "hidden_mode" in flags.options and (
+        flags.options["hidden_mode"] == "partial" or flags.logits or flags.call or flags.teacher
+    ):
+        parser.error("--option hidden_mode takes replicated or sequence, for the plain call")
     flags.problem, flags.known = (LogitsProblem, LOGITS_PEERS) if flags.logits else (Problem, PEERS)
     if flags.call:
         if flags.logits or flags.bias or flags.grad_buffer or flags.settings.stats:

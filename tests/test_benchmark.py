@@ -170,6 +170,17 @@ def test_two_ranks_stay_in_step_when_one_fails(tmp_path):
     assert ("MEAN NOTHING" in output) == (torch.cuda.device_count() == 1)
 
 
+@pytest.mark.slow
+def test_in_sequence_mode_each_rank_gets_its_own_tokens(tmp_path):
+    path = os.pathsep.join([str(ROOT / "scripts"), os.getenv("PYTHONPATH", "")])
+    options = "--option=hidden_mode=sequence", "--option=reduction=none", "--grad-buffer"
+    flags = "40,16,102", "--dtype=float32", *options, *QUICK, f"--json={tmp_path}/saved.json"
+    torchrun(2, "benchmark", *flags, PYTHONPATH=path)
+    _, ours = saved(tmp_path)["rows"]
+    assert list(ours["errors"]) == ["loss", "dX", "dW"]
+    assert max(ours["errors"].values()) < 2e-5
+
+
 def test_draws_saved_results(run, tmp_path):
     pytest.importorskip("matplotlib")
     run("--peers=vp_xent,eager", f"--plot={tmp_path}/plot.png")
@@ -205,6 +216,7 @@ def test_labels_a_narrow_range_with_plain_numbers(run, tmp_path):
     "--option=softcap",
     "--option=softcap=-1",
     "--option=z_loss=1 --entropy",
+    "--option=hidden_mode=partial",
     "--frozen --no-grad",
     "--logits --entropy",
     "--peers=cce --logits",

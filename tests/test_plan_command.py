@@ -42,6 +42,15 @@ def test_a_shard_that_fits_whole(plan):
     assert "model" not in rows["text"]
 
 
+def test_a_buffer_needs_a_temporary_until_the_budget_holds_all_exp_logits(plan):
+    plain, buffered = (plan(f"{LLAMA} --budget 2.5GiB {flag}") for flag in ("", "--grad-buffer"))
+    assert plain["tokens in a chunk"] != buffered["tokens in a chunk"]
+    assert buffered["block-scaled accumulator"] == ["yes"]
+    chunk = int(buffered["tokens in a chunk"][0].replace(",", ""))
+    assert read_bytes(*buffered["memory, at most"]) > 2 * 128256 * (4096 + chunk)
+    assert plan(f"{LLAMA} --budget 5GiB --grad-buffer")["block-scaled accumulator"] == ["no"]
+
+
 def test_gradient_in_forward_sends_each_chunk_and_what_is_left(plan):
     rows = plan("--tokens 50001 --hidden 4096 --vocab 128256 --ranks 2")
     assert (rows["schedule"], rows["GEMMs"]) == (["gradient-in-forward"], ["3"])

@@ -25,7 +25,7 @@ from tests.harness import (
     scheduled,
     work_of,
 )
-from vp_xent import linear_token_loss, linear_token_stats, reference
+from vp_xent import linear_token_loss, linear_token_stats, planner, reference
 
 
 def grpo(stats, old_logprob, advantage):
@@ -170,6 +170,14 @@ def test_without_gradients(mode):
     with mode():
         loss, _ = linear_token_loss(*inputs, entropy=True)
     assert error(loss, reference.linear_token_loss(*inputs, entropy=True)[0]) < 2e-5
+
+
+def test_a_second_call_reuses_the_plan():
+    inputs = draw(9, 16, 20)
+    losses = [linear_token_loss(*inputs, nll)]  # Each live graph has a key of its own.
+    misses = planner.problem_of.cache_info().misses
+    losses.append(linear_token_loss(*inputs, nll))
+    assert planner.problem_of.cache_info().misses == misses
 
 
 def test_on_fake_tensors():

@@ -19,7 +19,7 @@ Loss = Callable[[], Tensor]  # This returns the scalar on which a step calls bac
 IGNORED = -100
 VALUE_OPTIONS = "softcap", "label_smoothing", "z_loss", "logit_scale", "temperature"
 MECHANICS = "memory_budget", "host_sync", "backend"
-OPTIONS = *VALUE_OPTIONS, "reduction", "top_k", *MECHANICS
+OPTIONS = *VALUE_OPTIONS, "reduction", "top_k", "hidden_mode", *MECHANICS
 _REFERENCE_TOKENS = 1024
 _FLOOR_TOKENS = 16384  # enough to fill the GPU, so a longer batch need not hold all its logits
 
@@ -90,7 +90,10 @@ class Problem:
     ) -> None:
         self.settings = settings
         self.shard = vp_xent.VocabShard.split(shape.vocab, group)
-        self._rows = slice(self.shard.start, self.shard.stop)
+        self._rows, self._tokens = slice(self.shard.start, self.shard.stop), slice(None)
+        if settings.options.get("hidden_mode") == "sequence" and group is not None:
+            count = shape.tokens // group.size()
+            self._tokens = slice(group.rank() * count, (group.rank() + 1) * count)
         torch.manual_seed(0)
         with device:
             hidden, weight, self.target = _trained_like(shape)
@@ -127,7 +130,7 @@ class Problem:
 
     def floor(self) -> Callable[[], None]:
         """Return this rank's bare GEMMs. They get real probabilities, as power depends on data."""
-        blocks = self.hidden.detach().split(_FLOOR_TOKENS)
+        blocks = self._whole["dX"].split(_FLOOR_TOKENS)
         # cuBLAS is slow unless the rows of the logits are a multiple of 16 bytes.
         weight = F.pad(self.weight.detach(), (0, 0, 0, -len(self.weight) % 8))
         logits = blocks[0] @ weight.T
@@ -205,7 +208,10 @@ class Problem:
         return loss * (self.scale / (self._count if summed else 1))
 
     def _local(self, whole: Results) -> Results:
-        return {name: t if name == "dX" else t[self._rows].clone() for name, t in whole.items()}
+        return {
+            name: t[self._tokens] if name == "dX" else t[self._rows].clone()
+            for name, t in whole.items()
+        }
 
     def _as_leaves(self, tensors: Results) -> Results:
         return {

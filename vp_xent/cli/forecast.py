@@ -56,6 +56,7 @@ def forecast(
     reduction: str = "mean",
     hidden_mode: str = "replicated",
     frozen_head: bool = False,
+    grad_buffer: bool = False,
 ) -> Forecast:
     """Plan a step on meta tensors, through the code of a real call so that the two agree."""
     classes = ceil_div(vocab_size, ranks)
@@ -77,7 +78,7 @@ def forecast(
             softcap=None,
             temperature=1.0,
             memory_budget=budget,
-            weight_grad_buffer=None,
+            weight_grad_buffer=torch.empty(classes, hidden_size) if grad_buffer else None,
             host_sync=True,
             backend="torch",
             reduction=reduction,

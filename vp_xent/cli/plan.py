@@ -40,7 +40,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         ("--hidden-mode", "replicated", "sequence", "partial"),
     ):
         add(flag, choices=choices, default=choices[0], help="default: %(default)s")
+    add = parser.add_mutually_exclusive_group().add_argument
     add("--frozen-head", action="store_true", help="the weight gets no gradient")
+    add("--grad-buffer", action="store_true", help="dW is added to a weight_grad_buffer")
 
     model = parser.add_argument_group("a model of the time, given --shard-ms or --tflops")
     add = model.add_mutually_exclusive_group().add_argument
@@ -83,12 +85,13 @@ def run(flags: argparse.Namespace) -> None:
             reduction=flags.reduction,
             hidden_mode=flags.hidden_mode,
             frozen_head=flags.frozen_head,
+            grad_buffer=flags.grad_buffer,
         )
         for ranks in flags.ranks
     ]
     shape = f"{flags.tokens:,} tokens, hidden size {flags.hidden:,}, {flags.vocab:,} classes"
-    frozen = ", frozen head" * flags.frozen_head
-    print(f"{shape}: {flags.dtype}, {flags.reduction}, {flags.hidden_mode}{frozen}")
+    head = ", frozen head" * flags.frozen_head + ", weight_grad_buffer" * flags.grad_buffer
+    print(f"{shape}: {flags.dtype}, {flags.reduction}, {flags.hidden_mode}{head}")
     print("The figures are for each rank, on Hopper GPUs, with no token ignored.\n")
     _print_table([_work(step) | _traffic(step) for step in steps])
     if flags.shard_ms or flags.tflops:
