@@ -159,6 +159,8 @@ def all_gather_norm(norms: Tensor, config: ClipConfig) -> Tensor:
     if (group := collectives.resolve(config.group)) is not None:
         signature = signature_of(config, (("the norm's dtype", norms.dtype),))
         header = rank_check.Header(signature, group, norms.device, config.host_sync)
+        if header.waits:  # This lets a fault in backward raise before the optimizer's step.
+            rank_check.read_deferred_stamps(group)
         header.send()
         header.wait()
         norms = header.nan_if_invalid(norms)

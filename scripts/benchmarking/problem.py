@@ -92,7 +92,9 @@ class Problem:
         self.shard = vp_xent.VocabShard.split(shape.vocab, group)
         self._rows, self._tokens = slice(self.shard.start, self.shard.stop), slice(None)
         if settings.options.get("hidden_mode") == "sequence" and group is not None:
-            count = shape.tokens // group.size()
+            count, left = divmod(shape.tokens, group.size())
+            if left:
+                raise ValueError(f"sequence mode needs N to be a multiple of {group.size()} ranks")
             self._tokens = slice(group.rank() * count, (group.rank() + 1) * count)
         torch.manual_seed(0)
         with device:

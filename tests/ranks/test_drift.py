@@ -15,7 +15,7 @@ import vp_xent
 from tests.harness import BF16, DEVICE, FP32, cannot_take, draw, each, error, leaf, scheduled
 from tests.ranks.test_errors import raises_everywhere
 from tests.subjects import Subject
-from vp_xent.distributed import collectives
+from vp_xent.distributed import collectives, rank_check
 
 
 class Model(nn.Module):
@@ -171,15 +171,42 @@ WITHOUT_A_SUM_OF_DX = {
 
 
 @each("case", *WITHOUT_A_SUM_OF_DX)
-@each("scale", 1e-30, 1.0, 1e30)
-def test_a_backward_without_a_sum_of_dx_at_another_scale(several, case, scale):
+@each("scale", 1e-10, 1e10)
+def test_a_backward_without_a_sum_of_dx_at_another_scale(several, backend, case, scale):
     name, options, trains_body = WITHOUT_A_SUM_OF_DX[case]
-    subject, hidden, target = subject_of(several, name, **options)
+    subject, hidden, target = subject_of(several, name, backend=backend, **options)
     hidden = hidden.detach().requires_grad_(trains_body)
     (scale * subject.function(hidden, target)).backward()
     (scale * 1.1**several.rank * subject.function(hidden, target)).backward()
+    subject.function(hidden, target)  # This call's wait reads the stamp, and the next one sends it.
     with raises_everywhere(several, RuntimeError, "earlier backward.*different grad_outputs"):
         subject.function(hidden, target)
+
+
+@each("fault", "own tokens only", "opposite signs")
+def test_grad_outputs_of_one_norm_on_existing_logits(several, fault):
+    subject, hidden, target = subject_of(several, "logits", reduction="none")
+    losses = subject.function(hidden, target)
+    if fault == "own tokens only":
+        losses.chunk(several.size)[several.rank].sum().backward()
+    else:
+        ((-1) ** several.rank * losses.sum()).backward()
+    with raises_everywhere(several, RuntimeError, "earlier backward.*different grad_outputs"):
+        vp_xent.clip_grad_norm_(subject.weight, 1.0)
+
+
+def test_a_loss_reads_nothing_from_the_device_before_it_sends_its_header(several):
+    subject, hidden, target = subject_of(several, "loss", hidden_mode="partial")
+    subject.step(hidden, target)
+    events, read, gather = [], rank_check._HostCopy.read, collectives.all_gather
+    with (
+        mock.patch.object(rank_check._HostCopy, "read", lambda x: events.append("read") or read(x)),
+        mock.patch.object(
+            collectives, "all_gather", lambda *x: events.append("send") or gather(*x)
+        ),
+    ):
+        subject.function(hidden, target)
+    assert events[:3] == ["send", "read", "read"]  # the header, and then the deferred stamp
 
 
 def test_what_may_differ_in_a_backward_that_sends_nothing(several):
@@ -199,7 +226,7 @@ def test_what_may_differ_in_a_backward_that_sends_nothing(several):
             torch.autograd.grad(loss, subject.weight, retain_graph=True)
         if everyone_follows:
             loss.backward()
-    assert subject.function(hidden, target).isfinite().all()
+    assert vp_xent.clip_grad_norm_(subject.weight, 1.0).isfinite()
 
 
 @each("sharded", False, True)

@@ -14,6 +14,7 @@ from vp_xent.distributed.rank_check import Header
 from vp_xent.distributed.signatures import signature_of
 from vp_xent.kernels import selection
 from vp_xent.kernels.api import Backend, Epilogue, IndexedRows, Tokens, cut
+from vp_xent.kernels.drift import STAMP_SIZE
 from vp_xent.kernels.selection import WORST_FIRST, load_backend, running_backend
 
 _SMALL_CAP = 50  # Up to this cap, the faster tanh moves a logit by at most about 1e-5.
@@ -96,12 +97,15 @@ class Batch:
         by_token = [self.compact(each, tokens).unsqueeze(-1).flatten(1) for each in given]
         return torch.cat(by_token, 1).masked_fill_(tokens.labels[:, None] < 0, 0)
 
-    def compare_in_next_call(self, grads: Iterable[Tensor | None]) -> None:
-        """Have the next call check that all ranks got these `grads`, where no stamp can show it."""
-        if self.group is None or not self.config.host_sync:
+    def defer_stamp(self, grads: Iterable[Tensor | None]) -> None:
+        """Have a later call check that all ranks got these `grads`, where backward sums no dX."""
+        tokens, host_sync = self.tokens, self.config.host_sync
+        if self.group is None or not rank_check.may_wait(tokens.labels.device, host_sync):
             return
-        if (flat := self.flat_grad_output(self.tokens, grads)) is not None:
-            rank_check.compare_in_next_call(flat, self.group)
+        if (flat := self.flat_grad_output(tokens, grads)) is not None and flat.numel():
+            stamp = self.empty(1, STAMP_SIZE)
+            self.backend.write_stamp(tokens.num_valid[0], flat, stamp)  # Any call number will do.
+            rank_check.defer_stamp(stamp[0], self.group)
 
 
 def _has_small_cap(targets: Targets, config: LossConfig) -> bool:

@@ -52,7 +52,8 @@ class Saved(NamedTuple):
     dlogits: Tensor | None = None
     exp_logits: Tensor | None = None
     maxima: Tensor | None = None  # [1 + tiles, N]: max_estimate, then each tile_max
-    # It has these too, and so do a frozen head's statistics on gradient in forward.
+    # Save and recompute also has the next six. A frozen head's statistics need them on either
+    # schedule, in case backward has to recompute.
     row_stats: Tensor | None = None  # These two are the `SoftmaxStats`.
     extra_stats: Tensor | None = None
     gathered_hidden: Tensor | None = None  # [ranks, ..., H], if the plan `saves_hidden`
@@ -335,9 +336,8 @@ def _backward_chunks(head: Head, saved: Saved, num_valid: int) -> tuple[Iterable
     elif plan.saved_cols < widest_shard(config):
         return all_gather_each(chunks, [each.gathered for each in heads.values()]), bool(chunks)
     elif config.weight_requires_grad or (config.entropy and config.returns_stats):
-        return all_gather_each(chunks, [head.gathered]), bool(
-            chunks
-        )  # for wgrad, or `_fix_dlogits`
+        # Only wgrad or `_fix_dlogits` reads them.
+        return all_gather_each(chunks, [head.gathered]), bool(chunks)
     return chunks, False
 
 

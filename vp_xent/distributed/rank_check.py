@@ -8,8 +8,8 @@ So every rank sees any mismatch before a collective whose size could differ.
 The host waits for the headers once in each call, and also learns the count of valid tokens that
 way. A call that may not wait checks them on the device instead, and gives NaN.
 
-Backward has no header, so its sum of dX carries a stamp. A backward without such a sum leaves the
-norm of its `grad_output` for the next call's header.
+Backward has no header, so its sum of dX carries a stamp. A backward without such a sum *defers* its
+stamp, which then travels in a later call's header.
 """
 
 import itertools
@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -33,7 +34,7 @@ from vp_xent.kernels.checksums import checksum
 # checksums takes two. _DIGEST packs the digest, whether the rank waits, and the call's number in
 # its lowest bits.
 _COUNT, _LOWEST, _HIGHEST, _IDS_CHECKSUM, _CHECKSUMS = range(5)
-_NUM_GRAD_NORMS, _GRAD_NORM_SUM, _VOTE, _DIGEST, _TEACHER_SKETCH = range(12, 17)
+_NUM_DEFERRED, _DEFERRED_SUMS, _VOTE, _DIGEST, _TEACHER_SKETCH = range(12, 17)
 _SKETCH = _TEACHER_SKETCH + drift.SAMPLED_TOKENS
 _SKETCH_OF = {"hidden": _SKETCH, "teacher.hidden": _TEACHER_SKETCH}
 NUM_FIELDS = _SKETCH + drift.SKETCH_SIZE // 2
@@ -46,8 +47,9 @@ _SAME_TOKENS = (
 _call_numbers = itertools.cycle(range(drift.CALL_NUMBERS))
 # For each group, these are the verdicts of backward that are on their way to the host.
 _verdicts: WeakKeyDictionary[ProcessGroup, list["_HostCopy"]] = WeakKeyDictionary()
-# For each group, these are the norms of `grad_output` in the backward passes that had no stamp.
-_grad_norms: WeakKeyDictionary[ProcessGroup, list["_HostCopy"]] = WeakKeyDictionary()
+# Likewise, these are the deferred stamps on their way, and those that have arrived but are unsent.
+_deferred: WeakKeyDictionary[ProcessGroup, list["_HostCopy"]] = WeakKeyDictionary()
+_arrived: WeakKeyDictionary[ProcessGroup, list[list[float]]] = WeakKeyDictionary()
 
 
 class _Checksum(NamedTuple):
@@ -80,7 +82,7 @@ class Header:
         self._ids_name, self._vocab_size = ids_name, vocab_size
         self._checksums: list[_Checksum] = []
         self._sketched: list[str] = []  # the hidden states
-        self._has_weight = self._has_vote = self._has_grad_norms = False
+        self._has_weight = self._has_vote = self._has_stamps = False
         self._copy: _HostCopy | None = None
 
     def add_checksum(
@@ -88,7 +90,7 @@ class Header:
     ) -> None:
         """Add (0, checksum of `values`), or (1, the bits of a value outside the `limits`)."""
         at, flat = _CHECKSUMS + 2 * len(self._checksums), values.flatten().double()
-        assert at < _NUM_GRAD_NORMS
+        assert at < _NUM_DEFERRED
         self._checksums.append(_Checksum(name, limits))
         bits, out = flat.view(torch.int64), self.fields[at : at + 2]
         if len(flat) == 1 and limits is not None:  # A scalar's own bits take far fewer launches.
@@ -125,11 +127,15 @@ class Header:
     def send(self) -> None:
         """Start the all-gather, and the copy of its result, `all_fields`, to the host."""
         group, fields = self._group, self.fields
-        if self.waits and group is not None and (norms := _grad_norms.pop(group, None)):
-            # These copies were queued before the header, for which this call waits anyway.
-            fields[_NUM_GRAD_NORMS].fill_(len(norms))
-            fields.view(torch.float64)[_GRAD_NORM_SUM].fill_(sum([each.read() for each in norms]))
-            self._has_grad_norms = True
+        if self.waits and group is not None and (stamps := _arrived.pop(group, None)):
+            sums = (
+                torch.tensor(stamps, dtype=torch.float64, device="cpu")[:, drift.GRAD_VALUES]
+                .sum(0)
+                .float()
+            )
+            fields[_NUM_DEFERRED].fill_(len(stamps))
+            fields[_DEFERRED_SUMS].fill_(int(sums.view(torch.int64)))
+            self._has_stamps = True
         self.all_fields = fields[None] if group is None else collectives.all_gather(fields, group)
         self._copy = _HostCopy(self.all_fields) if self.waits else None
 
@@ -144,8 +150,9 @@ class Header:
         if self._group is not None and self._signature is not None:
             _require_same_signature(headers, self._signature, self._group, self.fields.device)
             self.votes = [header[_VOTE] for header in headers]
-        if self._has_grad_norms:
-            _require_same_grad_norms(headers)
+            if self._has_stamps:
+                _require_same_stamps(headers)
+            read_deferred_stamps(self._group)  # They were queued before the headers.
         if self._ids_name:
             _require_same_ids(headers, self._ids_name, self._vocab_size)
             self.num_valid = headers[0][_COUNT]
@@ -240,11 +247,15 @@ def raise_in_next_call(verdict: Tensor, group: ProcessGroup, host_sync: bool) ->
         _verdicts.setdefault(group, []).append(_HostCopy(verdict))
 
 
-def compare_in_next_call(grad_output: Tensor, group: ProcessGroup) -> None:
-    """Have the group's next wait raise if the norm of `grad_output` differs between the ranks."""
-    if may_wait(grad_output.device):
-        norm = torch.linalg.vector_norm(grad_output, dtype=torch.float64)
-        _grad_norms.setdefault(group, []).append(_HostCopy(norm))
+def defer_stamp(stamp: Tensor, group: ProcessGroup) -> None:
+    """Start to copy `stamp`, [STAMP_SIZE], to the host. Only a call that may wait can do so."""
+    _deferred.setdefault(group, []).append(_HostCopy(stamp))
+
+
+def read_deferred_stamps(group: ProcessGroup) -> None:
+    """Wait for the deferred stamps, so that the group's next header takes them along."""
+    if copies := _deferred.pop(group, None):
+        _arrived.setdefault(group, []).extend([each.read() for each in copies])
 
 
 class _HostCopy:
@@ -298,13 +309,20 @@ def _require_same_signature(
     raise ValueError("ranks disagree: they are out of step, in different collectives")
 
 
-def _require_same_grad_norms(headers: list[list[int]]) -> None:
-    # Without a collective, one rank may run a backward alone, as for a gradient that it logs.
-    if len({header[_NUM_GRAD_NORMS] for header in headers}) > 1:
+def _require_same_stamps(headers: list[list[int]]) -> None:
+    counts, sums = ([header[at] for header in headers] for at in (_NUM_DEFERRED, _DEFERRED_SUMS))
+    # The counts may differ, since one rank can run such a backward alone, to log a gradient.
+    if len(set(counts)) > 1 or len(set(sums)) == 1:
         return
-    norms = [_as_float(header[_GRAD_NORM_SUM]) for header in headers]
-    if max(norms) - min(norms) > 2 * drift.GRAD_TOLERANCE * max(norms):
-        raise RuntimeError(f"in an earlier backward, {drift.FAULTS[drift.OTHER_SCALE]}")
+    values = torch.tensor(sums, device="cpu").view(torch.float32).view(-1, 2).double()
+    x = F.pad(values, (1, 0))  # The calls' numbers are not compared.
+    stamps = torch.cat([torch.ones_like(x[:, :1]), x, x * x], 1)
+    _, fault = drift.judge_stamp(stamps.sum(0), len(headers))
+    if fault != drift.SOUND:
+        raise RuntimeError(
+            "in an earlier backward, the ranks were in different calls, or "
+            + drift.FAULTS[drift.OTHER_SCALE]
+        )
 
 
 def _require_same_ids(headers: list[list[int]], name: str, vocab_size: int) -> None:
@@ -331,7 +349,7 @@ def _require_same_values(headers: list[list[int]], at: int, tensor: _Checksum) -
     all_equal = pairs.count(pairs[0]) == len(pairs)
     for rank, (is_bad, bits) in enumerate(pairs):
         if is_bad and tensor.limits is not None:
-            value, (least, most) = _as_float(bits), tensor.limits
+            (value,), (least, most) = struct.unpack("d", struct.pack("q", bits)), tensor.limits
             raise ValueError(
                 f"{tensor.name} holds {value:.9g}{'' if all_equal else f' on rank {rank}'}: "
                 f"it must lie from {least:.9g} to {most:.9g}"
@@ -367,10 +385,6 @@ def _require_distinct_shards(headers: list[list[int]]) -> None:
             "broadcasts overwrite the shards unless they run over data-parallel ranks only. To "
             "initialise the weight yourself, seed each rank differently or use reset_parameters()"
         )
-
-
-def _as_float(bits: int) -> float:
-    return float(struct.unpack("d", struct.pack("q", bits))[0])
 
 
 def _sketches(headers: list[list[int]], start: int = _SKETCH) -> Tensor:

@@ -84,7 +84,7 @@ def cross_entropy_backward(
     """Return the gradient of `logits`. Only a call that is not traced may work `in_place`."""
     out = logits.detach() if in_place else _new_gradient(logits, targets, config)
     batch = resume_batch(targets, config, saved)
-    batch.compare_in_next_call([grad])
+    batch.defer_stamp([grad])
     if out.numel():
         tokens, stats = batch.tokens, SoftmaxStats(saved.row_stats, saved.extra_stats)
         coefs, row_scale = Loss(batch).dlogits(tokens, stats, Results(loss=grad), saved.divisor)

@@ -169,8 +169,8 @@ def linear_ce_backward(
             bias_requires_grad=wanted.bias,
         )
     batch = resume_batch(targets, config, saved, plan.scratch)
-    if saved.headers is None or not wanted.hidden:  # This pass sums no dX, so it sends no stamp.
-        batch.compare_in_next_call(grad_outputs)
+    if saved.headers is None or not wanted.hidden:  # This pass sums no dX to put its stamp on.
+        batch.defer_stamp(grad_outputs)
     head = Head(batch, operands, plan)
     if plan.grad_in_forward and config.reduction == STATS:
         return schedules.backward_of_frozen_stats(

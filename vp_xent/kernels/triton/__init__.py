@@ -1,7 +1,7 @@
 """The portable Triton backend. `api.Backend` defines each method.
 
-A function `foo` launches `_foo_kernel`. No kernel is specialised on a number of tokens, so a new
-batch recompiles nothing.
+Each kernel stands next to the function that launches it. No kernel is specialised on a number of
+tokens, so a new batch recompiles nothing.
 """
 
 from vp_xent.kernels.api import Backend
