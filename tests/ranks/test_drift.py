@@ -178,9 +178,11 @@ def test_a_backward_without_a_sum_of_dx_at_another_scale(several, backend, case,
     hidden = hidden.detach().requires_grad_(trains_body)
     (scale * subject.function(hidden, target)).backward()
     (scale * 1.1**several.rank * subject.function(hidden, target)).backward()
-    subject.function(hidden, target)  # This call's wait reads the stamp, and the next one sends it.
+    # This call's wait reads the stamp, and the next call sends it.
+    (scale * 1.1**several.rank * subject.function(hidden, target)).backward()
     with raises_everywhere(several, RuntimeError, "earlier backward.*different grad_outputs"):
         subject.function(hidden, target)
+    assert subject.function(hidden, target).isfinite()  # The fault is reported only once.
 
 
 @each("fault", "own tokens only", "opposite signs")

@@ -151,7 +151,7 @@ class Header:
             _require_same_signature(headers, self._signature, self._group, self.fields.device)
             self.votes = [header[_VOTE] for header in headers]
             if self._has_stamps:
-                _require_same_stamps(headers)
+                _require_same_stamps(headers, self._group)
             read_deferred_stamps(self._group)  # They were queued before the headers.
         if self._ids_name:
             _require_same_ids(headers, self._ids_name, self._vocab_size)
@@ -309,7 +309,7 @@ def _require_same_signature(
     raise ValueError("ranks disagree: they are out of step, in different collectives")
 
 
-def _require_same_stamps(headers: list[list[int]]) -> None:
+def _require_same_stamps(headers: list[list[int]], group: ProcessGroup) -> None:
     counts, sums = ([header[at] for header in headers] for at in (_NUM_DEFERRED, _DEFERRED_SUMS))
     # The counts may differ, since one rank can run such a backward alone, to log a gradient.
     if len(set(counts)) > 1 or len(set(sums)) == 1:
@@ -319,6 +319,7 @@ def _require_same_stamps(headers: list[list[int]]) -> None:
     stamps = torch.cat([torch.ones_like(x[:, :1]), x, x * x], 1)
     _, fault = drift.judge_stamp(stamps.sum(0), len(headers))
     if fault != drift.SOUND:
+        _deferred.pop(group, None)  # The passes since then need no second error.
         raise RuntimeError(
             "in an earlier backward, the ranks were in different calls, or "
             + drift.FAULTS[drift.OTHER_SCALE]
