@@ -3,12 +3,13 @@
 import functools
 import itertools
 import math
+import sys
 
 import pytest
 import torch
 
 from tests.harness import each, slow
-from tests.processes import run
+from tests.processes import run, torchrun
 from vp_xent import linear_cross_entropy, modules
 from vp_xent.cli import main
 from vp_xent.cli.train import read_text, tokenize
@@ -37,6 +38,13 @@ def test_losses_fall_and_agree_on_any_number_of_ranks(ranks, launched):
     assert len(alone) == 20
     assert alone[-1] < alone[0] - 2
     assert launched(ranks) == pytest.approx(alone, abs=1e-4, rel=0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it uses Linux's scheduler")
+def test_a_slow_gloo_thread_cannot_abort_the_exit(tmp_path):
+    (text := tmp_path / "text").write_text(PROSE, "utf-8")
+    flags = "train", "--steps=2", f"--text={text}"
+    assert "done" in torchrun(2, "tests.starved_rank", *flags, CUDA_VISIBLE_DEVICES="").stdout
 
 
 def test_the_first_step_check_catches_a_wrong_gradient(monkeypatch, capsys):
