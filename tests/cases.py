@@ -307,7 +307,7 @@ def all_rows(own, shard):
     return whole[: shard.vocab_size]
 
 
-def run_sharded(case, group, hidden, weight, target, options):
+def run_sharded(case, group, hidden, weight, target, options, loss_scale=1):
     """Return our results, and our gradients reassembled from the ranks' shards."""
     rank, ranks, options = collectives.rank(group), collectives.size(group), dict(options)
     shard = options["shard"] = VocabShard.gather(case.rows[rank], group, case.classes)
@@ -334,7 +334,7 @@ def run_sharded(case, group, hidden, weight, target, options):
             case, vp_xent, leaves["hidden"], leaves["weight"], target, options
         )
         if terms:
-            sum(terms).backward()
+            (loss_scale * sum(terms)).backward()
 
     assert all(each.grad is None or each.grad.dtype == case.dtype for each in leaves.values())
     gradients = {name: each.grad for name, each in leaves.items() if each.grad is not None}
@@ -354,7 +354,7 @@ def run_sharded(case, group, hidden, weight, target, options):
         assert mode in ("sequence", "partial") or (parts == parts[0]).all()
         joined = {"sequence": torch.cat(list(parts), dim), "partial": parts.sum(0)}
         gradients[name] = joined.get(mode, parts[0])
-    return results, gradients
+    return results, {name: value / loss_scale for name, value in gradients.items()}
 
 
 def run_exact(case, hidden, weight, target, options):
@@ -382,11 +382,22 @@ def run_exact(case, hidden, weight, target, options):
     return results, {name: (want, size.norm()) for name, on, want, size in named if on}
 
 
+def _loss_scale(case, gradients):
+    """Return a further scale for a draw whose gradients would all be subnormal in float16.
+
+    Such a draw has only a few tokens, all confident. A `GradScaler` would raise its scale too.
+    """
+    sizes = [size / want.numel() ** 0.5 for want, size in gradients.values()]
+    if case.dtype != FP16 or not sizes or not 0 < min(sizes) < 2**-13:
+        return 1
+    return 2 ** max(math.floor(-math.log2(max(sizes))) - 4, 0)
+
+
 def errors_of(case, group=None):
     """Return the error of each result and gradient, as a fraction of its tolerance."""
     inputs = hidden, weight, target, options = inputs_of(case)
-    results, gradients = run_sharded(case, group, *inputs)
     wanted, wanted_gradients = run_exact(case, *inputs)
+    results, gradients = run_sharded(case, group, *inputs, _loss_scale(case, wanted_gradients))
     assert (results.keys(), gradients.keys()) == (wanted.keys(), wanted_gradients.keys())
 
     def again(function, *arguments, **changes):
