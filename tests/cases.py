@@ -383,7 +383,7 @@ def run_exact(case, hidden, weight, target, options):
 
 
 def _loss_scale(case, gradients):
-    """Return a further scale for a draw whose gradients would all be subnormal in float16.
+    """Return a further scale for a draw with a gradient near float16's subnormal range.
 
     Such a draw has only a few tokens, all confident. A `GradScaler` would raise its scale too.
     """

@@ -105,8 +105,8 @@ def test_every_relative_link_resolves():
 
 
 if __name__ == "__main__":
-    # The training page imports this. After `init_process_group`, that would bind the group for good
-    # to the default arguments in `torch.distributed.nn`.
+    # The training page imports this too. If that came first after `init_process_group`, default
+    # arguments in `torch.distributed.nn` would keep the group alive.
     import torch.distributed.checkpoint
 
     dist.init_process_group("gloo")

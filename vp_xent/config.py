@@ -174,7 +174,7 @@ class LossConfig(NamedTuple):
         return self.hidden_requires_grad or self.weight_requires_grad or self.bias_requires_grad
 
     def for_caches(self) -> "LossConfig":
-        """Drop the field that is new in each call, and which no plan or signature depends on."""
+        """Drop `token_function`, which is new in each call and changes no plan or signature."""
         return self._replace(token_function=0) if self.token_function else self
 
 

@@ -154,7 +154,7 @@ def linear_token_stats(
 
     Args:
         entropy: whether to return the entropy.
-        top_k: how many of the likeliest classes to return; at most 1024, and at most `vocab_size`.
+        top_k: how many of the likeliest classes to return, up to 1024 or the vocabulary's size.
         candidates: `[..., K]`, global ids whose log-probabilities to return. They may repeat, and
             stay with their position under `shift`. -1 is padding, whose log-probability is -inf.
             An ignored token's may be anything.
@@ -377,9 +377,8 @@ def _linear(
     try:
         call = validation.check_linear_call(hidden, weight, target, **options)
         if per_token is not None:
-            function = per_token.function
             tensors = validation.check_token_function(
-                function, per_token.tensors, target, call.split
+                per_token.function, per_token.tensors, target, call.split
             )
         if distillation is not None:
             shard, mode = options["shard"], options["hidden_mode"]
@@ -391,7 +390,7 @@ def _linear(
         results = linear_ce(call.operands, call.buffer, call.targets, call.config)
     else:
         results = token_loss(
-            call.operands, call.buffer, call.targets, call.config, function, tensors
+            call.operands, call.buffer, call.targets, call.config, per_token.function, tensors
         )
     if call.split is None:
         return results

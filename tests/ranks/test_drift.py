@@ -212,7 +212,7 @@ def test_a_loss_reads_nothing_from_the_device_before_it_sends_its_header(several
 
 
 def test_what_may_differ_in_a_backward_that_sends_nothing(several):
-    """That is the order, an ignored token's `grad_output`, and a pass that one rank runs alone."""
+    """The order and an ignored token's `grad_output` may differ, and a rank may run one alone."""
     subject = Subject("logits", several.group, FP32, reduction="none")
     hidden, target = subject.batch(24, ignored=0.5)
     _, _, want = subject.step(hidden, target, lambda *batch: subject.function(*batch).sum())

@@ -124,18 +124,19 @@ class Header:
         self.fields[_VOTE].fill_(choice)
         self._has_vote = True
 
+    def _add_stamps(self, stamps: list[list[float]]) -> None:
+        """Add the count of the deferred `stamps`, and their summed projections and norms."""
+        values = torch.tensor(stamps, dtype=torch.float64, device="cpu")[:, drift.GRAD_VALUES]
+        sums = values.sum(0).float()  # The two float32 sums share one int64 field.
+        self.fields[_NUM_DEFERRED].fill_(len(stamps))
+        self.fields[_DEFERRED_SUMS].fill_(int(sums.view(torch.int64)))
+        self._has_stamps = True
+
     def send(self) -> None:
         """Start the all-gather, and the copy of its result, `all_fields`, to the host."""
         group, fields = self._group, self.fields
         if self.waits and group is not None and (stamps := _arrived.pop(group, None)):
-            sums = (
-                torch.tensor(stamps, dtype=torch.float64, device="cpu")[:, drift.GRAD_VALUES]
-                .sum(0)
-                .float()
-            )
-            fields[_NUM_DEFERRED].fill_(len(stamps))
-            fields[_DEFERRED_SUMS].fill_(int(sums.view(torch.int64)))
-            self._has_stamps = True
+            self._add_stamps(stamps)
         self.all_fields = fields[None] if group is None else collectives.all_gather(fields, group)
         self._copy = _HostCopy(self.all_fields) if self.waits else None
 
@@ -310,6 +311,7 @@ def _require_same_signature(
 
 
 def _require_same_stamps(headers: list[list[int]], group: ProcessGroup) -> None:
+    """Raise if the ranks' deferred stamps show different `grad_output`s."""
     counts, sums = ([header[at] for header in headers] for at in (_NUM_DEFERRED, _DEFERRED_SUMS))
     # The counts may differ, since one rank can run such a backward alone, to log a gradient.
     if len(set(counts)) > 1 or len(set(sums)) == 1:

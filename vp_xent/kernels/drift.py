@@ -25,7 +25,7 @@ HIDDEN_TOLERANCE = 0.05
 # A stamp is [1, x, x**2, padding], where x has three values: the call's number, and a random
 # projection and the 2-norm of `grad_output`.
 STAMP_SIZE = 8
-GRAD_VALUES = slice(2, 4)  # the projection and the 2-norm
+GRAD_VALUES = slice(2, 4)  # These are the projection and the 2-norm.
 CALL_NUMBERS = 64  # They wrap round early, so that 4096 ranks' squares add up exactly in float32.
 GRAD_TOLERANCE = 0.03  # the standard deviation over the ranks, relative to the 2-norm
 TINY_VARIANCE = 1e-34  # Below this, the squares are subnormal, and their roundings mean nothing.

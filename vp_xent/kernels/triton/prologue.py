@@ -175,7 +175,11 @@ def prologue(
     ids = tokens.labels if tokens.picked_ids is None else tokens.picked_ids
     num_ids, major, extra = ids.numel() // n, gpu_of(x.device).major, block.epilogue.extra
     partial_stats = x.new_empty(n, api.num_partial_stats(extra, num_ids - 1), dtype=torch.float32)
-    # After Hopper, Triton cannot pipeline the fence beside unaligned loads. One stage needs none.
+    stages = 4 if major in LARGE_SMEM else 2
+    if OMITS_FENCE and major > 9:
+        # From Blackwell on, Triton cannot pipeline `fence_before_dot` beside unaligned loads. A
+        # single stage uses no `cp.async`, and so needs no fence.
+        stages = 1
     for lanes, x_out, estimate_out in (n, x, max_estimate), (n * (num_ids - 1), None, None):
         if lanes:
             launch(
@@ -190,7 +194,7 @@ def prologue(
                 SLACK=2**-8 if x.dtype == torch.float32 else 2**-14,  # float32 may run as TF32.
                 BLOCK_M=_BLOCK_M,
                 BLOCK_K=256 // max(hidden.itemsize, weight.itemsize),
-                STAGES=1 if OMITS_FENCE and major > 9 else 4 if major in LARGE_SMEM else 2,
+                STAGES=stages,
                 FENCE=OMITS_FENCE and major == 9,
                 num_warps=8,
             )
