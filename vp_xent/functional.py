@@ -372,8 +372,6 @@ def _linear(
 
             options |= {"per_token": per_token, "distillation": distillation}
             return Results(*run_eagerly(_linear, hidden, weight, target, **options))
-    elif group is not None:
-        tags.note_own_rows(options["shard"], weight, options["bias"])
     try:
         call = validation.check_linear_call(hidden, weight, target, **options)
         if per_token is not None:
@@ -383,6 +381,9 @@ def _linear(
         if distillation is not None:
             shard, mode = options["shard"], options["hidden_mode"]
             call = validation.check_teacher(call, distillation, shard, mode)
+        if group is not None:
+            tags.note_own_rows(weight, options["shard"])
+            tags.note_own_rows(options["bias"], options["shard"])
     except (TypeError, ValueError) as error:
         rank_check.raise_on_all_ranks(error, group, options["host_sync"], weight, hidden, target)
 

@@ -7,12 +7,13 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.nn.parallel import DistributedDataParallel
 
 import vp_xent
-from tests.harness import BF16, DEVICE, FP32, cannot_take, draw, each, error, leaf, scheduled
+from tests.harness import BF16, DEVICE, FP32, FP64, cannot_take, draw, each, error, leaf, scheduled
 from tests.ranks.test_errors import raises_everywhere
 from tests.subjects import Subject
 from vp_xent.distributed import collectives, rank_check
@@ -99,6 +100,54 @@ def test_a_head_of_zeros_trains_and_plain_tensors_may_be_equal(several):
     shard = vp_xent.VocabShard.split(20 * several.size, several.group)
     got = vp_xent.linear_cross_entropy(hidden, weight, target, shard=shard)
     assert error(got, F.cross_entropy(hidden @ weight.repeat(several.size, 1).T, target)) < 1e-5
+
+
+class ShardedByHand(nn.Module):
+    """Every rank draws its rows from the same seed, which is allowed."""
+
+    def __init__(self, group):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.head = nn.Linear(16, 16), nn.Linear(16, 20)
+        self.shard = vp_xent.VocabShard.gather(20, group)
+        self.to(DEVICE)
+
+    def forward(self, x, target, dtype=FP32):
+        hidden, weight, bias = (each.to(dtype) for each in (self.body(x), *self.head.parameters()))
+        return vp_xent.linear_cross_entropy(hidden, weight, target, bias=bias, shard=self.shard)
+
+
+@each("dtype", FP32, FP64)
+@each("wrapper", "DDP", "compiled DDP", "fully_shard", "DDP that ignores only the weight")
+def test_a_wrapper_over_the_ranks_of_a_parameter_sharded_by_hand(several, wrapper, dtype):
+    model, (x, _, target) = ShardedByHand(several.group), draw(9, 16, 20)
+    if wrapper == "fully_shard":
+        fully_shard(model)
+    else:
+        model._ddp_params_and_buffers_to_ignore = ["head.weight"] * ("ignores" in wrapper)
+        model = DistributedDataParallel(model)
+    if "compiled" in wrapper:
+        torch.compiler.reset()
+        model = torch.compile(model, backend="aot_eager")
+    kind = RuntimeError if "compiled" in wrapper else ValueError  # Dynamo wraps the error.
+    with raises_everywhere(several, kind, r"treats a sharded \[20.* as one replica"):
+        model(x, target, dtype)
+
+
+@each("wrapper", "DDP", "fully_shard", "DDP that ignores the head")
+def test_a_wrapper_that_leaves_the_shards_apart_trains(several, wrapper):
+    alone = [dist.new_group([rank]) for rank in range(several.size)][several.rank]
+    model, (x, _, target) = ShardedByHand(several.group), draw(9, 16, 20)
+    want = F.cross_entropy(model.head(model.body(x)).repeat(1, several.size), target)
+    if wrapper == "fully_shard":
+        fully_shard(model, mesh=DeviceMesh.from_group(alone, several.device.type))
+    elif wrapper == "DDP":
+        model = DistributedDataParallel(model, process_group=alone)
+    else:
+        model._ddp_params_and_buffers_to_ignore = ["head.weight", "head.bias"]
+        model = DistributedDataParallel(model)
+    (got := model(x, target)).backward()
+    assert error(got, want) < 1e-5
 
 
 def subject_of(world, name, mode="replicated", **options):

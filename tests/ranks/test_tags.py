@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import os
 import shutil
 import tempfile
 
@@ -390,12 +391,55 @@ def test_a_copy_that_cannot_be_traced_does_not_pass_for_whole(several, how, comp
     assert error(got, exact(hidden, weight, target)[0]) < 2e-5
 
 
-def test_clipping_sums_the_parts_of_a_parameter_that_came_with_a_shard(world):
+@each("dtype", FP32, FP64)
+@each("compiled", False, True)
+def test_clipping_sums_the_parts_of_a_parameter_that_came_with_a_shard(world, compiled, dtype):
     hidden, weight, target = draw(9, 16, 50)
     shard = VocabShard.split(50, world.group)
     own = nn.Parameter(weight.detach()[shard.start : shard.stop].clone())
-    linear_cross_entropy(hidden.detach(), own, target, shard=shard).backward()
+
+    def loss():
+        return linear_cross_entropy(hidden.detach().to(dtype), own.to(dtype), target, shard=shard)
+
+    (torch.compile(loss, fullgraph=True, backend="aot_eager") if compiled else loss)().backward()
     assert error(clip_grad_norm_(own, 1.0), exact(hidden, weight, target, 1.0)[2].norm()) < 2e-5
+
+
+def test_a_whole_parameter_that_came_with_a_shard_by_mistake_stays_whole(several):
+    hidden, weight, target = draw(9, 16, 50)
+    whole = nn.Parameter(weight.detach())
+    with pytest.raises(ValueError, match="weight"):
+        linear_cross_entropy(hidden, whole, target, shard=VocabShard.split(50, several.group))
+    whole.grad = torch.ones_like(whole)
+    assert error(clip_grad_norm_(whole, math.inf), whole.grad.norm()) < 1e-6
+
+
+@each("classes", 1, 48)  # with one class, all shards but the first are empty
+@each("part", "weight", "bias", "moments", "master copy")
+def test_a_checkpoint_that_would_drop_a_ranks_rows_is_not_written(several, folder, part, classes):
+    head = VocabParallelHead(16, classes, bias=True, group=several.group, device=several.device)
+    own = nn.Parameter(head.weight.detach().clone())
+    own.grad, optimizer = own.detach(), torch.optim.AdamW([own], 0)
+    optimizer.step()
+    tensors = {
+        "weight": own,
+        "bias": head.bias.detach().clone(),
+        "moments": optimizer.state_dict(),
+        "master copy": head.weight.detach().to("cpu", FP64),
+    }
+    with pytest.raises(CheckpointException, match=f"{part}.* holds different rows"):
+        dcp.save({part: tensors[part]}, checkpoint_id=folder)
+    assert not os.listdir(folder)
+
+
+def test_a_checkpoint_takes_replicas_and_a_key_for_each_rank(world, folder):
+    head = VocabParallelHead(16, 48, group=world.group, device=world.device)
+    own, replica = head.weight.detach().clone(), torch.ones_like(head.weight) + 0.01 * world.rank
+    saved = {f"rows of rank {world.rank}": own, "replica": replica}
+    dcp.save(saved, checkpoint_id=folder)
+    dcp.load(loaded := {key: torch.zeros_like(own) for key in saved}, checkpoint_id=folder)
+    assert torch.equal(loaded[f"rows of rank {world.rank}"], own)
+    assert error(loaded["replica"], replica) < 0.04
 
 
 def test_weight_norm_keeps_the_sharding(world, folder):
