@@ -57,15 +57,15 @@ def clip_grad_norm_(
     params: dict[int, Tensor] = {}
     try:
         params, shards = _by_identity("parameters", parameters), _by_identity("sharded", sharded)
-        owned = {key: tags.sharded_over(each) for key, each in params.items()}
-        groups = {key: own for key, own in owned.items() if own is not None}
+        owned = {key: tags.shard_of(each) or tags.noted_shard(each) for key, each in params.items()}
+        groups = {key: shard.group for key, shard in owned.items() if shard is not None}
         if group is None:
             group = next(iter(groups.values()), None)
         if group is not None and not shards and isinstance(sharded, Iterator):
             # Every shard would pass for a replica, and all ranks agree on too small a norm.
             raise ValueError("sharded is an empty iterator, as one that is used up is: pass a list")
         for key, own in groups.items():
-            if group is not None:
+            if own is not None and group is not None:
                 dtensor.require_same_ranks("a module is sharded over a group", own, group, "group")
             shards[key] = params[key]
         _check_gradients(params, shards)

@@ -381,9 +381,6 @@ def _linear(
         if distillation is not None:
             shard, mode = options["shard"], options["hidden_mode"]
             call = validation.check_teacher(call, distillation, shard, mode)
-        if group is not None:
-            tags.note_own_rows(weight, options["shard"])
-            tags.note_own_rows(options["bias"], options["shard"])
     except (TypeError, ValueError) as error:
         rank_check.raise_on_all_ranks(error, group, options["host_sync"], weight, hidden, target)
 

@@ -117,10 +117,22 @@ class ShardedByHand(nn.Module):
         return vp_xent.linear_cross_entropy(hidden, weight, target, bias=bias, shard=self.shard)
 
 
-@each("dtype", FP32, FP64)
-@each("wrapper", "DDP", "compiled DDP", "fully_shard", "DDP that ignores only the weight")
+@pytest.mark.parametrize(
+    ("wrapper", "dtype"),
+    [
+        ("DDP", FP32),
+        ("DDP", FP64),
+        ("fully_shard", FP32),
+        ("fully_shard", FP64),
+        ("compiled DDP", FP32),
+        ("DDP after a first loss", FP32),
+        ("DDP that ignores only the weight", FP32),
+    ],
+)
 def test_a_wrapper_over_the_ranks_of_a_parameter_sharded_by_hand(several, wrapper, dtype):
     model, (x, _, target) = ShardedByHand(several.group), draw(9, 16, 20)
+    if "first loss" in wrapper:
+        model(x, target)
     if wrapper == "fully_shard":
         fully_shard(model)
     else:
@@ -129,8 +141,7 @@ def test_a_wrapper_over_the_ranks_of_a_parameter_sharded_by_hand(several, wrappe
     if "compiled" in wrapper:
         torch.compiler.reset()
         model = torch.compile(model, backend="aot_eager")
-    kind = RuntimeError if "compiled" in wrapper else ValueError  # Dynamo wraps the error.
-    with raises_everywhere(several, kind, r"treats a sharded \[20.* as one replica"):
+    with raises_everywhere(several, ValueError, r"a \[20.* is sharded over .* keeps it equal"):
         model(x, target, dtype)
 
 

@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 import tempfile
+from functools import partial
 
 import pytest
 import torch
@@ -17,9 +18,21 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint
 
-from tests.harness import FP32, FP64, assert_matches, assert_same_bits, draw, each, error, exact
+from tests.harness import (
+    FP32,
+    FP64,
+    assert_matches,
+    assert_same_bits,
+    draw,
+    each,
+    error,
+    exact,
+    slow,
+)
 from tests.ranks.test_modules import Model, assert_is_shard_of
 from tests.recipes import code_of
 from vp_xent import (
@@ -391,18 +404,22 @@ def test_a_copy_that_cannot_be_traced_does_not_pass_for_whole(several, how, comp
     assert error(got, exact(hidden, weight, target)[0]) < 2e-5
 
 
-@each("dtype", FP32, FP64)
-@each("compiled", False, True)
-def test_clipping_sums_the_parts_of_a_parameter_that_came_with_a_shard(world, compiled, dtype):
+@each("how", "eager", "cast", "aot_eager", "checkpointed", slow("inductor"))
+def test_clipping_sums_the_parts_of_a_parameter_that_came_with_a_shard(world, how):
     hidden, weight, target = draw(9, 16, 50)
-    shard = VocabShard.split(50, world.group)
-    own = nn.Parameter(weight.detach()[shard.start : shard.stop].clone())
+    shard, dtype = VocabShard.split(50, world.group), FP64 if how == "cast" else FP32
+    want = exact(hidden, weight, target, 1.0)[2].norm()
 
-    def loss():
+    def loss(own):
         return linear_cross_entropy(hidden.detach().to(dtype), own.to(dtype), target, shard=shard)
 
-    (torch.compile(loss, fullgraph=True, backend="aot_eager") if compiled else loss)().backward()
-    assert error(clip_grad_norm_(own, 1.0), exact(hidden, weight, target, 1.0)[2].norm()) < 2e-5
+    step = partial(checkpoint, loss, use_reentrant=False) if how == "checkpointed" else loss
+    if how not in ("eager", "cast"):
+        torch.compiler.reset()
+        step = torch.compile(step, backend=how.replace("checkpointed", "aot_eager"))
+    for _ in range(2):  # The second parameter finds the graph compiled.
+        step(own := nn.Parameter(weight.detach()[shard.start : shard.stop].clone())).backward()
+        assert error(clip_grad_norm_(own, 1.0), want) < 2e-5
 
 
 def test_a_whole_parameter_that_came_with_a_shard_by_mistake_stays_whole(several):
@@ -415,28 +432,40 @@ def test_a_whole_parameter_that_came_with_a_shard_by_mistake_stays_whole(several
 
 
 @each("classes", 1, 48)  # with one class, all shards but the first are empty
-@each("part", "weight", "bias", "moments", "master copy")
+@each("part", "weight", "moments", "master copy", "sharded again")
 def test_a_checkpoint_that_would_drop_a_ranks_rows_is_not_written(several, folder, part, classes):
-    head = VocabParallelHead(16, classes, bias=True, group=several.group, device=several.device)
+    head = VocabParallelHead(16, classes, group=several.group, device=several.device)
     own = nn.Parameter(head.weight.detach().clone())
+    alone = [dist.new_group([rank]) for rank in range(several.size)][several.rank]
+    data_parallel = DeviceMesh.from_group(alone, several.device.type)
     own.grad, optimizer = own.detach(), torch.optim.AdamW([own], 0)
     optimizer.step()
     tensors = {
         "weight": own,
-        "bias": head.bias.detach().clone(),
         "moments": optimizer.state_dict(),
         "master copy": head.weight.detach().to("cpu", FP64),
+        "sharded again": DTensor.from_local(own.detach(), data_parallel, [Shard(0)]),
     }
     with pytest.raises(CheckpointException, match=f"{part}.* holds different rows"):
         dcp.save({part: tensors[part]}, checkpoint_id=folder)
     assert not os.listdir(folder)
 
 
+def test_a_checkpoint_tells_shards_from_one_seed_apart_once_they_have_trained(several, folder):
+    hidden, weight, target = draw(9, 16, 20)
+    own, shard = nn.Parameter(weight.detach()), VocabShard.gather(20, several.group)
+    linear_cross_entropy(hidden, own, target, shard=shard).backward()
+    torch.optim.SGD([own], 1e-3).step()
+    with pytest.raises(CheckpointException, match="weight holds different rows"):
+        dcp.save({"weight": own.detach()}, checkpoint_id=folder)
+
+
 def test_a_checkpoint_takes_replicas_and_a_key_for_each_rank(world, folder):
     head = VocabParallelHead(16, 48, group=world.group, device=world.device)
     own, replica = head.weight.detach().clone(), torch.ones_like(head.weight) + 0.01 * world.rank
     saved = {f"rows of rank {world.rank}": own, "replica": replica}
-    dcp.save(saved, checkpoint_id=folder)
+    running_mean = torch.full((len(own),), float(world.rank))  # Each rank has its own.
+    dcp.save(saved | {"running_mean": running_mean}, checkpoint_id=folder)
     dcp.load(loaded := {key: torch.zeros_like(own) for key in saved}, checkpoint_id=folder)
     assert torch.equal(loaded[f"rows of rank {world.rank}"], own)
     assert error(loaded["replica"], replica) < 0.04

@@ -9,7 +9,7 @@ from torch import Tensor
 from vp_xent import options
 from vp_xent.config import LossConfig, Operands, Shapes, Targets, acc_dtype_of
 from vp_xent.core.sequence import Windows
-from vp_xent.distributed import collectives, rank_check
+from vp_xent.distributed import collectives, rank_check, tags
 from vp_xent.distributed.rank_check import Header
 from vp_xent.distributed.signatures import signature_of
 from vp_xent.kernels import selection
@@ -130,6 +130,11 @@ def begin_batch(
     """Compact the tokens, and send the call's header. The caller must wait for that header."""
     target = targets.target.contiguous()
     device, group = target.device, collectives.resolve(config.group)
+    if group is not None and operands is not None and not config.module_weight:
+        try:
+            tags.note_own_rows(config, group, operands.weight, operands.bias)
+        except ValueError as error:
+            rank_check.raise_on_all_ranks(error, group, config.host_sync, target)
     backend = running_backend(config.backend, device, group, config.requires_triton, scratch)
     signature = None if group is None else signature_of(config.for_caches(), shapes)
     header = Header(

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from vp_xent.config import MAX_CLASSES, MAX_RANKS, ceil_div
-from vp_xent.distributed import collectives, guards, signatures
+from vp_xent.distributed import collectives, replication, signatures
 from vp_xent.options import integer
 
 
@@ -82,7 +82,7 @@ class VocabShard:
         device_types = None if group is None or is_compiling() else collectives.device_types(group)
         name = collectives.name_of(group)
         if len(bounds) > 2 and not is_compiling():
-            guards.guard_checkpoints(bounds[rank + 1] - bounds[rank])
+            replication.watch_for_shards(bounds[rank + 1] - bounds[rank])
         return cls(
             bounds[rank], bounds[rank + 1], vocab_size, group, bounds, rank, name, device_types
         )

@@ -16,7 +16,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 
-from vp_xent.distributed import collectives, guards
+from vp_xent.config import LossConfig
+from vp_xent.distributed import replication
 from vp_xent.distributed.dtensor import is_dtensor
 from vp_xent.distributed.shard import VocabShard
 
@@ -29,21 +30,13 @@ any_tagged = False  # A program without sharded modules skips the search.
 _live_tags: "WeakSet[_Tag]" = WeakSet()
 
 
-class _Note:
-    """Names the group over which the user has sharded a parameter by hand."""
-
-    def __init__(self, group: ProcessGroup | None) -> None:
-        self.group = group
+class _Tag:
+    def __init__(self, shard: VocabShard, shape: tuple[int, ...] = ()) -> None:
+        self.shard, self.shape = shard, shape
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         # A process group means nothing in a file, and `weights_only` loading admits this class.
         return OrderedDict, ()
-
-
-class _Tag(_Note):
-    def __init__(self, shard: VocabShard, shape: tuple[int, ...]) -> None:
-        super().__init__(shard.group)
-        self.shard, self.shape = shard, shape
 
 
 def tag(parameter: Any, shard: VocabShard) -> None:
@@ -58,41 +51,32 @@ def tag(parameter: Any, shard: VocabShard) -> None:
             storage._vp_xent_tag = own
 
 
-def note_own_rows(rows: object, shard: VocabShard) -> None:
-    """Note that `rows`, a parameter or a cast of one, came with `shard` and so is no replica."""
-    if not isinstance(rows, Tensor):
-        return
-    if is_dynamo_compiling():
-        from vp_xent.distributed import tracing
+def note_own_rows(config: LossConfig, group: ProcessGroup, *tensors: Tensor | None) -> None:
+    """Note which of the caller's own parameters a sharded call has got, whole or through a cast.
 
-        tracing.ask(_note_graph_input, rows, shard._group_name)
-        return
-    node: Any = rows.grad_fn
-    if node is not None and node.name() == "ToCopyBackward0":
-        rows = getattr(node.next_functions[0][0], "variable", None)
-    _note(rows, shard.group)
-
-
-def _note_graph_input(rows: Tensor, inputs: list[Tensor], group_name: str) -> bool:
-    if [type(x) for x in inputs] == [torch.nn.Parameter] and inputs[0].shape == rows.shape:
-        _note(inputs[0], collectives.resolve(group_name))
-    return True
+    Clipping then sums their parts. This runs inside the operator, so it sees compiled calls too.
+    """
+    for tensor in tensors:
+        if tensor is None or type(each := _source_of(tensor)) is not torch.nn.Parameter:
+            continue
+        replication.require_not_replicated(each, group)
+        if (noted := noted_shard(each)) is None or noted.group is not group:
+            shard = VocabShard._from_bounds(config.bounds, config.vocab_size, group)
+            vars(each)["_vp_xent_rows"] = _Tag(shard)
 
 
-def _note(parameter: object, group: ProcessGroup | None) -> None:
-    if type(parameter) is not torch.nn.Parameter or group is None:
-        return
-    if sharded_over(parameter) is not group and shard_of(parameter) is None:
-        guards.require_no_data_parallel(parameter, group)
-        vars(parameter)["_vp_xent_note"] = _Note(group)
+def _source_of(tensor: Tensor) -> Tensor:
+    """Return the leaf of which `tensor` is a cast or a view of the same shape, or else `tensor`."""
+    node: Any = tensor.grad_fn
+    if node is None or not _COPY_OR_VIEW.match(node.name()):
+        return tensor
+    leaf = getattr(node.next_functions[0][0], "variable", tensor)
+    return leaf if leaf.shape == tensor.shape else tensor
 
 
-def sharded_over(parameter: object) -> ProcessGroup | None:
-    """Return the group of a module's sharded parameter, or of one that came with a shard."""
-    found = getattr(parameter, "_vp_xent_tag", None)
-    if not isinstance(found, _Note):
-        found = getattr(parameter, "_vp_xent_note", None)
-    return found.group if isinstance(found, _Note) else None
+def noted_shard(parameter: object) -> VocabShard | None:
+    found = getattr(parameter, "_vp_xent_rows", None)
+    return found.shard if isinstance(found, _Tag) else None
 
 
 def shard_of(value: object) -> VocabShard | None:

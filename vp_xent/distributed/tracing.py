@@ -12,8 +12,8 @@ _REASON = "weight is made from a sharded parameter: pass its module's shard"
 _answers: list[bool] = []
 
 
-def ask(question: Callable[..., bool], tensor: Tensor, *constants: str) -> bool:
-    """Return `question(tensor, inputs, *constants)` at trace time, and add nothing to the graph.
+def ask(question: Callable[[Tensor, list[Tensor]], bool], tensor: Tensor) -> bool:
+    """Return `question(tensor, inputs)`, evaluated at trace time. This adds nothing to the graph.
 
     `inputs` are the real inputs of the graph from which a few built-in operations made `tensor`.
     `tensor` is real if it is an input itself, and else fake.
@@ -44,8 +44,7 @@ def _evaluate(context: Any) -> None:
         built_in = [node for node in nodes if "autograd_function" not in str(node.target)]
         nodes = {parent for node in built_in for parent in node.all_input_nodes}
     tensor = inputs[0] if "grapharg" in last.meta else last.meta["example_value"]
-    inputs = [each for each in inputs if isinstance(each, Tensor)]
-    _answers.append(question(tensor, inputs, *context.get_local("constants").as_python_constant()))
+    _answers.append(question(tensor, [each for each in inputs if isinstance(each, Tensor)]))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
