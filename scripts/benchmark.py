@@ -150,10 +150,10 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         parser.error("there is no GPU, so give a small shape, such as 256,64,1000")
     if flags.graph and not torch.cuda.is_available():
         parser.error("--graph needs a GPU")
-    if flags.grad_buffer and flags.products < 3:
+    if flags.grad_buffer and flags.num_gemms < 3:
         parser.error("--grad-buffer needs a head that requires a gradient")
     if flags.logits and (
-        flags.products == 2 or flags.bias or flags.grad_buffer or flags.settings.stats
+        flags.num_gemms == 2 or flags.bias or flags.grad_buffer or flags.settings.stats
     ):
         parser.error("--logits has no head and no statistics: give it only the loss's options")
     if flags.budgets and (flags.logits or flags.call or flags.teacher):
@@ -228,9 +228,9 @@ def _parser() -> Parser:
         help="of labels, but not of the floor's tokens",
     )
     add = group.add_mutually_exclusive_group().add_argument
-    products: dict[str, Any] = {"dest": "products", "action": "store_const", "default": 3}
-    add("--frozen", const=2, help="no gradient for the head: two GEMMs", **products)
-    add("--no-grad", const=1, help="forward only: one GEMM", **products)
+    num_gemms: dict[str, Any] = {"dest": "num_gemms", "action": "store_const", "default": 3}
+    add("--frozen", const=2, help="no gradient for the head: two GEMMs", **num_gemms)
+    add("--no-grad", const=1, help="forward only: one GEMM", **num_gemms)
 
     add = parser.add_argument_group("the step, for vp_xent only").add_argument
     add("--bias", action="store_true", help="give the head a bias")

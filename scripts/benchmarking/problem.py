@@ -54,7 +54,7 @@ DEFAULT_SHAPES = list(SHAPES.values())[:5]
 class Settings:
     dtype: str
     ignored: float
-    products: int  # GEMMs in a step: 3 to train the head, 2 with it frozen, 1 without gradients
+    num_gemms: int  # GEMMs in a step: 3 to train the head, 2 with it frozen, 1 without gradients
     logits: bool
     bias: bool
     grad_buffer: bool
@@ -141,9 +141,9 @@ class Problem:
         def floor() -> None:
             for block in blocks:
                 torch.mm(block, weight.T, out=logits[: len(block)])
-                if self.settings.products > 1:
+                if self.settings.num_gemms > 1:
                     torch.mm(probabilities[: len(block)], weight)
-                if self.settings.products > 2:
+                if self.settings.num_gemms > 2:
                     torch.mm(probabilities[: len(block)].T, block)
 
         return floor
@@ -217,7 +217,7 @@ class Problem:
 
     def _as_leaves(self, tensors: Results) -> Results:
         return {
-            name: t.detach().requires_grad_(self.settings.products > (1 if name == "dX" else 2))
+            name: t.detach().requires_grad_(self.settings.num_gemms > (1 if name == "dX" else 2))
             for name, t in tensors.items()
         }
 
@@ -334,7 +334,7 @@ class LogitsProblem(Problem):
         super().__init__(*arguments)
         self._blocks = spans(0, len(self.target), _REFERENCE_TOKENS)
         self._logits = self.hidden.new_empty(len(self.target), len(self.weight))
-        self._leaves = {"dlogits": self._logits.requires_grad_(self.settings.products > 1)}
+        self._leaves = {"dlogits": self._logits.requires_grad_(self.settings.num_gemms > 1)}
         self.inputs = self._logits, self.target
         self.reset()
 

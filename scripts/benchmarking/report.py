@@ -38,7 +38,7 @@ class Report:
         self.rows: list[Row] = []
         self.record: dict[str, Any] = {
             "command": command,
-            "card": torch.cuda.get_device_name() if world.device.type == "cuda" else "CPU",
+            "device": torch.cuda.get_device_name() if world.device.type == "cuda" else "CPU",
             "ranks": world.size,
             "warning": _SHARED if world.shares_gpus else None,
             "versions": versions,
@@ -70,7 +70,7 @@ def _not_counted(record: dict[str, Any]) -> str:
 
 def _title(record: dict[str, Any]) -> str:
     ranks = f"{record['ranks']} ranks on " * (record["ranks"] > 1)
-    setting = f"{ranks}{record['card']}, {record['settings']['dtype']}"
+    setting = f"{ranks}{record['device']}, {record['settings']['dtype']}"
     return "\n".join(filter(None, [setting, record["warning"]]))
 
 

@@ -153,7 +153,7 @@ class TracedLogits(Tensor):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _seal(self, fingerprint: Fingerprint, inputs: Any) -> None:
         fingerprint.take(inputs)
-        _placeholder.seal(self)
+        _placeholder.make_unreadable(self)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _become_lazy(self, state: LazyState, fingerprint: Fingerprint, inputs: Any) -> None:

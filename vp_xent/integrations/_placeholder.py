@@ -80,14 +80,14 @@ class _Unreadable(Tensor):
         raise RuntimeError(UNREADABLE)
 
 
-def seal(logits: Tensor) -> None:
+def make_unreadable(logits: Tensor) -> None:
     """Make any operator that reaches the dispatcher with these `logits` raise.
 
     The handler is an attribute of the instance, since Dynamo cannot trace a class that has one.
     """
     kind, attributes = type(logits), dict(vars(logits))
     with torch._C.DisableTorchFunctionSubclass():
-        sealed = Tensor._make_subclass(_Unreadable, logits.detach(), logits.requires_grad)
-        torch.utils.swap_tensors(logits, sealed)
+        unreadable = Tensor._make_subclass(_Unreadable, logits.detach(), logits.requires_grad)
+        torch.utils.swap_tensors(logits, unreadable)
     logits.__class__ = kind
     vars(logits).update(attributes, __torch_dispatch__=_Unreadable.__torch_dispatch__)
