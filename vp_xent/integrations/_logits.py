@@ -137,7 +137,7 @@ class TracedLogits(Tensor):
         logits.state, logits.element = state, element
         if (call := state.call).running:
             comptime(_placeholder.check_reads)
-            logits.seal_after_graph = call.fingerprint, call.inputs
+            logits.unreadable_after_graph = call.fingerprint, call.inputs
         else:
             logits.become_lazy_after_graph = state, call.fingerprint, call.inputs
         return logits
@@ -146,12 +146,12 @@ class TracedLogits(Tensor):
         """Turn two assignments into calls, since Dynamo replays assignments after its graph."""
         if name == "become_lazy_after_graph":  # The graph itself cannot build `LazyLogits`.
             return self._become_lazy(*value)  # type: ignore[no-any-return]
-        if name == "seal_after_graph":
-            return self._seal(*value)  # type: ignore[no-any-return]
+        if name == "unreadable_after_graph":
+            return self._make_unreadable(*value)  # type: ignore[no-any-return]
         return super().__setattr__(name, value)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _seal(self, fingerprint: Fingerprint, inputs: Any) -> None:
+    def _make_unreadable(self, fingerprint: Fingerprint, inputs: Any) -> None:
         fingerprint.take(inputs)
         _placeholder.make_unreadable(self)
 
