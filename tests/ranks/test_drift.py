@@ -1,5 +1,7 @@
 """Ranks that have drifted apart get an error on all of them, and rounding raises none."""
 
+import copy
+import gc
 from unittest import mock
 
 import pytest
@@ -126,11 +128,13 @@ class ShardedByHand(nn.Module):
         ("fully_shard", FP64),
         ("compiled DDP", FP32),
         ("DDP after a first loss", FP32),
+        ("DDP with a frozen head", FP32),
         ("DDP that ignores only the weight", FP32),
     ],
 )
 def test_a_wrapper_over_the_ranks_of_a_parameter_sharded_by_hand(several, wrapper, dtype):
     model, (x, _, target) = ShardedByHand(several.group), draw(9, 16, 20)
+    model.head.requires_grad_("frozen" not in wrapper)
     if "first loss" in wrapper:
         model(x, target)
     if wrapper == "fully_shard":
@@ -141,11 +145,13 @@ def test_a_wrapper_over_the_ranks_of_a_parameter_sharded_by_hand(several, wrappe
     if "compiled" in wrapper:
         torch.compiler.reset()
         model = torch.compile(model, backend="aot_eager")
-    with raises_everywhere(several, ValueError, r"a \[20.* is sharded over .* keeps it equal"):
+    with raises_everywhere(
+        several, ValueError, r"a \[20.* is sharded over .* takes it for a replica"
+    ):
         model(x, target, dtype)
 
 
-@each("wrapper", "DDP", "fully_shard", "DDP that ignores the head")
+@each("wrapper", "DDP", "fully_shard", "ignored", "frozen, with no broadcast", "frozen, reloaded")
 def test_a_wrapper_that_leaves_the_shards_apart_trains(several, wrapper):
     alone = [dist.new_group([rank]) for rank in range(several.size)][several.rank]
     model, (x, _, target) = ShardedByHand(several.group), draw(9, 16, 20)
@@ -154,11 +160,28 @@ def test_a_wrapper_that_leaves_the_shards_apart_trains(several, wrapper):
         fully_shard(model, mesh=DeviceMesh.from_group(alone, several.device.type))
     elif wrapper == "DDP":
         model = DistributedDataParallel(model, process_group=alone)
-    else:
+    elif wrapper == "ignored":
         model._ddp_params_and_buffers_to_ignore = ["head.weight", "head.bias"]
         model = DistributedDataParallel(model)
+    else:
+        rows = copy.deepcopy(model.head.requires_grad_(False).state_dict())
+        model = DistributedDataParallel(model, init_sync="reloaded" in wrapper)
+        if "reloaded" in wrapper:
+            model.module.head.load_state_dict(rows)
     (got := model(x, target)).backward()
     assert error(got, want) < 1e-5
+
+
+def test_parameters_can_still_be_swapped_after_ddp_and_a_loss(several):
+    """`Module.to` and `load_state_dict` may swap a parameter, which a weak reference forbids."""
+    alone = [dist.new_group([rank]) for rank in range(several.size)][several.rank]
+    model, (x, _, target) = ShardedByHand(several.group), draw(9, 16, 20)
+    with torch.no_grad():
+        DistributedDataParallel(model, process_group=alone)(x, target)
+    gc.collect()
+    for parameter in model.parameters():
+        torch.utils.swap_tensors(parameter, nn.Parameter(torch.zeros_like(parameter)))
+    assert error(model(x, target), torch.tensor(20.0 * several.size).log().to(x)) < 1e-6
 
 
 def subject_of(world, name, mode="replicated", **options):

@@ -456,12 +456,23 @@ def test_a_checkpoint_tells_shards_from_one_seed_apart_once_they_have_trained(se
     own, shard = nn.Parameter(weight.detach()), VocabShard.gather(20, several.group)
     linear_cross_entropy(hidden, own, target, shard=shard).backward()
     torch.optim.SGD([own], 1e-3).step()
+    staged = own.detach().clone()  # as `async_save` copies it
+    staged[0, 0] = torch.nan
     with pytest.raises(CheckpointException, match="weight holds different rows"):
-        dcp.save({"weight": own.detach()}, checkpoint_id=folder)
+        dcp.save({"weight": staged}, checkpoint_id=folder)
+
+
+def test_a_view_of_a_parameter_that_has_been_updated_since_is_a_weight(world):
+    head, whole, hidden, target = heads(world)
+    with torch.no_grad():
+        own, every = whole[head.shard.start : head.shard.stop], whole[:]
+        want = exact(hidden, whole.mul_(0.9), target)[0]
+        assert error(linear_cross_entropy(hidden, own, target, shard=head.shard), want) < 2e-5
+        assert error(linear_cross_entropy(hidden, every, target), want) < 2e-5
 
 
 def test_a_checkpoint_takes_replicas_and_a_key_for_each_rank(world, folder):
-    head = VocabParallelHead(16, 48, group=world.group, device=world.device)
+    head = VocabParallelHead(13, 48, group=world.group, device=world.device)
     own, replica = head.weight.detach().clone(), torch.ones_like(head.weight) + 0.01 * world.rank
     saved = {f"rows of rank {world.rank}": own, "replica": replica}
     running_mean = torch.full((len(own),), float(world.rank))  # Each rank has its own.

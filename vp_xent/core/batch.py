@@ -132,7 +132,7 @@ def begin_batch(
     device, group = target.device, collectives.resolve(config.group)
     if group is not None and operands is not None and not config.module_weight:
         try:
-            tags.note_own_rows(config, group, operands.weight, operands.bias)
+            tags.note_own_rows(operands, config, group)
         except ValueError as error:
             rank_check.raise_on_all_ranks(error, group, config.host_sync, target)
     backend = running_backend(config.backend, device, group, config.requires_triton, scratch)

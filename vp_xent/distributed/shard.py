@@ -82,7 +82,7 @@ class VocabShard:
         device_types = None if group is None or is_compiling() else collectives.device_types(group)
         name = collectives.name_of(group)
         if len(bounds) > 2 and not is_compiling():
-            replication.watch_for_shards(bounds[rank + 1] - bounds[rank])
+            replication.add_shard(bounds[rank + 1] - bounds[rank])
         return cls(
             bounds[rank], bounds[rank + 1], vocab_size, group, bounds, rank, name, device_types
         )

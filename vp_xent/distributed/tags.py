@@ -16,7 +16,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 
-from vp_xent.config import LossConfig
+from vp_xent.config import LossConfig, Operands
 from vp_xent.distributed import replication
 from vp_xent.distributed.dtensor import is_dtensor
 from vp_xent.distributed.shard import VocabShard
@@ -51,24 +51,26 @@ def tag(parameter: Any, shard: VocabShard) -> None:
             storage._vp_xent_tag = own
 
 
-def note_own_rows(config: LossConfig, group: ProcessGroup, *tensors: Tensor | None) -> None:
-    """Note which of the caller's own parameters a sharded call has got, whole or through a cast.
+def note_own_rows(operands: Operands, config: LossConfig, group: ProcessGroup) -> None:
+    """Note a sharded call's weight and bias, if the caller has sharded those parameters by hand.
 
     Clipping then sums their parts. This runs inside the operator, so it sees compiled calls too.
     """
-    for tensor in tensors:
-        if tensor is None or type(each := _source_of(tensor)) is not torch.nn.Parameter:
+    weight = _source_of(operands.weight) if config.weight_requires_grad else operands.weight
+    bias = _source_of(operands.bias) if config.bias_requires_grad else operands.bias
+    for each in weight, bias:
+        if type(each) is not torch.nn.Parameter or shard_of(each) is not None:
             continue
-        replication.require_not_replicated(each, group)
+        replication.require_no_ddp_over(group, each)
         if (noted := noted_shard(each)) is None or noted.group is not group:
+            replication.add_hand_sharded(each, group)
             shard = VocabShard._from_bounds(config.bounds, config.vocab_size, group)
             vars(each)["_vp_xent_rows"] = _Tag(shard)
 
 
-def _source_of(tensor: Tensor) -> Tensor:
+def _source_of(tensor: Any) -> Any:
     """Return the leaf of which `tensor` is a cast or a view of the same shape, or else `tensor`."""
-    node: Any = tensor.grad_fn
-    if node is None or not _COPY_OR_VIEW.match(node.name()):
+    if (node := tensor.grad_fn) is None or not _COPY_OR_VIEW.match(node.name()):
         return tensor
     leaf = getattr(node.next_functions[0][0], "variable", tensor)
     return leaf if leaf.shape == tensor.shape else tensor
@@ -138,9 +140,11 @@ def source_shard(weight: Tensor) -> VocabShard | None:
     plain = type(weight) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(weight)
     if plain and (shard := shard_of(weight.untyped_storage())) is not None:
         return shard
-    if weight.grad_fn is None:
+    # A view from `no_grad` raises for its `grad_fn` once its base has been written to.
+    source = weight if weight._base is None or torch.is_grad_enabled() else weight._base
+    if source.grad_fn is None:
         return None
-    nodes: set[Any] = {weight.grad_fn}
+    nodes: set[Any] = {source.grad_fn}
     for _ in range(_MAX_DEPTH + 1):
         nodes = {node for node in nodes if node and not _may_communicate(node)}
         for leaf in [node.variable for node in nodes if hasattr(node, "variable")]:
