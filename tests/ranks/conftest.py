@@ -1,6 +1,7 @@
 from datetime import timedelta
 
 import pytest
+import torch.distributed as dist
 
 from vp_xent.cli.ranks import joined
 
@@ -16,3 +17,9 @@ def several(world):
     if world.size == 1:
         pytest.skip("needs two ranks")
     return world
+
+
+@pytest.fixture(scope="session")
+def alone(world):
+    """Return a group of this rank alone, which stands for the data-parallel ranks."""
+    return [dist.new_group([rank]) for rank in range(world.size)][world.rank]

@@ -152,8 +152,7 @@ def test_a_wrapper_over_the_ranks_of_a_parameter_sharded_by_hand(several, wrappe
 
 
 @each("wrapper", "DDP", "fully_shard", "ignored", "frozen, with no broadcast", "frozen, reloaded")
-def test_a_wrapper_that_leaves_the_shards_apart_trains(several, wrapper):
-    alone = [dist.new_group([rank]) for rank in range(several.size)][several.rank]
+def test_a_wrapper_that_leaves_the_shards_apart_trains(several, alone, wrapper):
     model, (x, _, target) = ShardedByHand(several.group), draw(9, 16, 20)
     want = F.cross_entropy(model.head(model.body(x)).repeat(1, several.size), target)
     if wrapper == "fully_shard":
@@ -172,9 +171,8 @@ def test_a_wrapper_that_leaves_the_shards_apart_trains(several, wrapper):
     assert error(got, want) < 1e-5
 
 
-def test_parameters_can_still_be_swapped_after_ddp_and_a_loss(several):
+def test_parameters_can_still_be_swapped_after_ddp_and_a_loss(several, alone):
     """`Module.to` and `load_state_dict` may swap a parameter, which a weak reference forbids."""
-    alone = [dist.new_group([rank]) for rank in range(several.size)][several.rank]
     model, (x, _, target) = ShardedByHand(several.group), draw(9, 16, 20)
     with torch.no_grad():
         DistributedDataParallel(model, process_group=alone)(x, target)

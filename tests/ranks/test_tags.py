@@ -170,12 +170,11 @@ def test_a_file_for_each_rank_resumes(world, name, layout):
 
 
 @pytest.mark.filterwarnings("ignore:.*(TorchScript|torch.jit.*).*deprecated")
-def test_zero_redundancy_resumes_from_a_file_for_each_rank(world):
+def test_zero_redundancy_resumes_from_a_file_for_each_rank(world, alone):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    data_parallel = [dist.new_group([rank]) for rank in range(world.size)][world.rank]
     unbroken, resumed = (
-        (model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, data_parallel))
+        (model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, alone))
         for model in (Model(31, world.group, world.device, seed=seed) for seed in (0, 1))
     )
     train(*unbroken, range(2))
@@ -234,8 +233,7 @@ def test_compiled_clipping_finds_the_shards(world):
     assert clip(list(model.parameters()), math.inf) == clip_grad_norm_(model.parameters(), math.inf)
 
 
-def test_clipping_over_other_ranks_than_the_shards_raises(several):
-    alone = [dist.new_group([rank]) for rank in range(several.size)][several.rank]
+def test_clipping_over_other_ranks_than_the_shards_raises(several, alone):
     with pytest.raises(ValueError, match="a module is sharded over a group of ranks"):
         clip_grad_norm_(Model(31, several.group, several.device).parameters(), 1, group=alone)
 
@@ -335,8 +333,7 @@ def test_a_sharded_weight_with_a_shard_of_one_device_raises(several):
         linear_cross_entropy(hidden, head.weight, target, shard=shard)
 
 
-def test_a_head_that_fsdp_shards_again_is_not_clipped_by_its_piece(several):
-    alone = [dist.new_group([rank]) for rank in range(several.size)][several.rank]
+def test_a_head_that_fsdp_shards_again_is_not_clipped_by_its_piece(several, alone):
     head, _, hidden, target = heads(several)
     fully_shard(head, mesh=DeviceMesh.from_group(alone, several.device.type))
     head(hidden, target).backward()
@@ -433,10 +430,11 @@ def test_a_whole_parameter_that_came_with_a_shard_by_mistake_stays_whole(several
 
 @each("classes", 1, 48)  # with one class, all shards but the first are empty
 @each("part", "weight", "moments", "master copy", "sharded again")
-def test_a_checkpoint_that_would_drop_a_ranks_rows_is_not_written(several, folder, part, classes):
+def test_a_checkpoint_that_would_drop_a_ranks_rows_is_not_written(
+    several, alone, folder, part, classes
+):
     head = VocabParallelHead(16, classes, group=several.group, device=several.device)
     own = nn.Parameter(head.weight.detach().clone())
-    alone = [dist.new_group([rank]) for rank in range(several.size)][several.rank]
     data_parallel = DeviceMesh.from_group(alone, several.device.type)
     own.grad, optimizer = own.detach(), torch.optim.AdamW([own], 0)
     optimizer.step()
