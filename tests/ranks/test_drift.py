@@ -171,6 +171,15 @@ def test_a_wrapper_that_leaves_the_shards_apart_trains(several, alone, wrapper):
     assert error(got, want) < 1e-5
 
 
+def test_a_model_built_in_inference_mode_can_be_wrapped(several, alone):
+    x, _, target = draw(9, 16, 20)
+    with torch.inference_mode():
+        model = ShardedByHand(several.group)
+        model.head.requires_grad_(False)
+        want = F.cross_entropy(model.head(model.body(x)).repeat(1, several.size), target)
+        assert error(DistributedDataParallel(model, process_group=alone)(x, target), want) < 1e-5
+
+
 def test_parameters_can_still_be_swapped_after_ddp_and_a_loss(several, alone):
     """`Module.to` and `load_state_dict` may swap a parameter, which a weak reference forbids."""
     model, (x, _, target) = ShardedByHand(several.group), draw(9, 16, 20)

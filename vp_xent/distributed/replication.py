@@ -51,8 +51,8 @@ def require_no_ddp_over(group: ProcessGroup, parameter: Tensor) -> None:
     for ddp, versions in _versions_in.items():
         if (version := versions.get(id(parameter))) is None:
             continue
-        # A frozen parameter is only wrong if its one write since then is DDP's broadcast.
-        if parameter.requires_grad or parameter._version == version + 1:
+        # A frozen parameter is wrong only if nothing has written to it since DDP's broadcast.
+        if parameter.requires_grad or _version_of(parameter) == version + 1:
             ranks = get_process_group_ranks(ddp.process_group)
             option = "the module's _ddp_params_and_buffers_to_ignore"
             _require_other_ranks(parameter, group, "DDP", ranks, option)
@@ -73,7 +73,11 @@ def _record_ddp(parent: nn.Module, *_: object) -> None:
     """Run whenever a module gets a submodule. DDP gets its own just before it broadcasts."""
     if isinstance(parent, DistributedDataParallel) and parent not in _versions_in:
         parameters = getattr(parent, "_module_parameters", ())
-        _versions_in[parent] = {id(each): each._version for each in parameters}
+        _versions_in[parent] = {id(each): _version_of(each) for each in parameters}
+
+
+def _version_of(parameter: Tensor) -> int:
+    return 0 if parameter.is_inference() else parameter._version  # An inference tensor has none.
 
 
 class _Sample:
